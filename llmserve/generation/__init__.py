@@ -1,0 +1,1 @@
+"""Requests, prompts, constraints and the decoding of replies. No I/O."""

@@ -1,0 +1,169 @@
+"""A conversation as clients send it, rewritten into the shape that a chat template can take."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+Role = Literal["developer", "system", "user", "assistant", "tool"]
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str
+
+
+@dataclass(frozen=True)
+class Message:
+    role: Role
+    content: str
+    name: str | None = None
+    tool_calls: tuple[ToolCall, ...] = ()
+    tool_call_id: str | None = None
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """What a template can express. The defaults describe one that knows only alternating turns."""
+
+    content_parts: bool = False
+    """Content must be a list of typed parts."""
+    developer: bool = False
+    system: bool = False
+    late_system: bool = False
+    repeated_roles: bool = False
+    assistant_first: bool = False
+    names: bool = False
+    tool_history: bool = False
+    parallel_calls: bool = False
+    any_call_id: bool = False
+
+
+def adapt(messages: Sequence[Message], dialect: Dialect) -> list[dict[str, Any]]:
+    """Say everything in `messages` using only what `dialect` has, so that nothing is dropped."""
+    turns = [_plain_roles(message, dialect) for message in messages]
+    if not dialect.tool_history:
+        turns = _join_results(map(_tools_as_text, turns), turns)
+    elif not dialect.parallel_calls:
+        turns = _one_call_per_turn(turns)
+    if not dialect.late_system:
+        turns = _system_first(turns)
+    if not dialect.system:
+        turns = [replace(turn, role="user") if turn.role == "system" else turn for turn in turns]
+    if not dialect.assistant_first:
+        turns = _user_first(turns)
+    if not (dialect.repeated_roles and dialect.system):
+        turns = _alternate(turns)
+    return [spell(turn, dialect) for turn in turns]
+
+
+def spell(message: Message, dialect: Dialect) -> dict[str, Any]:
+    """A message in the form that Hugging Face templates read."""
+
+    def call_id(given: str) -> str:
+        # Mistral's templates insist on nine letters and digits.
+        if dialect.any_call_id or (len(given) == 9 and given.isalnum()):
+            return given
+        return hashlib.sha256(given.encode()).hexdigest()[:9]
+
+    content = [{"type": "text", "text": message.content}] if dialect.content_parts else None
+    spelled: dict[str, Any] = {"role": message.role, "content": content or message.content}
+    if message.name:
+        spelled["name"] = message.name
+    if message.tool_call_id is not None:
+        spelled["tool_call_id"] = call_id(message.tool_call_id)
+    if message.tool_calls:
+        spelled["tool_calls"] = [
+            {"id": call_id(call.id), "type": "function", "function": _function(call)}
+            for call in message.tool_calls
+        ]
+    return spelled
+
+
+def _function(call: ToolCall) -> dict[str, Any]:
+    try:
+        arguments = json.loads(call.arguments or "{}")
+        json.dumps(arguments, ensure_ascii=False).encode()  # An escaped lone surrogate fails here.
+    except (ValueError, RecursionError):
+        arguments = call.arguments  # Clients send back calls that were cut short, too.
+    return {"name": call.name, "arguments": arguments}
+
+
+def _plain_roles(message: Message, dialect: Dialect) -> Message:
+    if message.role == "developer" and not dialect.developer:
+        return replace(message, role="system")
+    # Only users are labelled: a model that sees its own turns labelled starts to label its replies.
+    if message.role == "user" and message.name and not dialect.names:
+        return Message("user", f"{message.name}: {message.content}")
+    return message
+
+
+def _tools_as_text(message: Message) -> Message:
+    if message.role == "tool":
+        return Message("user", f"<tool_response>\n{message.content}\n</tool_response>")
+    if not message.tool_calls:
+        return message
+    calls = [
+        f"<tool_call>\n{json.dumps(_function(call), ensure_ascii=False)}\n</tool_call>"
+        for call in message.tool_calls
+    ]
+    return Message(message.role, "\n".join(filter(None, [message.content, *calls])))
+
+
+def _join_results(rewritten: Iterable[Message], originals: Sequence[Message]) -> list[Message]:
+    """The results of parallel calls make one turn."""
+    turns: list[Message] = []
+    for index, turn in enumerate(rewritten):
+        if index and originals[index].role == originals[index - 1].role == "tool":
+            turns[-1] = _joined(turns[-1], turn)
+        else:
+            turns.append(turn)
+    return turns
+
+
+def _one_call_per_turn(turns: Sequence[Message]) -> list[Message]:
+    """Parallel calls become a series, each followed by its result."""
+    pending = list(turns)
+    serial: list[Message] = []
+    while pending:
+        turn = pending.pop(0)
+        if len(turn.tool_calls) < 2:
+            serial.append(turn)
+            continue
+        for index, call in enumerate(turn.tool_calls):
+            serial.append(replace(turn, content="" if index else turn.content, tool_calls=(call,)))
+            result = next((later for later in pending if later.tool_call_id == call.id), None)
+            if result:
+                pending.remove(result)
+                serial.append(result)
+    return serial
+
+
+def _system_first(turns: Sequence[Message]) -> list[Message]:
+    instructions = [turn.content for turn in turns if turn.role == "system"]
+    others = [turn for turn in turns if turn.role != "system"]
+    return [Message("system", "\n\n".join(instructions)), *others] if instructions else others
+
+
+def _user_first(turns: list[Message]) -> list[Message]:
+    first = next((i for i, turn in enumerate(turns) if turn.role != "system"), len(turns))
+    if first < len(turns) and turns[first].role == "user":
+        return turns
+    return [*turns[:first], Message("user", ""), *turns[first:]]
+
+
+def _alternate(turns: Sequence[Message]) -> list[Message]:
+    merged: list[Message] = []
+    for turn in turns:
+        if merged and merged[-1].role == turn.role != "tool" and not merged[-1].tool_calls:
+            merged[-1] = _joined(merged[-1], turn)
+        else:
+            merged.append(turn)
+    return merged
+
+
+def _joined(first: Message, second: Message) -> Message:
+    return replace(second, content="\n\n".join(filter(None, [first.content, second.content])))

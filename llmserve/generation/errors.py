@@ -1,0 +1,77 @@
+"""Everything that a client can be told went wrong. Messages are safe to send.
+
+ServingError
+├── InvalidRequest          400
+│   ├── Unsupported         400
+│   ├── ContextExceeded     400
+│   ├── Unauthorized        401
+│   ├── ModelNotFound       404
+│   └── BodyTooLarge        413
+├── OutputRejected          422
+├── GenerationFailed        500
+└── Unavailable             503
+"""
+
+from typing import ClassVar
+
+
+class ServingError(Exception):
+    status: ClassVar[int] = 500
+    type: ClassVar[str] = "server_error"
+    code: ClassVar[str | None] = None
+
+    def __init__(self, message: str, *, param: str | None = None) -> None:
+        super().__init__(message)
+        self.message = message
+        self.param = param
+
+
+class InvalidRequest(ServingError):
+    status = 400
+    type = "invalid_request_error"
+
+
+class Unsupported(InvalidRequest):
+    """A well-formed field that this server or model cannot honour."""
+
+    code = "unsupported_parameter"
+
+    def __init__(self, param: str, reason: str) -> None:
+        super().__init__(f"'{param}' is not supported: {reason}.", param=param)
+
+
+class ContextExceeded(InvalidRequest):
+    code = "context_length_exceeded"
+
+
+class Unauthorized(InvalidRequest):
+    status = 401
+    code = "invalid_api_key"
+
+
+class ModelNotFound(InvalidRequest):
+    status = 404
+    code = "model_not_found"
+
+
+class BodyTooLarge(InvalidRequest):
+    status = 413
+    code = "request_too_large"
+
+
+class OutputRejected(ServingError):
+    """The model finished, but what it wrote breaks the request's constraint."""
+
+    # Not a 5xx: SDKs retry those blindly, and the server has already resampled where it can.
+    status = 422
+    type = "invalid_output_error"
+    code = "constraint_not_satisfied"
+
+
+class GenerationFailed(ServingError):
+    code = "generation_failed"
+
+
+class Unavailable(ServingError):
+    status = 503
+    code = "model_unavailable"

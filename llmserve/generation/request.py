@@ -1,0 +1,38 @@
+"""What an engine is asked to do. By here, every default is resolved and every range checked."""
+
+from msgspec import Struct
+
+# Below this, dividing logits by the temperature overflows; the limit is greedy decoding anyway.
+_LOWEST_TEMPERATURE = 1e-5
+
+
+class Sampling(Struct, frozen=True, omit_defaults=True):
+    """How to pick each token. The names and their meanings are vLLM's."""
+
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: dict[int, float] | None = None
+    seed: int | None = None
+    min_tokens: int = 0
+    ignore_eos: bool = False
+
+    @property
+    def greedy(self) -> bool:
+        return self.temperature < _LOWEST_TEMPERATURE or self.top_p == 0 or self.top_k == 1
+
+
+class Request(Struct, frozen=True, omit_defaults=True):
+    """One sequence to generate."""
+
+    prompt: list[int]
+    max_tokens: int
+    sampling: Sampling = Sampling()
+    grammar: str | None = None
+    """In llguidance's Lark dialect."""
+    logprobs: int | None = None
+    """Score each new token, along with this many of the likeliest alternatives."""

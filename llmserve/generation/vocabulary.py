@@ -1,0 +1,107 @@
+"""Text to token ids, and token ids to bytes."""
+
+import json
+import re
+import secrets
+from functools import cached_property
+
+from llguidance import LLTokenizer
+from tokenizers import Tokenizer
+
+from llmserve.generation.card import ModelCard
+
+# Put inside a control token's text so that the tokenizer does not recognise it, then removed by
+# the tokenizer's normaliser, which runs later. Plain ASCII, so that a template's `tojson` keeps it.
+_BREAK = secrets.token_hex(12)
+
+
+class Vocabulary:
+    def __init__(self, card: ModelCard) -> None:
+        self.size = card.vocab_size
+        self._card = card
+        self._tokenizer = Tokenizer.from_str(card.tokenizer.json)
+        self._tokenizer.no_padding()
+        self._tokenizer.no_truncation()
+        self._added = self._tokenizer.get_added_tokens_decoder()
+        self._pieces: dict[int, bytes] = {}
+
+        bos = card.tokenizer.special_tokens.get("bos_token")
+        self.bos: int | None = self._tokenizer.token_to_id(bos) if bos else None
+
+        # Some models (DeepSeek, Qwen) mark turns with added tokens that aren't flagged special.
+        template = card.tokenizer.chat_template or ""
+        self._controls = {
+            token.content
+            for token in self._added.values()
+            if len(token.content.strip()) > 1 and (token.special or token.content in template)
+        }
+        # Looks ahead rather than consuming, so that overlapping control tokens are all found.
+        any_control = "|".join(map(re.escape, sorted(self._controls))) or "(?!)"
+        self._control_start = re.compile(f"(?={any_control})(.)", re.DOTALL)
+
+    def shield(self, text: str) -> str:
+        """Mark `text` so that `encode_rendered` spells any control token in it as plain text."""
+        return self._control_start.sub(rf"\g<1>{_BREAK}", text)
+
+    def encode_rendered(self, text: str) -> list[int]:
+        """Encode a chat template's output, which has its own BOS if the model wants one."""
+        tokenizer = self._unshielding_tokenizer if _BREAK in text else self._tokenizer
+        return _encode(tokenizer, text, add_special_tokens=False)
+
+    def encode_raw(self, text: str) -> list[int]:
+        """Encode a prompt whose author may have written control tokens, a BOS included."""
+        tokens = _encode(self._tokenizer, text, add_special_tokens=True)
+        if tokens[:2] == [self.bos, self.bos] and self._adds_bos:
+            return tokens[1:]
+        return tokens
+
+    def piece(self, token: int) -> bytes:
+        """The bytes that a token spells, which need not be whole characters."""
+        piece = self._pieces.get(token)
+        if piece is None:
+            if token in self._added:
+                piece = self._added[token].content.encode()
+            elif self._tokenizer.id_to_token(token) is None:
+                piece = b""  # Models pad their output layer past the end of the tokenizer.
+            else:
+                piece = self.for_grammars.decode_bytes([token])
+            self._pieces[token] = piece
+        return piece
+
+    @cached_property
+    def unspoken(self) -> frozenset[int]:
+        """Tokens that are left out of a reply's text."""
+        special = {token for token, added in self._added.items() if added.special}
+        return frozenset(special.union(self._card.end_tokens))
+
+    @cached_property
+    def for_grammars(self) -> LLTokenizer:
+        size = max(self.size, self._tokenizer.get_vocab_size())
+        ends = self._card.end_tokens or None
+        return LLTokenizer(self._tokenizer.to_str(), n_vocab=size, eos_token=ends)
+
+    @cached_property
+    def _adds_bos(self) -> bool:
+        return _encode(self._tokenizer, "", add_special_tokens=True)[:1] == [self.bos]
+
+    @cached_property
+    def _unshielding_tokenizer(self) -> Tokenizer:
+        definition = json.loads(self._tokenizer.to_str())
+        steps = [{"type": "Replace", "pattern": {"String": _BREAK}, "content": ""}]
+        if definition["normalizer"]:
+            steps.append(definition["normalizer"])
+        definition["normalizer"] = {"type": "Sequence", "normalizers": steps}
+        for token in definition["added_tokens"]:
+            if token["content"] in self._controls:
+                token["normalized"] = False  # Or it would be matched after the break is gone.
+        return Tokenizer.from_str(json.dumps(definition))
+
+
+def unshield(text: str) -> str:
+    return text.replace(_BREAK, "")
+
+
+def _encode(tokenizer: Tokenizer, text: str, *, add_special_tokens: bool) -> list[int]:
+    # Unlike `encode`, the batch call releases the GIL and tracks no offsets.
+    (encoding,) = tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+    return list(encoding.ids)
