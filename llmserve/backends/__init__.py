@@ -1,0 +1,1 @@
+"""One module per tensor contract: a request goes in, deltas come out."""

@@ -1,0 +1,19 @@
+"""What the rest of the frontend needs from a backend."""
+
+from typing import Protocol
+
+from llmserve.generation.card import ModelCard
+from llmserve.generation.delta import Cancel, Emit
+from llmserve.generation.request import Request
+
+
+class Backend(Protocol):
+    card: ModelCard
+
+    def start(self, request: Request, emit: Emit) -> Cancel:
+        """Unless it is cancelled, every sequence ends in a finish or a failure."""
+
+    async def is_ready(self) -> bool: ...
+
+    def close(self) -> None:
+        """Fails every sequence that is still running."""

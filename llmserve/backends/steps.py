@@ -1,0 +1,166 @@
+"""The llmserve backend: the frontend's half of the step protocol (see `worker/steps.py`)."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import secrets
+from dataclasses import dataclass
+from typing import Self
+
+import msgspec
+
+from llmserve.backends.frames import FrameSorter
+from llmserve.generation.card import ModelCard
+from llmserve.generation.delta import Cancel, Delta, Emit, failed
+from llmserve.generation.request import Request
+from llmserve.triton.client import InferStream, Response, TritonClient
+from llmserve.triton.errors import TritonError
+from llmserve.worker.messages import ROLL_CALL_SECONDS, Abort, Call, Describe, Frame, Generate, Ping
+from llmserve.worker.wire import ENGINE_STOPPED, REQUEST_TENSOR, RESPONSE_TENSOR
+
+log = logging.getLogger("llmserve")
+
+# An open stream blocks an unload even when it is idle, so each takes requests only this long.
+_STREAM_SECONDS = 1.0
+# When Triton's stub is killed, its requests get no error. Their silence is the only sign.
+_MISSED_ROLL_CALLS = 10
+_PING_SECONDS = 3
+
+_frames = msgspec.msgpack.Decoder(Frame)
+
+
+@dataclass(slots=True)
+class _Generation:
+    emit: Emit | None
+    """None once cancelled. The entry stays until the engine confirms that it has stopped."""
+    missed_roll_calls: int = 0
+
+
+class StepBackend:
+    def __init__(self, triton: TritonClient, model: str, card: ModelCard) -> None:
+        self.card = card
+        self._triton = triton
+        self._model = model
+        self._ids = itertools.count(1)
+        self._readers: dict[InferStream, asyncio.Task[None]] = {}
+        self._open_channel()
+        self._watchdog = asyncio.create_task(self._watch())
+
+    @staticmethod
+    async def serves(triton: TritonClient, model: str) -> bool:
+        return REQUEST_TENSOR in await triton.input_names(model)
+
+    @classmethod
+    async def connect(cls, triton: TritonClient, model: str) -> Self:
+        outputs = await triton.infer(model, _tensors(Describe()))
+        return cls(triton, model, msgspec.msgpack.decode(outputs[RESPONSE_TENSOR], type=ModelCard))
+
+    def start(self, request: Request, emit: Emit) -> Cancel:
+        id_ = next(self._ids)
+        self._send(str(id_), Generate(self._channel, id_, request))
+        generation = self._generations[id_] = _Generation(emit)
+
+        def cancel() -> None:
+            if generation.emit and id_ in self._generations:
+                generation.emit = None
+                # By message: cancelling through gRPC would lose the frames that ride on it.
+                self._send("", Abort(self._channel, [id_]))
+
+        return cancel
+
+    async def is_ready(self) -> bool:
+        # Triton goes on calling a model ready after its engine or its stub has died.
+        with contextlib.suppress(TritonError, TimeoutError):
+            async with asyncio.timeout(_PING_SECONDS):
+                await self._triton.infer(self._model, _tensors(Ping()))
+                return True
+        return False
+
+    def close(self) -> None:
+        self._watchdog.cancel()
+        self._reset("The server is shutting down.")
+
+    def _open_channel(self) -> None:
+        self._channel = secrets.token_hex(8)
+        self._sorter = FrameSorter()
+        self._generations: dict[int, _Generation] = {}
+        self._stream: InferStream | None = None
+
+    def _reset(self, reason: str) -> None:
+        """After a lost frame no later one can be trusted, so everything on the channel fails."""
+        generations, readers = self._generations, self._readers
+        self._readers = {}
+        self._open_channel()
+        for stream, reader in readers.items():
+            stream.cancel()
+            reader.cancel()
+        for generation in generations.values():
+            if generation.emit:
+                generation.emit(failed("unavailable", reason))
+
+    def _send(self, request_id: str, call: Call) -> None:
+        if self._stream is None:
+            stream = self._stream = self._triton.stream(self._model)
+            self._readers[stream] = asyncio.create_task(self._read(stream))
+            asyncio.get_running_loop().call_later(_STREAM_SECONDS, self._retire, stream)
+        self._stream.send(request_id, _tensors(call))
+
+    def _retire(self, stream: InferStream) -> None:
+        stream.finish_sending()
+        if self._stream is stream:
+            self._stream = None
+
+    async def _read(self, stream: InferStream) -> None:
+        try:
+            async for response in stream:
+                self._receive(response)
+        except Exception as error:
+            log.error("%s: lost the stream from Triton: %s", self._model, error)
+            self._reset("The connection to Triton was lost.")
+        else:
+            self._readers.pop(stream, None)
+            self._retire(stream)
+
+    def _receive(self, response: Response) -> None:
+        if response.error:
+            # An abort has no id, and nothing waits for it.
+            if response.request_id:
+                self._deliver(int(response.request_id), self._failure(response.error))
+        elif RESPONSE_TENSOR in response.outputs:
+            for frame in self._sorter.add(_frames.decode(response.outputs[RESPONSE_TENSOR])):
+                for id_, delta in frame.deltas:
+                    self._deliver(id_, delta)
+                for id_ in frame.roll_call or ():
+                    if generation := self._generations.get(id_):
+                        generation.missed_roll_calls = 0
+
+    def _deliver(self, id_: int, delta: Delta) -> None:
+        if generation := self._generations.get(id_):
+            if delta.is_last:
+                del self._generations[id_]
+            if generation.emit:
+                generation.emit(delta)
+
+    def _failure(self, error: str) -> Delta:
+        if error == ENGINE_STOPPED:
+            return failed("unavailable", error)
+        log.error("%s: Triton refused a request: %s", self._model, error)
+        return failed("unavailable", "Triton could not run the model.")
+
+    async def _watch(self) -> None:
+        while True:
+            await asyncio.sleep(ROLL_CALL_SECONDS)
+            generations = self._generations
+            for generation in generations.values():
+                generation.missed_roll_calls += 1
+            if any(each.missed_roll_calls > _MISSED_ROLL_CALLS for each in generations.values()):
+                log.error("%s: the engine has stopped answering", self._model)
+                self._reset("The model's engine has stopped answering.")
+            # An abort can overtake its request, on another stream or through another instance.
+            elif cancelled := [id_ for id_, each in generations.items() if not each.emit]:
+                self._send("", Abort(self._channel, cancelled))
+
+
+def _tensors(call: Call) -> dict[str, bytes]:
+    return {REQUEST_TENSOR: msgspec.msgpack.encode(call)}

@@ -1,0 +1,1 @@
+"""Finding, supervising and calling a Triton. Knows tensors, not prompts."""

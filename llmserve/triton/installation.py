@@ -1,0 +1,131 @@
+"""Finding a Triton on this machine, or installing NVIDIA's wheel in a private environment."""
+
+import fcntl
+import hashlib
+import logging
+import os
+import platform
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from llmserve.triton.errors import TritonError
+
+log = logging.getLogger("llmserve")
+
+_REQUIREMENTS = Path(__file__).with_name("bundled.txt")
+_NVIDIA_IMAGE_BIN = "/opt/tritonserver/bin"
+_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+
+
+@dataclass(frozen=True)
+class Installation:
+    executable: Path
+    environment: dict[str, str] = field(default_factory=dict)
+    """Variables that Triton needs, and that nothing else should see."""
+
+    @property
+    def backends_dir(self) -> Path:
+        return self.executable.parents[1] / "backends"
+
+
+def find_or_install() -> Installation:
+    found = shutil.which("tritonserver") or shutil.which("tritonserver", path=_NVIDIA_IMAGE_BIN)
+    if not found:
+        return install_bundled()
+    installation = Installation(Path(found).resolve())
+    if not (installation.backends_dir / "python").is_dir():
+        raise TritonError(
+            f"{found} has no Python backend in {installation.backends_dir}:"
+            " add it, or take this Triton off PATH to use the bundled one"
+        )
+    return installation
+
+
+def install_bundled() -> Installation:
+    """Does nothing, and needs no network, once it has succeeded."""
+    _check_platform()
+    libpython = _find_libpython()
+    # The environment is tied to its pins and to the interpreter that it links to.
+    identity = hashlib.sha256(_REQUIREMENTS.read_bytes() + os.fsencode(libpython)).hexdigest()
+    root = _cache_dir() / f"triton-py{_PYTHON}-{identity[:12]}"
+    triton = root / f"lib/python{_PYTHON}/site-packages/pytriton/tritonserver"
+    complete = root / "complete"
+    if not complete.exists():
+        try:
+            root.parent.mkdir(parents=True, exist_ok=True)
+            with (root.parent / "install.lock").open("w") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                if not complete.exists():
+                    _install(root, triton, libpython)
+                    complete.touch()
+        except OSError as error:
+            raise TritonError(
+                f"cannot install Triton in {root.parent} ({error.strerror}):"
+                " set LLMSERVE_CACHE_DIR to a writable folder"
+            ) from error
+    # The stub takes its environment from the first python3 on PATH.
+    search_paths = {"PATH": root / "bin", "LD_LIBRARY_PATH": root / "libpython"}
+    return Installation(
+        triton / "bin/tritonserver",
+        {
+            name: os.pathsep.join(filter(None, [str(first), os.environ.get(name)]))
+            for name, first in search_paths.items()
+        }
+        | {"PYTHONPATH": ""},
+    )
+
+
+def _install(root: Path, triton: Path, libpython: Path) -> None:
+    log.info("Installing Triton in %s (75 MB, once)", root)
+    venv.create(root, clear=True, symlinks=True)
+    pip = [sys.executable, "-m", "pip", "--python", str(root / "bin/python"), "install"]
+    options = ["--quiet", "--no-deps", "--no-compile", "--require-hashes", "-r", str(_REQUIREMENTS)]
+    result = subprocess.run([*pip, *options], capture_output=True, text=True, check=False)
+    if result.returncode:
+        reason = result.stderr.strip().rpartition("\n")[2]
+        raise TritonError(
+            f"could not download Triton ({reason}): check the network,"
+            " or run `llmserve install-triton` while there is one"
+        )
+    shutil.copy(
+        triton / "python_backend_stubs" / _PYTHON / "triton_python_backend_stub",
+        triton / "backends/python",
+    )
+    # Alone in a folder, so that the rest of Python's libraries stay off Triton's loader path.
+    (root / "libpython").mkdir()
+    (root / "libpython" / libpython.name).symlink_to(libpython)
+
+
+def _cache_dir() -> Path:
+    if configured := os.environ.get("LLMSERVE_CACHE_DIR"):
+        return Path(configured).absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "llmserve")
+
+
+def _check_platform() -> None:
+    libc, version = platform.libc_ver()
+    if _PYTHON not in ("3.11", "3.12"):
+        need = f"Python 3.11 or 3.12, not {_PYTHON}"
+    elif libc != "glibc" or tuple(map(int, version.split(".")[:2])) < (2, 35):
+        need = "Linux with glibc 2.35 or later"
+    else:
+        return
+    raise TritonError(f"the bundled Triton needs {need}: use that, or put a tritonserver on PATH")
+
+
+def _find_libpython() -> Path:
+    name = f"libpython{_PYTHON}.so.1.0"
+    libdir = Path(sysconfig.get_config_var("LIBDIR") or "/usr/lib")
+    multiarch = sysconfig.get_config_var("MULTIARCH") or ""
+    for folder in (Path(sys.base_prefix, "lib"), libdir, libdir / multiarch):
+        if (folder / name).exists():
+            return folder / name
+    raise TritonError(
+        f"Triton needs this Python's shared library, {name}:"
+        f" on Debian or Ubuntu, run `apt install libpython{_PYTHON}`"
+    )

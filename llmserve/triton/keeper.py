@@ -1,0 +1,72 @@
+"""Stands between the frontend and Triton, so that nothing outlives the frontend.
+
+Run as a script: `keeper.py SCRATCH_DIR SHM_PREFIX COMMAND...`. Its standard input is a pipe from
+the frontend, which closes however the frontend ends, SIGKILL included. It then stops Triton and
+all its descendants, removes their files, and exits as Triton did.
+"""
+
+import contextlib
+import ctypes
+import os
+import select
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+_GRACE_SECONDS = 5
+_POLL_SECONDS = 0.05
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+_prctl = ctypes.CDLL(None).prctl
+
+
+def main(scratch_dir: str, shm_prefix: str, *command: str) -> int:
+    # Orphans become our children instead of init's, so they can be found and waited for.
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    # A service manager signals every process at once; the frontend decides when Triton stops.
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    triton = subprocess.Popen(
+        command,
+        stdin=subprocess.DEVNULL,
+        preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
+    )
+    while triton.poll() is None and not select.select([sys.stdin], [], [], 0.2)[0]:
+        pass
+    triton.terminate()
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        triton.wait(_GRACE_SECONDS)
+    triton.kill()
+    status = triton.wait()
+    _kill_descendants()
+
+    for region in Path("/dev/shm").glob(f"{shm_prefix}*"):
+        region.unlink(missing_ok=True)
+    shutil.rmtree(scratch_dir, ignore_errors=True)
+    return 128 - status if status < 0 else status
+
+
+def _kill_descendants() -> None:
+    with contextlib.suppress(ChildProcessError):  # Raised when there are none left.
+        while True:
+            if os.waitpid(-1, os.WNOHANG) == (0, 0):
+                for child in _children():
+                    os.kill(child, signal.SIGKILL)
+                time.sleep(_POLL_SECONDS)
+
+
+def _children() -> list[int]:
+    children = []
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError):
+            _state, parent, *_ = stat.read_bytes().rpartition(b")")[2].split()
+            if int(parent) == os.getpid():
+                children.append(int(stat.parent.name))
+    return children
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

@@ -1,0 +1,1 @@
+"""What runs under Triton: the relay in its stub, and the engine process behind that."""

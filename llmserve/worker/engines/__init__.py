@@ -1,0 +1,1 @@
+"""One module per engine. Only the chosen one is ever imported."""

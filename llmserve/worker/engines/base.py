@@ -1,0 +1,89 @@
+"""What an engine is, and what it is made from."""
+
+import difflib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol, Self, TypeVar
+
+import msgspec
+
+from llmserve.generation.card import ModelCard
+from llmserve.generation.delta import Cancel, Emit
+from llmserve.generation.request import Request
+
+_Options = TypeVar("_Options", bound=msgspec.Struct)
+
+
+class LoadError(Exception):
+    """One line that tells the operator what to change."""
+
+
+class Engine(Protocol):
+    """Made and called on the event loop."""
+
+    card: ModelCard
+
+    @property
+    def healthy(self) -> bool: ...
+
+    def start(self, request: Request, emit: Emit) -> Cancel:
+        """Never raises: whatever goes wrong with a request is emitted as its failure."""
+
+    def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """A version's `model.json`: vLLM's engine arguments, as for Triton's stock backend."""
+
+    name: str
+    arguments: dict[str, Any]
+
+    @classmethod
+    def read(cls, name: str, folder: Path) -> Self:
+        path = folder / "model.json"
+        try:
+            # From bytes, `json` recognises the byte order marks that Windows editors write.
+            arguments = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+        except OSError as error:
+            raise LoadError(f"cannot read {folder.name}/model.json: {error.strerror}") from error
+        except ValueError as error:
+            raise LoadError(f"model.json is not valid JSON: {error}") from error
+        if not isinstance(arguments, dict) or not isinstance(arguments.get("model"), str):
+            raise LoadError('model.json needs a "model": a Hugging Face id or a folder')
+        for key in ("model", "tokenizer"):
+            if isinstance(given := arguments.get(key), str) and (folder / given).is_dir():
+                arguments[key] = str(folder / given)
+        arguments["served_model_name"] = _as_names(arguments.get("served_model_name") or name)
+        return cls(name, arguments)
+
+    def refuse_unknown(self, engine: str, known: list[str]) -> None:
+        for key in self.arguments:
+            if key not in known:
+                close = difflib.get_close_matches(key, known, n=1, cutoff=0.8)
+                advice = f"did you mean '{close[0]}'?" if close else "remove it"
+                raise LoadError(
+                    f"the {engine} engine cannot honour '{key}' in model.json: {advice}"
+                )
+
+    def parse(self, engine: str, options: type[_Options]) -> _Options:
+        self.refuse_unknown(engine, list(options.__struct_fields__))
+        try:
+            return msgspec.convert(self.arguments, options, strict=False)
+        except msgspec.ValidationError as error:
+            raise LoadError(f"the {engine} engine cannot honour model.json: {error}") from error
+
+
+def _as_names(given: Any) -> list[str]:
+    names = given if isinstance(given, list) else [given]
+    if not all(isinstance(name, str) and name for name in names):
+        raise LoadError("'served_model_name' in model.json must be a name or a list of names")
+    return names
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    keys = [key for key, _ in pairs]
+    if repeated := next((key for key in keys if keys.count(key) > 1), None):
+        raise LoadError(f"model.json sets '{repeated}' twice")
+    return dict(pairs)

@@ -1,0 +1,95 @@
+"""Choosing one sequence's tokens from its logits, in the order of operations that vLLM uses."""
+
+from collections import Counter
+
+import torch
+from llguidance import LLMatcher
+
+from llmserve.generation.delta import Delta, Score, failed
+from llmserve.generation.request import Request, Sampling
+from llmserve.generation.vocabulary import Vocabulary
+
+_NEVER = float("-inf")
+
+
+class Sampler:
+    """Holds all of a sequence's randomness, so its neighbours in a batch cannot affect it."""
+
+    def __init__(self, request: Request, end_tokens: list[int], vocabulary: Vocabulary) -> None:
+        self._request = request
+        self._end_tokens = end_tokens
+        self._vocabulary = vocabulary
+        self._generated: Counter[int] = Counter()
+        self._length = 0
+        self._matcher: LLMatcher | None = None
+        self._random = torch.Generator()
+        if request.sampling.seed is None:
+            self._random.seed()
+        else:
+            self._random.manual_seed(request.sampling.seed)
+
+    def next(self, logits: torch.Tensor) -> Delta:
+        sampling = self._request.sampling
+        scores = self._penalise(logits.clone())
+        if self._length < sampling.min_tokens:
+            scores[self._end_tokens] = _NEVER
+        if matcher := self._grammar():
+            allowed = torch.frombuffer(bytearray(matcher.compute_logit_bias()), dtype=torch.uint8)
+            scores[allowed[: len(scores)] == 0] = _NEVER
+        if not scores.max().isfinite():
+            return failed("failed", "No token can continue this reply.")
+        token = int(scores.argmax()) if sampling.greedy else _draw(scores, sampling, self._random)
+        if matcher and not matcher.consume_token(token):
+            return failed("failed", "The grammar became too complex to enforce.")
+
+        self._length += 1
+        self._generated[token] += 1
+        delta = Delta([token])
+        if self._request.logprobs is not None:
+            delta.scores = [score(logits, token, self._request.logprobs)]
+        if token in self._end_tokens and not sampling.ignore_eos:
+            delta.finish = "stop"
+        elif self._length == self._request.max_tokens:
+            delta.finish = "length"
+        return delta
+
+    def _grammar(self) -> LLMatcher | None:
+        if self._matcher is None and self._request.grammar is not None:
+            grammar = LLMatcher.grammar_from_lark(self._request.grammar)
+            self._matcher = LLMatcher(self._vocabulary.for_grammars, grammar, log_level=0)
+        return self._matcher
+
+    def _penalise(self, scores: torch.Tensor) -> torch.Tensor:
+        sampling = self._request.sampling
+        if bias := sampling.logit_bias:
+            scores[list(bias)] += torch.tensor(list(bias.values()))
+        if (penalty := sampling.repetition_penalty) != 1:
+            seen = torch.tensor([*self._request.prompt, *self._generated])
+            before = scores[seen]
+            scores[seen] = torch.where(before > 0, before / penalty, before * penalty)
+        if self._generated and (sampling.frequency_penalty or sampling.presence_penalty):
+            counts = torch.tensor(list(self._generated.values()))
+            penalties = counts * sampling.frequency_penalty + sampling.presence_penalty
+            scores[list(self._generated)] -= penalties
+        return scores
+
+
+def score(logits: torch.Tensor, token: int, alternatives: int) -> Score:
+    logprobs = logits.log_softmax(-1)
+    best = logprobs.topk(alternatives)
+    likeliest = zip(best.indices.tolist(), best.values.tolist(), strict=True)
+    return Score(float(logprobs[token]), list(likeliest))
+
+
+def _draw(scores: torch.Tensor, sampling: Sampling, random: torch.Generator) -> int:
+    weights = (scores / sampling.temperature).softmax(-1)
+    if sampling.min_p:
+        weights[weights < sampling.min_p * weights.max()] = 0
+    if 0 < sampling.top_k < len(weights):
+        weights[weights < weights.topk(sampling.top_k).values[-1]] = 0
+    if sampling.top_p < 1:
+        ordered, tokens = weights.sort(descending=True)
+        beyond = ordered.cumsum(0) - ordered >= sampling.top_p * ordered.sum()
+        beyond[0] = False
+        weights[tokens[beyond]] = 0
+    return int(torch.multinomial(weights, 1, generator=random))

@@ -1,0 +1,74 @@
+"""Which engine a model gets."""
+
+import importlib
+import importlib.util
+import logging
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from llmserve.worker.engines.base import Engine, LoadError, ModelSpec
+
+log = logging.getLogger("llmserve")
+
+# Engine: the package that it cannot run without, and the extra that installs it.
+_NEEDS = {"vllm": ("vllm", "vllm"), "transformers": ("torch", "cpu"), "synthetic": None}
+_PARAMETERS = ("engine", "engine_python")
+
+
+def load_engine(parameters: Mapping[str, str], spec: ModelSpec) -> Engine:
+    for key in parameters:
+        if key not in _PARAMETERS:
+            known = " and ".join(_PARAMETERS)
+            raise LoadError(f"config.pbtxt sets the parameter '{key}'; there are only {known}")
+    name, reason = parameters.get("engine", "auto"), "as configured"
+    if name == "auto":
+        name, reason = choose(_installed("vllm"), _vllm_fault, _gpu_visible())
+    if name not in _NEEDS:
+        raise LoadError(f"there is no engine '{name}': choose from auto, {', '.join(_NEEDS)}")
+    if (needs := _NEEDS[name]) and not _installed(needs[0]):
+        package, extra = needs
+        raise LoadError(
+            f"the {name} engine needs {package}: install llmserve's '{extra}' extra"
+            f' (pip install ".[{extra}]"), or pass --engine-python'
+        )
+    log.info("%s: loading on the %s engine (%s)", spec.arguments["model"], name, reason)
+    engine: Engine = importlib.import_module(f"llmserve.worker.engines.{name}").load(spec)
+    return engine
+
+
+def choose(
+    vllm_installed: bool, vllm_fault: Callable[[], str | None], gpu_visible: bool
+) -> tuple[str, str]:
+    """The engine that `auto` means here, and why."""
+    if not vllm_installed:
+        unused = ", so the GPU will stay idle" if gpu_visible else ""
+        return "transformers", f"vLLM is not installed{unused}"
+    fault = vllm_fault()
+    if fault is None:
+        return "vllm", "vLLM can run here"
+    if gpu_visible:
+        # Falling back would serve, but a hundred times slower than the operator has planned for.
+        raise LoadError(
+            f"a GPU is visible but vLLM cannot run ({fault}): repair vLLM,"
+            " or pass --engine transformers to run on the CPU"
+        )
+    return "transformers", f"there is no GPU, and vLLM cannot run: {fault}"
+
+
+def _installed(package: str) -> bool:
+    return importlib.util.find_spec(package) is not None
+
+
+def _vllm_fault() -> str | None:
+    try:
+        engine = importlib.import_module("llmserve.worker.engines.vllm")
+    except Exception as error:  # A broken CUDA install raises all sorts.
+        return f"{type(error).__name__}: {' '.join(str(error).split())}"
+    return None if engine.finds_device() else "it finds no device that it was built for"
+
+
+def _gpu_visible() -> bool:
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return False
+    return any(Path("/dev").glob("nvidia[0-9]*")) or Path("/dev/kfd").exists()

@@ -1,0 +1,131 @@
+"""The core of vLLM's metric families, for the other engines, so that one dashboard serves all."""
+
+import time
+from collections.abc import Callable
+
+from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, Histogram
+
+from llmserve.generation.delta import Cancel, Delta, Emit
+from llmserve.generation.request import Request
+from llmserve.worker.engines.base import Engine
+
+# vLLM's own bounds, so that histograms from different engines can be summed.
+_FIRST_TOKEN = (
+    *(0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75),
+    *(1, 2.5, 5, 7.5, 10, 20, 40, 80, 160, 640, 2560),
+)
+_BETWEEN_TOKENS = (
+    *(0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75),
+    *(1, 2.5, 5, 7.5, 10, 20, 40, 80),
+)
+_WHOLE_REQUEST = (
+    *(0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60),
+    *(120, 240, 480, 960, 1920, 7680),
+)
+
+
+class Measured:
+    """An engine, and the measurements of it. A request counts as waiting until its first token."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        cache_usage: Callable[[], float] | None = None,
+        registry: CollectorRegistry = REGISTRY,
+    ) -> None:
+        self.card = engine.card
+        self._engine = engine
+        labels = {"model_name": self.card.names[0], "engine": "0"}
+        lengths = [
+            size
+            for power in range(10)
+            for size in (10**power, 2 * 10**power, 5 * 10**power)
+            if size <= self.card.context_length
+        ]
+
+        def gauge(name: str, about: str) -> Gauge:
+            return Gauge(f"vllm:{name}", about, labels, registry=registry).labels(**labels)
+
+        def counter(name: str, about: str) -> Counter:
+            return Counter(f"vllm:{name}", about, labels, registry=registry).labels(**labels)
+
+        def histogram(name: str, about: str, *bounds: float) -> Histogram:
+            family = Histogram(f"vllm:{name}", about, labels, registry=registry, buckets=bounds)
+            return family.labels(**labels)
+
+        self._running = gauge("num_requests_running", "Requests that are being decoded.")
+        self._waiting = gauge("num_requests_waiting", "Requests that have no token yet.")
+        if cache_usage:
+            usage = gauge("kv_cache_usage_perc", "Share of the KV cache in use, from 0 to 1.")
+            usage.set_function(cache_usage)
+        self._prompt_tokens = counter("prompt_tokens", "Prompt tokens read.")
+        self._new_tokens = counter("generation_tokens", "Tokens generated.")
+        self._first_token = histogram(
+            "time_to_first_token_seconds", "Time to a request's first token.", *_FIRST_TOKEN
+        )
+        self._between_tokens = histogram(
+            "inter_token_latency_seconds", "Time between a request's tokens.", *_BETWEEN_TOKENS
+        )
+        self._whole_request = histogram(
+            "e2e_request_latency_seconds", "Time to a request's last token.", *_WHOLE_REQUEST
+        )
+        self._prompt_length = histogram("request_prompt_tokens", "Tokens per prompt.", *lengths)
+        self._reply_length = histogram("request_generation_tokens", "Tokens per reply.", *lengths)
+        finished = Counter(
+            "vllm:request_success",
+            "Requests that have ended, by reason.",
+            [*labels, "finished_reason"],
+            registry=registry,
+        )
+        self._finished = {
+            reason: finished.labels(**labels, finished_reason=reason)
+            for reason in ("stop", "length", "abort", "error")
+        }
+
+    @property
+    def healthy(self) -> bool:
+        return self._engine.healthy
+
+    def start(self, request: Request, emit: Emit) -> Cancel:
+        arrived = latest = time.monotonic()
+        tokens, ended = 0, False
+        self._waiting.inc()
+
+        def end(reason: str) -> None:
+            nonlocal ended
+            ended = True
+            (self._running if tokens else self._waiting).dec()
+            self._finished[reason].inc()
+            self._whole_request.observe(time.monotonic() - arrived)
+            self._prompt_length.observe(len(request.prompt))
+            self._reply_length.observe(tokens)
+
+        def measure(delta: Delta) -> None:
+            nonlocal latest, tokens
+            if delta.tokens:
+                now = time.monotonic()
+                if tokens:
+                    self._between_tokens.observe(now - latest)
+                else:
+                    self._first_token.observe(now - arrived)
+                    self._prompt_tokens.inc(len(request.prompt))
+                    self._waiting.dec()
+                    self._running.inc()
+                latest = now
+                tokens += len(delta.tokens)
+                self._new_tokens.inc(len(delta.tokens))
+            if delta.is_last:
+                end(delta.finish or "error")
+            emit(delta)
+
+        stop = self._engine.start(request, measure)
+
+        def cancel() -> None:
+            stop()
+            if not ended:
+                end("abort")
+
+        return cancel
+
+    def close(self) -> None:
+        self._engine.close()

@@ -1,0 +1,100 @@
+"""The load-testing engine: no weights, a real tokenizer, and one token per request per step."""
+
+import asyncio
+import itertools
+from collections.abc import Iterator
+from typing import Annotated
+
+import msgspec
+from transformers import PreTrainedTokenizerFast
+
+from llmserve.generation.delta import Cancel, Delta, Emit
+from llmserve.generation.request import Request
+from llmserve.worker.engines.base import Engine, LoadError, ModelSpec
+from llmserve.worker.engines.checkpoint import CheckpointOptions, Positive, make_card
+from llmserve.worker.engines.stats import Measured
+
+_FILLER = " the quick brown fox jumps over the lazy dog"
+
+
+class Options(CheckpointOptions):
+    step_ms: Annotated[float, msgspec.Meta(ge=0)] = 20
+    text: Annotated[str, msgspec.Meta(min_length=1)] | None = None
+    """Replayed as every reply. Without it, filler runs to `max_tokens`."""
+    max_num_seqs: Positive | None = None
+
+
+def load(spec: ModelSpec) -> Engine:
+    return Measured(SyntheticEngine(spec.parse("synthetic", Options)))
+
+
+class SyntheticEngine:
+    def __init__(self, options: Options) -> None:
+        tokenizer = options.load_tokenizer(PreTrainedTokenizerFast)
+        positions = options.read_json("config.json").get("max_position_embeddings")
+        context_length = options.max_model_len or positions
+        if not context_length:
+            raise LoadError("config.json gives no context length: set max_model_len")
+        self.card = make_card(
+            engine="synthetic",
+            names=options.served_model_name,
+            tokenizer=tokenizer,
+            generation_config={"eos_token_id": options.read_generation_config()["eos_token_id"]},
+            context_length=context_length,
+            vocab_size=len(tokenizer),
+            # A replayed text is not constrained, but the frontend verifies it like any other.
+            features=["grammar"] if options.text else [],
+        )
+        self._options = options
+        self._script: list[int] = tokenizer.encode(
+            options.text or _FILLER, add_special_tokens=False
+        )
+        self._live: dict[Iterator[Delta], Emit] = {}
+        self._has_work = asyncio.Event()
+        self._stepper = asyncio.create_task(self._run())
+
+    @property
+    def healthy(self) -> bool:
+        return not self._stepper.done()
+
+    def start(self, request: Request, emit: Emit) -> Cancel:
+        deltas = self._deltas(request)
+        self._live[deltas] = emit
+        self._has_work.set()
+
+        def cancel() -> None:
+            self._live.pop(deltas, None)
+
+        return cancel
+
+    def close(self) -> None:
+        self._stepper.cancel()
+
+    def _deltas(self, request: Request) -> Iterator[Delta]:
+        sampling = request.sampling
+        ends = self._options.text and not sampling.ignore_eos
+        length = max(len(self._script), sampling.min_tokens) if ends else request.max_tokens
+        for count, token in enumerate(itertools.islice(itertools.cycle(self._script), length), 1):
+            yield Delta([token], "length" if count == request.max_tokens else None)
+        yield Delta(self.card.end_tokens[:1], "stop")
+
+    async def _run(self) -> None:
+        loop = asyncio.get_running_loop()
+        interval = self._options.step_ms / 1000
+        while True:
+            await self._has_work.wait()
+            due = loop.time()
+            while self._live:
+                if interval:
+                    # Paced from the last deadline, so the time that a step takes doesn't add up.
+                    due = max(due + interval, loop.time())
+                    await asyncio.sleep(due - loop.time())
+                self._step()
+            self._has_work.clear()
+
+    def _step(self) -> None:
+        for deltas, emit in list(itertools.islice(self._live.items(), self._options.max_num_seqs)):
+            delta = next(deltas)
+            if delta.is_last:
+                del self._live[deltas]
+            emit(delta)

@@ -1,0 +1,76 @@
+"""The engine process at work: the relay's messages in, the engine's output out."""
+
+import asyncio
+import socket
+from pathlib import Path
+from typing import assert_never
+
+import msgspec
+
+from llmserve.worker import wire
+from llmserve.worker.engines.base import Engine
+from llmserve.worker.messages import ROLL_CALL_SECONDS, Abort, Call, Describe, Generate, Ping
+from llmserve.worker.siblings import Siblings
+from llmserve.worker.steps import StepMultiplexer
+from llmserve.worker.stock import StockCalls
+from llmserve.worker.wire import Kind
+
+_calls: msgspec.msgpack.Decoder[Call] = msgspec.msgpack.Decoder(Call)
+
+
+class Host(asyncio.Protocol):
+    _transport: asyncio.Transport
+
+    def __init__(self, engine: Engine, siblings_address: Path) -> None:
+        self._engine = engine
+        self._unpacker = wire.Unpacker()
+        self._steps = StepMultiplexer(engine, self._send, asyncio.get_running_loop().call_soon)
+        self._stock = StockCalls(engine, self._send)
+        self._siblings = Siblings(siblings_address, self._steps.abort)
+        self._disconnected = asyncio.Event()
+
+    async def serve(self, relay: socket.socket) -> None:
+        """Returns once the relay has gone or the engine has broken."""
+        loop = asyncio.get_running_loop()
+        self._transport, _ = await loop.create_unix_connection(lambda: self, sock=relay)
+        self._send(Kind.LOADED, 0, b"")
+        disconnected = asyncio.ensure_future(self._disconnected.wait())
+        while not disconnected.done() and self._engine.healthy:
+            self._steps.call_roll()
+            self._stock.call_roll()
+            await asyncio.wait([disconnected], timeout=ROLL_CALL_SECONDS)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._disconnected.set()
+
+    def data_received(self, data: bytes) -> None:
+        for kind, handle, payload in self._unpacker.feed(data):
+            if kind == Kind.CALL:
+                self._answer(handle, payload)
+            elif kind == Kind.STOCK_CALL:
+                self._stock.generate(handle, payload)
+            else:
+                self._steps.client_left(handle)
+                self._stock.client_left(handle)
+
+    def _answer(self, handle: int, payload: bytes) -> None:
+        try:
+            call = _calls.decode(payload)
+        except msgspec.MsgspecError as error:
+            self._send(Kind.ERROR, handle, f"Invalid request: {error}".encode())
+            return
+        match call:
+            case Generate():
+                self._steps.generate(handle, call)
+            case Abort():
+                self._siblings.tell(call.channel, self._steps.abort(call))
+                self._send(Kind.CLOSE, handle, b"")
+            case Describe():
+                self._send(Kind.LAST_REPLY, handle, msgspec.msgpack.encode(self._engine.card))
+            case Ping():
+                self._send(Kind.LAST_REPLY, handle, msgspec.msgpack.encode({}))
+            case _:
+                assert_never(call)
+
+    def _send(self, kind: Kind, handle: int, payload: bytes) -> None:
+        self._transport.write(wire.pack(kind, handle, payload))

@@ -1,0 +1,108 @@
+"""The engine's half of the step protocol: many generations' deltas in one Triton response.
+
+Each generation is one Triton request. A frame rides on whichever of its channel's requests is at
+hand, since Triton's hop costs about as much for one token as for five hundred. No I/O.
+"""
+
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
+
+import msgspec
+
+from llmserve.generation.delta import Cancel, Delta
+from llmserve.worker.engines.base import Engine
+from llmserve.worker.messages import Abort, Frame, Generate
+from llmserve.worker.wire import Kind
+
+Send = Callable[[Kind, int, bytes], None]
+
+
+class _Generation(NamedTuple):
+    handle: int
+    cancel: Cancel
+
+
+@dataclass
+class _Series:
+    channel: str
+    id: int = field(default_factory=lambda: secrets.randbits(63))
+    frames_sent: int = 0
+    live: dict[int, _Generation] = field(default_factory=dict)
+    deltas: list[tuple[int, Delta]] = field(default_factory=list)
+    ended: list[int] = field(default_factory=list)
+    """Handles whose last delta is in `deltas`."""
+
+    @property
+    def oldest_handle(self) -> int:
+        return next(iter(self.live.values())).handle
+
+
+class StepMultiplexer:
+    def __init__(
+        self, engine: Engine, send: Send, after_step: Callable[[Callable[[], None]], object]
+    ) -> None:
+        self._engine = engine
+        self._send = send
+        self._after_step = after_step
+        self._series: dict[str, _Series] = {}
+
+    def generate(self, handle: int, call: Generate) -> None:
+        series = self._series.get(call.channel) or _Series(call.channel)
+        if call.id in series.live:
+            self._send(Kind.ERROR, handle, b"This generation id is already in use.")
+            return
+        cancel = self._engine.start(call.request, partial(self._record, series, call.id))
+        series.live[call.id] = _Generation(handle, cancel)
+        self._series[call.channel] = series
+
+    def abort(self, call: Abort) -> list[int]:
+        """Returns the ids that this engine does not hold."""
+        series = self._series.get(call.channel)
+        unknown = []
+        for generation in call.ids:
+            if series and generation in series.live:
+                series.live[generation].cancel()
+                self._record(series, generation, Delta([], "cancelled"))
+            else:
+                unknown.append(generation)
+        return unknown
+
+    def client_left(self, handle: int) -> None:
+        """Frames for everyone on the channel may have been lost with this request, so all end."""
+        for series in self._series.values():
+            if any(generation.handle == handle for generation in series.live.values()):
+                self.abort(Abort(series.channel, list(series.live)))
+
+    def call_roll(self) -> None:
+        for series in list(self._series.values()):
+            if series.live:
+                self._send(Kind.POLL, series.oldest_handle, b"")
+                self._send_frame(series, roll_call=list(series.live))
+
+    def _record(self, series: _Series, generation: int, delta: Delta) -> None:
+        if not series.deltas:
+            self._after_step(partial(self._flush, series))
+        series.deltas.append((generation, delta))
+        if delta.is_last:
+            series.ended.append(series.live.pop(generation).handle)
+
+    def _flush(self, series: _Series) -> None:
+        if series.deltas:
+            self._send_frame(series)
+
+    def _send_frame(self, series: _Series, roll_call: list[int] | None = None) -> None:
+        frame = Frame(series.id, series.frames_sent, not series.live, series.deltas, roll_call)
+        payload = msgspec.msgpack.encode(frame)
+        series.frames_sent += 1
+        series.deltas = []
+        if series.ended:
+            self._send(Kind.LAST_REPLY, series.ended.pop(), payload)
+            while series.ended:
+                self._send(Kind.CLOSE, series.ended.pop(), b"")
+        else:
+            self._send(Kind.REPLY, series.oldest_handle, payload)
+        if frame.is_last:
+            del self._series[series.channel]

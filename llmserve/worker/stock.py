@@ -1,0 +1,210 @@
+"""The stock vLLM backend's tensors on our engines, so that plain Triton clients work. No I/O."""
+
+import json
+from functools import cached_property
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+
+from llmserve.generation import grammar
+from llmserve.generation.card import ModelCard, unsupported_field
+from llmserve.generation.delta import Cancel, Delta, Score
+from llmserve.generation.detokenizer import Detokenizer
+from llmserve.generation.request import Request, Sampling
+from llmserve.generation.vocabulary import Vocabulary
+from llmserve.worker.engines.base import Engine
+from llmserve.worker.steps import Send
+from llmserve.worker.wire import Kind
+
+_Penalty = Annotated[float, Meta(ge=-2, le=2)]
+_Probability = Annotated[float, Meta(ge=0, le=1)]
+
+
+class _Inputs(Struct):
+    text_input: str
+    sampling_parameters: str
+    stream: bool = False
+    exclude_input_in_output: bool | None = None
+    return_finish_reason: bool = False
+    return_cumulative_logprob: bool = False
+    return_logprobs: bool = False
+    return_num_input_tokens: bool = False
+    return_num_output_tokens: bool = False
+
+
+class _Parameters(Struct, forbid_unknown_fields=True):
+    """The part of vLLM's `SamplingParams` that is honoured, with vLLM's defaults."""
+
+    max_tokens: Annotated[int, Meta(ge=1)] = 16
+    n: Annotated[int, Meta(ge=1, le=1)] = 1
+    temperature: Annotated[float, Meta(ge=0, le=2)] = 1.0
+    top_p: _Probability = 1.0
+    top_k: Annotated[int, Meta(ge=-1, lt=2**31)] = 0
+    min_p: _Probability = 0.0
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] = 1.0
+    presence_penalty: _Penalty = 0.0
+    frequency_penalty: _Penalty = 0.0
+    seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] | None = None
+    min_tokens: Annotated[int, Meta(ge=0)] = 0
+    ignore_eos: bool = False
+    stop: str | list[str] = []
+    logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None
+    structured_outputs: str | None = None
+    """JSON text inside the JSON, as on the stock backend."""
+
+
+class _Structure(Struct, forbid_unknown_fields=True):
+    json: dict[str, Any] | str | None = None
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None
+
+
+class _Reply:
+    """One call's deltas to its output tensors."""
+
+    def __init__(
+        self, inputs: _Inputs, stops: list[str], prompt_tokens: int, vocabulary: Vocabulary
+    ) -> None:
+        self.finish: str | None = None
+        self._inputs = inputs
+        self._prompt_tokens = prompt_tokens
+        self._vocabulary = vocabulary
+        self._detokenizer = Detokenizer(vocabulary, stops)
+        self._cumulative_logprob: float | None = None
+        self._text = "" if inputs.stream or inputs.exclude_input_in_output else inputs.text_input
+        self._tokens = 0
+        self._logprobs: list[dict[int, Any]] = []
+
+    def feed(self, delta: Delta) -> None:
+        for position, token in enumerate(delta.tokens):
+            self._tokens += 1
+            self._text += self._detokenizer.feed(token)
+            if delta.scores:
+                self._score(token, delta.scores[position])
+            if self._detokenizer.stopped:
+                self.finish = "stop"
+                return
+        if delta.finish:
+            self._text += self._detokenizer.flush()
+            self.finish = delta.finish
+
+    def take_outputs(self) -> bytes:
+        optional = {
+            "finish_reason": str(self.finish),  # The literal `None` is part of the contract.
+            "cumulative_logprob": self._cumulative_logprob,
+            "logprobs": json.dumps(self._logprobs or None),
+            "num_input_tokens": self._prompt_tokens,
+            "num_output_tokens": self._tokens,
+        }
+        outputs = {k: v for k, v in optional.items() if getattr(self._inputs, f"return_{k}")}
+        outputs["text_output"] = self._text
+        self._text, self._tokens, self._logprobs = "", 0, []
+        return json.dumps(outputs).encode()
+
+    def _score(self, token: int, score: Score) -> None:
+        self._cumulative_logprob = (self._cumulative_logprob or 0.0) + score.logprob
+        ranks = {other: rank for rank, (other, _) in enumerate(score.likeliest, 1)}
+        self._logprobs.append(
+            {
+                each: {
+                    "logprob": logprob,
+                    "rank": ranks.get(each),
+                    "decoded_token": self._vocabulary.piece(each).decode(errors="replace"),
+                }
+                for each, logprob in [(token, score.logprob), *score.likeliest]
+            }
+        )
+
+
+class StockCalls:
+    def __init__(self, engine: Engine, send: Send) -> None:
+        self._engine = engine
+        self._send = send
+        self._live: dict[int, Cancel] = {}
+
+    def generate(self, handle: int, payload: bytes) -> None:
+        try:
+            inputs = msgspec.json.decode(payload, type=_Inputs)
+            if inputs.stream and inputs.exclude_input_in_output is False:
+                raise ValueError("`exclude_input_in_output` cannot be false in a stream")
+            # Not strict: Triton's own request parameters spell numbers as strings.
+            given = msgspec.json.decode(inputs.sampling_parameters, type=_Parameters, strict=False)
+            request = _request(inputs.text_input, given, self._engine.card, self._vocabulary)
+        except (ValueError, msgspec.MsgspecError, RecursionError) as error:
+            self._send(Kind.ERROR, handle, f"Invalid request: {error}".encode())
+            return
+        stops = [given.stop] if isinstance(given.stop, str) else given.stop
+        reply = _Reply(inputs, list(filter(None, stops)), len(request.prompt), self._vocabulary)
+
+        def emit(delta: Delta) -> None:
+            if delta.failure:
+                self._end(handle, Kind.ERROR, delta.failure.message.encode())
+                return
+            reply.feed(delta)
+            if reply.finish:
+                self._end(handle, Kind.LAST_STOCK_REPLY, reply.take_outputs())
+            elif inputs.stream:
+                self._send(Kind.STOCK_REPLY, handle, reply.take_outputs())
+
+        self._live[handle] = self._engine.start(request, emit)
+
+    def client_left(self, handle: int) -> None:
+        if handle in self._live:
+            self._end(handle, Kind.ERROR, b"The request was cancelled.")
+
+    def call_roll(self) -> None:
+        for handle in self._live:
+            self._send(Kind.POLL, handle, b"")
+
+    def _end(self, handle: int, kind: Kind, payload: bytes) -> None:
+        self._live.pop(handle)()
+        self._send(kind, handle, payload)
+
+    @cached_property
+    def _vocabulary(self) -> Vocabulary:
+        return Vocabulary(self._engine.card)
+
+
+def _request(text: str, given: _Parameters, card: ModelCard, vocabulary: Vocabulary) -> Request:
+    prompt = vocabulary.encode_raw(text)
+    room = card.context_length - len(prompt)
+    if not prompt or room < 1:
+        raise ValueError(
+            f"the prompt has {len(prompt)} tokens; the context is {card.context_length}"
+        )
+    shared = set(Sampling.__struct_fields__) & set(_Parameters.__struct_fields__)
+    request = Request(
+        prompt,
+        min(given.max_tokens, room),
+        Sampling(**{name: getattr(given, name) for name in shared}),
+        _grammar(given.structured_outputs, vocabulary) if given.structured_outputs else None,
+        given.logprobs,
+    )
+    if name := unsupported_field(request, card):
+        raise ValueError(f"the {card.engine} engine cannot honour `{name}`")
+    return request
+
+
+def _grammar(encoded: str, vocabulary: Vocabulary) -> str:
+    structure = msgspec.json.decode(encoded, type=_Structure)
+    match {k: v for k, v in msgspec.structs.asdict(structure).items() if v is not None}:
+        case {"json": str(text), **rest} if not rest:
+            lark = f"start: {grammar.json_rule(msgspec.json.decode(text, type=dict))}"
+        case {"json": schema, **rest} if not rest:
+            lark = f"start: {grammar.json_rule(schema)}"
+        case {"json_object": True, **rest} if not rest:
+            lark = f"start: {grammar.json_rule({'type': 'object'})}"
+        case {"regex": pattern, **rest} if not rest:
+            lark = f"start: {grammar.regex_rule(pattern)}"
+        case {"choice": choices, **rest} if choices and not rest:
+            lark = f"start: {grammar.choice_rule(choices)}"
+        case {"grammar": text, **rest} if not rest:
+            lark = grammar.as_lark(text)
+        case _:
+            raise ValueError("`structured_outputs` takes exactly one constraint")
+    if fault := grammar.fault_in(lark, vocabulary):
+        raise ValueError(f"`structured_outputs` cannot be enforced: {fault}")
+    return lark

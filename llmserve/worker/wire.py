@@ -1,0 +1,61 @@
+"""The socket between the relay and its engine. Standard library only.
+
+A message is a kind, the handle of the Triton request that it concerns, and a payload. The relay
+understands no payload but the stock tensors, which it carries as JSON.
+"""
+
+import struct
+from enum import IntEnum
+
+REQUEST_TENSOR = "llmserve_request"
+RESPONSE_TENSOR = "llmserve_response"
+
+ENGINE_STOPPED = "The model's engine has stopped."
+
+_HEADER = struct.Struct("<BQI")
+
+
+class Kind(IntEnum):
+    # From the relay.
+    CALL = 1
+    STOCK_CALL = 2
+    CANCELLED = 3
+
+    # From the engine, once, at start-up.
+    LOADED = 10
+    NOT_LOADED = 11
+
+    # From the engine. Every call gets exactly one of the last four.
+    POLL = 20  # Answer CANCELLED if Triton's client has gone.
+    REPLY = 21
+    STOCK_REPLY = 22
+    LAST_REPLY = 23
+    LAST_STOCK_REPLY = 24
+    CLOSE = 25
+    ERROR = 26
+
+
+Message = tuple[Kind, int, bytes]
+
+
+def pack(kind: Kind, handle: int = 0, payload: bytes = b"") -> bytes:
+    return _HEADER.pack(kind, handle, len(payload)) + payload
+
+
+class Unpacker:
+    def __init__(self) -> None:
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> list[Message]:
+        buffer = self._buffer
+        buffer += data
+        messages, start = [], 0
+        while len(buffer) - start >= _HEADER.size:
+            kind, handle, size = _HEADER.unpack_from(buffer, start)
+            end = start + _HEADER.size + size
+            if end > len(buffer):
+                break
+            messages.append((Kind(kind), handle, bytes(buffer[end - size : end])))
+            start = end
+        del buffer[:start]
+        return messages
