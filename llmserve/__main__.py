@@ -1,0 +1,3 @@
+from llmserve.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""HTTP: OpenAI's wire types, routes and streams."""

@@ -1,0 +1,123 @@
+"""The routes."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
+
+from llmserve.api.access import RequireKey
+from llmserve.api.chat import ChatBody
+from llmserve.api.completions import CompletionBody
+from llmserve.api.errors import error_response
+from llmserve.api.exchange import Exchange
+from llmserve.api.wire import parse
+from llmserve.generation.errors import InvalidRequest, ServingError, Unavailable
+from llmserve.metrics.frontend import FrontendMetrics, RequestMeter
+from llmserve.serving.catalog import Catalog
+from llmserve.serving.model import ServedModel
+
+_HEALTH = ("/health/live", "/health/ready")
+_PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
+
+
+def create_app(
+    catalog: Catalog,
+    metrics: FrontendMetrics,
+    scrape: Callable[[], Awaitable[str]],
+    *,
+    api_keys: Sequence[str] = (),
+    public_metrics: bool = False,
+) -> FastAPI:
+    app = FastAPI(openapi_url=None, redirect_slashes=False)
+    app.include_router(_generation_routes(catalog, metrics))
+    app.include_router(_model_routes(catalog))
+    app.include_router(_operator_routes(catalog, scrape))
+
+    @app.exception_handler(ServingError)
+    async def serving_error(_: Request, error: ServingError) -> Response:
+        return error_response(error)
+
+    @app.exception_handler(HTTPException)
+    async def routing_error(request: Request, error: HTTPException) -> Response:
+        message = f"{error.detail}: {request.method} {request.scope['path'][:200]}"
+        response = error_response(InvalidRequest(message), error.status_code)
+        response.headers.update(error.headers or {})
+        return response
+
+    if api_keys:
+        public = (*_HEALTH, "/metrics") if public_metrics else _HEALTH
+        app.add_middleware(RequireKey, keys=api_keys, public=public)
+    return app
+
+
+def _generation_routes(catalog: Catalog, metrics: FrontendMetrics) -> APIRouter:
+    router = APIRouter()
+
+    def generation(route: str, shape: type[ChatBody | CompletionBody]) -> Exchange:
+        async def answer(exchange: Exchange, raw: bytes) -> None:
+            body = parse(raw, shape)
+            model = catalog.get(body.model)
+            exchange.meter.identify(model.name)
+            job, encoder = await asyncio.to_thread(body.prepare, model)
+            await exchange.generate(job, encoder, stream=body.stream)
+
+        return Exchange(RequestMeter(metrics, route), answer)
+
+    @router.post("/v1/chat/completions")
+    async def chat() -> Response:
+        return generation("chat", ChatBody)
+
+    @router.post("/v1/completions")
+    async def completions() -> Response:
+        return generation("completions", CompletionBody)
+
+    return router
+
+
+def _model_routes(catalog: Catalog) -> APIRouter:
+    router = APIRouter()
+
+    def describe(name: str, model: ServedModel) -> dict[str, Any]:
+        return {
+            "id": name,
+            "object": "model",
+            "created": model.created,
+            "owned_by": "llmserve",
+            "max_model_len": model.card.context_length,  # vLLM's name for it, which clients know.
+        }
+
+    @router.get("/v1/models")
+    async def models() -> Response:
+        catalog.require_loaded()
+        listed = [describe(name, model) for name, model in catalog.listed.items()]
+        return JSONResponse({"object": "list", "data": listed})
+
+    @router.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        return JSONResponse(describe(name, catalog.get(name)))
+
+    return router
+
+
+def _operator_routes(catalog: Catalog, scrape: Callable[[], Awaitable[str]]) -> APIRouter:
+    router = APIRouter()
+
+    @router.get("/metrics")
+    async def metrics() -> Response:
+        return Response(await scrape(), media_type=_PROMETHEUS_TEXT)
+
+    @router.get("/health/live")
+    async def live() -> Response:
+        return JSONResponse({"status": "live"})
+
+    @router.get("/health/ready")
+    async def ready() -> Response:
+        catalog.require_loaded()
+        if not await catalog.is_ready():
+            raise Unavailable("No model can serve.")
+        return JSONResponse({"status": "ready"})
+
+    return router

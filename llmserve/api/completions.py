@@ -1,0 +1,94 @@
+"""/v1/completions."""
+
+import time
+from collections import Counter
+from typing import Annotated, Any, ClassVar, assert_never
+
+from pydantic import Field
+
+from llmserve.api.encoding import ChunkEncoder, Encoder, new_id, token_text, usage_body
+from llmserve.api.fields import GenerationBody
+from llmserve.api.wire import Integer
+from llmserve.generation.events import Choice, Event, Finish, Text, TokenScore, Usage
+from llmserve.serving.job import Job, prepare_completion
+from llmserve.serving.model import ServedModel
+
+_DEFAULT_MAX_TOKENS = 16
+
+_Tokens = Annotated[list[int], Field(min_length=1)]
+Prompts = str | _Tokens | Annotated[list[str] | list[_Tokens], Field(min_length=1)]
+
+
+def as_batch(prompts: Any) -> list[str | list[int]]:
+    is_one = isinstance(prompts, str) or isinstance(prompts[0], int)
+    return [prompts] if is_one else prompts
+
+
+class CompletionBody(GenerationBody):
+    only_as: ClassVar = {"best_of": (1,), "suffix": ("",), "echo": (False,)}
+
+    prompt: Prompts
+    max_tokens: Annotated[Integer, Field(ge=1)] | None = None
+    logprobs: Annotated[Integer, Field(ge=0, le=20)] | None = None
+
+    def prepare(self, model: ServedModel) -> tuple[Job, Encoder]:
+        options = self.options(
+            max_tokens=self.max_tokens,
+            default_max_tokens=_DEFAULT_MAX_TOKENS,
+            logprobs=self.logprobs,
+        )
+        return prepare_completion(model, as_batch(self.prompt), options), CompletionEncoder(self)
+
+
+class CompletionEncoder(ChunkEncoder):
+    def __init__(self, body: CompletionBody) -> None:
+        self._scored = body.logprobs is not None
+        self._characters: Counter[int] = Counter()
+        envelope = {
+            "id": new_id("cmpl-"),
+            "object": "text_completion",
+            "created": int(time.time()),
+            "model": body.model,
+        }
+        super().__init__(envelope, body.stream_options.include_usage)
+
+    def whole(self, choices: list[Choice], usage: Usage) -> dict[str, Any]:
+        encoded = [
+            self._choice(index, choice.text, choice.scores, choice.reason)
+            for index, choice in enumerate(choices)
+        ]
+        return self._envelope | {"choices": encoded, "usage": usage_body(usage)}
+
+    def opening(self) -> bytes:
+        return b""
+
+    def event(self, event: Event) -> bytes:
+        match event:
+            case Text():
+                return self.chunk(self._choice(event.choice, event.text, event.scores or [], None))
+            case Finish():
+                return self.chunk(self._choice(event.choice, "", [], event.reason))
+            case _:
+                assert_never(event)
+
+    def _choice(
+        self, index: int, text: str, scores: list[TokenScore], reason: str | None
+    ) -> dict[str, Any]:
+        logprobs = self._logprobs(index, scores) if self._scored else None
+        return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": reason}
+
+    def _logprobs(self, index: int, scores: list[TokenScore]) -> dict[str, Any]:
+        offsets = []
+        for score in scores:
+            offsets.append(self._characters[index])
+            # Every byte of UTF-8 but a continuation byte starts a character.
+            self._characters[index] += sum(byte & 0xC0 != 0x80 for byte in score.piece)
+        return {
+            "tokens": [token_text(score.piece) for score in scores],
+            "token_logprobs": [score.logprob for score in scores],
+            "top_logprobs": [
+                {token_text(piece): p for piece, p in [*s.likeliest, (s.piece, s.logprob)]}
+                for s in scores
+            ],
+            "text_offset": offsets,
+        }

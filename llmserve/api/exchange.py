@@ -1,0 +1,112 @@
+"""One request from its body to its last byte, streamed or not, whichever route it came by."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import msgspec
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from llmserve.api.encoding import Encoder
+from llmserve.api.errors import error_response
+from llmserve.api.wire import read_body
+from llmserve.generation.errors import ServingError
+from llmserve.generation.events import fold
+from llmserve.metrics.frontend import RequestMeter
+from llmserve.serving.job import Job
+from llmserve.serving.run import Run
+
+log = logging.getLogger("llmserve")
+
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # Or nginx holds events back.
+]
+
+
+class Exchange(Response):
+    """Does its work while it is being sent, which is the only time a disconnect can be seen."""
+
+    def __init__(self, meter: RequestMeter, answer: Callable[["Exchange", bytes], Awaitable[None]]):
+        self.meter = meter
+        self.background = None
+        self._answer = answer
+        self._streaming: Encoder | None = None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._asgi = scope, receive, send
+        self._send = send
+        outcome = "disconnected"
+        try:
+            body = await read_body(Request(scope, receive))
+            await self._while_connected(self._answer(self, body), receive)
+            outcome = "success"
+        except ClientDisconnect:
+            pass
+        except Exception as caught:
+            error = _as_serving_error(caught)
+            outcome = "refused" if error.type == "invalid_request_error" else "failed"
+            await self._fail(error)
+        finally:
+            self.meter.end(outcome)
+
+    async def generate(self, job: Job, encoder: Encoder, *, stream: bool) -> None:
+        with contextlib.closing(Run(job, self.meter)) as run:
+            if stream:
+                await self._stream(run, encoder)
+            else:
+                events = [event async for batch in run for event in batch]
+                await self.reply(encoder.whole(fold(events, len(job.requests)), run.usage))
+
+    async def reply(self, body: dict[str, Any]) -> None:
+        await Response(msgspec.json.encode(body), media_type="application/json")(*self._asgi)
+
+    async def _stream(self, run: Run, encoder: Encoder) -> None:
+        async for events in run:
+            # The header waits for the first token, so that until then an error has its own status.
+            if not self._streaming:
+                self._streaming = encoder
+                start = {"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS}
+                await self._send(start)
+                await self._write(encoder.opening())
+            await self._write(b"".join(map(encoder.event, events)))
+        await self._write(encoder.closing(run.usage), more=False)
+
+    async def _fail(self, error: ServingError) -> None:
+        if self._streaming:
+            await self._write(self._streaming.failure(error), more=False)
+        else:
+            await error_response(error)(*self._asgi)
+
+    def _write(self, data: bytes, *, more: bool = True) -> Awaitable[None]:
+        return self._send({"type": "http.response.body", "body": data, "more_body": more})
+
+    @staticmethod
+    async def _while_connected(work: Awaitable[None], receive: Receive) -> None:
+        async def expire_on_disconnect() -> None:
+            await receive()  # The body has been read, so only a disconnect is left to come.
+            connected.reschedule(0)
+
+        try:
+            async with asyncio.timeout(None) as connected:
+                watcher = asyncio.create_task(expire_on_disconnect())
+                try:
+                    await work
+                finally:
+                    watcher.cancel()
+        except TimeoutError:
+            if connected.expired():
+                raise ClientDisconnect from None
+            raise
+
+
+def _as_serving_error(error: Exception) -> ServingError:
+    if isinstance(error, ServingError):
+        return error
+    log.error("A request failed", exc_info=error)
+    return ServingError("The server had an error while processing your request.")

@@ -1,0 +1,13 @@
+"""Progress and warnings, on standard error."""
+
+import logging
+import os
+
+
+def configure_logging(level: str) -> None:
+    log = logging.getLogger("llmserve")
+    log.addHandler(logging.StreamHandler())
+    log.setLevel(level.upper())
+    log.propagate = False
+    # Or transformers warns that torch is missing, which the frontend never needs.
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")

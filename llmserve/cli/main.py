@@ -1,0 +1,37 @@
+"""The `llmserve` command. Commands import what they need when they run, so that help is instant."""
+
+from typing import Annotated
+
+import typer
+
+from llmserve import __version__
+from llmserve.cli.install_triton import install_triton
+from llmserve.cli.serve import serve
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command()(serve)
+app.command()(install_triton)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"llmserve {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """The OpenAI-compatible front door to NVIDIA Triton Inference Server."""
+
+
+def main() -> None:
+    app(prog_name="llmserve")

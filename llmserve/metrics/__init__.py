@@ -1,0 +1,1 @@
+"""Metric sources, their merge, and the frontend's own families."""

@@ -1,0 +1,53 @@
+"""Loading a repository's models into Triton, and offering those that generate text."""
+
+import asyncio
+import logging
+import re
+
+from llmserve.backends.steps import StepBackend
+from llmserve.serving.catalog import Catalog
+from llmserve.serving.model import ServedModel
+from llmserve.triton.client import TritonClient
+from llmserve.triton.errors import TritonError
+
+log = logging.getLogger("llmserve")
+
+# What Triton wraps around a backend's own words.
+_TRITON_WRAPPING = re.compile(
+    r"^.*?TritonModelException: | At: /.*$|^load failed for .*? is at \w+ state: "
+)
+
+
+async def load_models(triton: TritonClient, catalog: Catalog) -> None:
+    """One broken model doesn't stop the others. Raises `TritonError` if none can be served."""
+    faults = []
+    # One at a time: vLLM sizes its cache by the GPU memory that is free when it starts.
+    for name in sorted(await triton.states()):
+        try:
+            await _load(triton, catalog, name)
+        except (TritonError, ValueError) as error:
+            faults.append(f"{name}: {_TRITON_WRAPPING.sub('', str(error))}")
+            catalog.add_broken(name)
+    if not catalog.listed:
+        nothing = 'the repository has no model with `backend: "llmserve"` in its config.pbtxt'
+        raise TritonError("; ".join(faults) or nothing)
+    for fault in faults:
+        log.warning("Not serving %s", fault)
+    catalog.loading = False
+
+
+async def _load(triton: TritonClient, catalog: Catalog, name: str) -> None:
+    await triton.load(name)
+    if not await StepBackend.serves(triton, name):
+        log.warning("%s: loaded, but not on the llmserve backend, so it has no OpenAI routes", name)
+        return
+    backend = await StepBackend.connect(triton, name)
+    try:
+        catalog.add(await asyncio.to_thread(ServedModel, backend), alias=name)
+    except ValueError:
+        backend.close()
+        await triton.unload(name)
+        raise
+    log.info(
+        "%s: ready, with a context of %d tokens", backend.card.names[0], backend.card.context_length
+    )
