@@ -9,6 +9,7 @@ from llmserve.serving.catalog import Catalog
 from llmserve.serving.model import ServedModel
 from llmserve.triton.client import TritonClient
 from llmserve.triton.errors import TritonError
+from llmserve.triton.process import is_plain
 
 log = logging.getLogger("llmserve")
 
@@ -37,6 +38,8 @@ async def load_models(triton: TritonClient, catalog: Catalog) -> None:
 
 
 async def _load(triton: TritonClient, catalog: Catalog, name: str) -> None:
+    if not is_plain(name):
+        raise TritonError("rename its folder, using only letters, digits, '.', '_' and '-'")
     await triton.load(name)
     if not await StepBackend.serves(triton, name):
         log.warning("%s: loaded, but not on the llmserve backend, so it has no OpenAI routes", name)

@@ -16,7 +16,9 @@ import sys
 import time
 from pathlib import Path
 
-_GRACE_SECONDS = 5
+# Triton unloads its models at once, but its gRPC can then take ten seconds to wind down.
+_TRITON_GRACE_SECONDS = 2
+_ENGINE_GRACE_SECONDS = 6
 _POLL_SECONDS = 0.05
 
 _PR_SET_PDEATHSIG = 1
@@ -34,28 +36,35 @@ def main(scratch_dir: str, shm_prefix: str, *command: str) -> int:
         stdin=subprocess.DEVNULL,
         preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
     )
-    while triton.poll() is None and not select.select([sys.stdin], [], [], 0.2)[0]:
-        pass
-    triton.terminate()
-    with contextlib.suppress(subprocess.TimeoutExpired):
-        triton.wait(_GRACE_SECONDS)
-    triton.kill()
-    status = triton.wait()
-    _kill_descendants()
+    statuses: dict[int, int] = {}
+    while triton.pid not in statuses and not select.select([sys.stdin], [], [], 0.2)[0]:
+        _reap(statuses)
+    if triton.pid not in statuses:
+        os.kill(triton.pid, signal.SIGTERM)
+    stopping_since = time.monotonic()
+    while _reap(statuses):
+        waited = time.monotonic() - stopping_since
+        if waited > _ENGINE_GRACE_SECONDS:
+            for child in _children():
+                os.kill(child, signal.SIGKILL)
+        elif waited > _TRITON_GRACE_SECONDS and triton.pid not in statuses:
+            os.kill(triton.pid, signal.SIGKILL)
+        time.sleep(_POLL_SECONDS)
 
     for region in Path("/dev/shm").glob(f"{shm_prefix}*"):
         region.unlink(missing_ok=True)
     shutil.rmtree(scratch_dir, ignore_errors=True)
+    status = os.waitstatus_to_exitcode(statuses[triton.pid])
     return 128 - status if status < 0 else status
 
 
-def _kill_descendants() -> None:
-    with contextlib.suppress(ChildProcessError):  # Raised when there are none left.
-        while True:
-            if os.waitpid(-1, os.WNOHANG) == (0, 0):
-                for child in _children():
-                    os.kill(child, signal.SIGKILL)
-                time.sleep(_POLL_SECONDS)
+def _reap(statuses: dict[int, int]) -> bool:
+    """Record the children that have exited, and say whether any remain."""
+    with contextlib.suppress(ChildProcessError):
+        while (exited := os.waitpid(-1, os.WNOHANG)) != (0, 0):
+            statuses[exited[0]] = exited[1]
+        return True
+    return False
 
 
 def _children() -> list[int]:

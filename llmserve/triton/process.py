@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -20,11 +21,16 @@ _START_SECONDS = 120
 _LONGEST_TEMP_DIR = 60
 
 
+def is_plain(path: str) -> bool:
+    """Triton starts its stub through a shell, and quotes nothing. A space makes a load hang."""
+    return re.fullmatch(r"[A-Za-z0-9_./+@=,-]+", path) is not None
+
+
 @contextlib.contextmanager
 def scratch_dir() -> Iterator[Path]:
     """A folder that only this user can enter, for one run's sockets and generated files."""
     parent = tempfile.gettempdir()
-    fits = len(os.fsencode(parent)) <= _LONGEST_TEMP_DIR
+    fits = len(parent) <= _LONGEST_TEMP_DIR and is_plain(parent)
     path = Path(tempfile.mkdtemp(prefix="llmserve-", dir=parent if fits else "/tmp"))
     try:
         yield path
@@ -46,10 +52,13 @@ class TritonProcess:
     async def run(self, repository: Path, *, verbose: bool) -> AsyncIterator[TritonClient]:
         """Start with no model loaded. On leaving, wait until every descendant has gone."""
         shm_prefix = f"{self._scratch.name}_"
+        plainly_named = self._scratch / "repository"
+        plainly_named.symlink_to(repository)
         with (self._scratch / "triton.log").open("w+", errors="replace") as self._log:
             self._keeper = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-I", "-S", _KEEPER, self._scratch, shm_prefix),
-                *self._command(repository, shm_prefix),
+                *self._command(plainly_named, shm_prefix),
+                cwd=self._scratch,  # The stub imports from its working directory first.
                 env=os.environ | self._installation.environment,
                 stdin=asyncio.subprocess.PIPE,
                 # Engines write their progress to Triton's stdout. Its own log, which on a CPU is
@@ -98,5 +107,5 @@ class TritonProcess:
             f"--grpc-address=unix:{self._scratch}/grpc",
             f"--grpc-port={_GRPC_PORT}",  # Triton appends it to the socket's name.
             f"--metrics-address=unix:{self.metrics_socket}",
-            "--exit-timeout-secs=3",
+            "--exit-timeout-secs=2",
         ]

@@ -70,12 +70,14 @@ def _die_with_relay(relay: socket.socket) -> None:
     poll.register(relay, select.POLLRDHUP)
     poll.poll()
     time.sleep(_SHUTDOWN_SECONDS)
-    _kill_group()
+    _exit_with_workers()
 
 
-def _kill_group() -> None:
-    # The relay made this process the leader of a group, which vLLM's workers have joined.
-    os.killpg(os.getpid(), signal.SIGKILL)
+def _exit_with_workers() -> None:
+    # The relay made this process the leader of a group, which vLLM's workers have joined. Not
+    # SIGKILL: Python's resource tracker has to outlive them, to remove their shared memory.
+    os.killpg(os.getpid(), signal.SIGTERM)
+    os._exit(1)
 
 
 def _configure_logging(level: str) -> None:
@@ -98,7 +100,7 @@ def main() -> None:
     except Exception:
         log.exception("%s: the engine failed", launch.model)
     finally:
-        _kill_group()
+        _exit_with_workers()
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ import signal
 import socket
 import subprocess
 import threading
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -136,8 +137,11 @@ class TritonPythonModel:
         self._socket.close()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._engine.wait(_EXIT_SECONDS)
-        # The whole group: an engine that crashed leaves its workers behind.
+        # The whole group, politely at first: an engine that crashed leaves its workers behind.
         with contextlib.suppress(ProcessLookupError):
+            for _ in range(20):
+                os.killpg(self._engine.pid, signal.SIGTERM)
+                time.sleep(0.1)
             os.killpg(self._engine.pid, signal.SIGKILL)
         self._engine.wait()
 
@@ -164,10 +168,9 @@ def _start_engine(args: dict[str, str], connection: socket.socket) -> "subproces
     python = parameters.get("engine_python") or host["python"]
     try:
         return subprocess.Popen(
-            [python.encode("utf-8"), "-P", "-m", "llmserve.worker", json.dumps(launch)],
-            env={
-                key: value.encode("utf-8", "surrogateescape") for key, value in environment.items()
-            },
+            [_as_bytes(python), "-P", "-m", "llmserve.worker", json.dumps(launch)],
+            env={key: _as_bytes(value) for key, value in environment.items()},
+            cwd=_as_bytes(host["working_dir"]),
             pass_fds=[connection.fileno()],
             stdin=subprocess.DEVNULL,
             stderr=subprocess.STDOUT,  # Triton's stderr is its log; its stdout is the operator's.
@@ -176,6 +179,10 @@ def _start_engine(args: dict[str, str], connection: socket.socket) -> "subproces
     except OSError as error:
         message = f"cannot run the engine's Python {python}: {error.strerror}"
         raise triton.TritonModelException(message) from None
+
+
+def _as_bytes(text: str) -> bytes:
+    return text.encode("utf-8", "surrogateescape")
 
 
 def _read(connection: socket.socket) -> Iterator[wire.Message]:

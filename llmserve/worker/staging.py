@@ -26,6 +26,7 @@ def stage_backend(
     (backend / "model.py").write_text("from llmserve.worker.relay import TritonPythonModel\n")
     host = {
         "python": sys.executable,
+        "working_dir": str(Path.cwd()),
         "sockets_dir": str(sockets_dir),
         "log_level": log_level,
         "environment": {name: os.environ.get(name) for name in stub_only},
