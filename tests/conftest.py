@@ -1,0 +1,16 @@
+from hypothesis import settings
+
+settings.register_profile(
+    "seeded", derandomize=True, max_examples=100, deadline=None, database=None
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--engine",
+        default="transformers",
+        choices=["transformers", "vllm"],
+        help="The real engine that tests/e2e/engine runs on.",
+    )
+    parser.addoption("--engine-python", help="The interpreter that has that engine.")

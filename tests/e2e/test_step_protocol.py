@@ -1,0 +1,214 @@
+"""The step protocol through a real Triton, on the synthetic engine."""
+
+import asyncio
+import contextlib
+import itertools
+import json
+import random
+
+import numpy as np
+import pytest
+import pytest_asyncio
+import tritonclient.grpc.aio as plain_client
+from transformers import PreTrainedTokenizerFast
+
+from llmserve.backends.steps import StepBackend
+from llmserve.generation.request import Request, Sampling
+from llmserve.metrics.frontend import FrontendMetrics
+from llmserve.metrics.sources import Scraper
+from llmserve.repository.writer import write_model
+from llmserve.triton.client import TritonClient
+from llmserve.triton.installation import install_bundled
+from llmserve.triton.process import TritonProcess, scratch_dir
+from llmserve.worker.staging import stage_backend
+from tests.e2e.harness import MODEL
+from tests.replies import total
+
+TEXT = " ".join(f"é{number}" for number in range(40))
+SCRIPT = PreTrainedTokenizerFast.from_pretrained(MODEL).encode(TEXT)
+ENDLESS = 8000
+
+pytestmark = pytest.mark.asyncio(loop_scope="module")
+
+
+class Triton:
+    def __init__(self, client, scraper, address):
+        self.client, self.scraper, self.address = client, scraper, address
+
+    async def metric(self, name, **labels):
+        return total(await self.scraper.scrape(), name, **labels)
+
+    async def until(self, name, value, **labels):
+        await until(lambda: self.metric(name, **labels), value)
+
+    @contextlib.asynccontextmanager
+    async def frontend(self, model):
+        async with contextlib.aclosing(TritonClient(self.address)) as client:
+            with contextlib.closing(await StepBackend.connect(client, model)) as backend:
+                yield backend
+
+
+async def until(read, value):
+    async with asyncio.timeout(15):
+        while await read() != value:  # noqa: ASYNC110 (the state is another process's)
+            await asyncio.sleep(0.05)
+
+
+class Generation:
+    def __init__(self, backend, length):
+        self.length, self.tokens, self.last = length, [], asyncio.Future()
+        request = Request([1], length, Sampling(ignore_eos=True))
+        self.cancel = backend.start(request, self._receive)
+
+    def _receive(self, delta):
+        self.tokens += delta.tokens
+        if delta.is_last:
+            self.last.set_result(delta)
+
+    async def check(self):
+        assert (await asyncio.wait_for(self.last, 60)).finish == "length"
+        assert self.tokens == list(itertools.islice(itertools.cycle(SCRIPT), self.length))
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def triton():
+    installation = install_bundled()
+    with scratch_dir() as scratch:
+        for name in ("one", "two"):
+            arguments = {"model": MODEL, "text": TEXT, "step_ms": 5}
+            write_model(scratch / "models" / name, arguments, "synthetic", None)
+        config = scratch / "models/two/config.pbtxt"
+        config.write_text(config.read_text().replace("count: 1", "count: 2"))
+        process = TritonProcess(installation, scratch)
+        stage_backend(process.backends_dir, scratch, installation.environment, "info")
+        scraper = Scraper(FrontendMetrics(), process.metrics_socket, scratch)
+        async with process.run(scratch / "models", verbose=False) as client:
+            await asyncio.gather(client.load("one"), client.load("two"))
+            yield Triton(client, scraper, f"unix:{scratch}/grpc:8001")
+            assert await client.is_live()
+
+
+async def test_one_triton_response_carries_a_whole_step(triton, monkeypatch):
+    async with triton.frontend("one") as backend:
+        responses, receive = [], backend._receive
+        monkeypatch.setattr(backend, "_receive", lambda r: (responses.append(r), receive(r)))
+        generations = [Generation(backend, 200) for _ in range(50)]
+        for generation in generations:
+            await generation.check()
+    assert 200 <= len(responses) < 50 * 200 / 10
+
+
+@pytest.mark.parametrize("victim", range(4))
+async def test_cancelling_any_one_request_leaves_the_others_whole(triton, victim):
+    async with triton.frontend("one") as backend:
+        generations = [Generation(backend, ENDLESS if i == victim else 150) for i in range(4)]
+        await triton.until("vllm:num_requests_running", 4)
+        cancelled = generations.pop(victim)
+        cancelled.cancel()
+        heard = len(cancelled.tokens)
+        for generation in generations:
+            await generation.check()
+        await triton.until("vllm:num_requests_running", 0)
+    assert len(cancelled.tokens) == heard
+
+
+async def test_a_frontend_that_dies_takes_only_its_own_generations(triton):
+    async with triton.frontend("one") as survivor:
+        staying = Generation(survivor, 700)
+        async with triton.frontend("one") as dying:
+            lost = [Generation(dying, ENDLESS) for _ in range(3)]
+            await triton.until("vllm:num_requests_running", 4)
+        assert [each.last.result().failure.kind for each in lost] == ["unavailable"] * 3
+        await staying.check()
+        await triton.until("vllm:num_requests_running", 0)
+
+
+async def test_an_abort_finds_its_instance(triton):
+    async with triton.frontend("two") as backend:
+        backend._watchdog.cancel()  # Without its repeats, each abort gets one chance.
+        generations = [Generation(backend, ENDLESS) for _ in range(12)]
+        await triton.until("vllm:num_requests_running", 12)
+        for instance in ("two_0_0", "two_0_1"):
+            assert await triton.metric("vllm:num_requests_running", model_instance=instance) > 0
+        for generation in random.Random(1).sample(generations, 12):
+            generation.cancel()
+        await triton.until("vllm:num_requests_running", 0)
+
+
+async def test_two_frontends_and_two_instances_under_stress(triton):
+    """Finishes, aborts, cancellation polls and stream changes all race each other."""
+    chance = random.Random(0)
+
+    async def client(backend):
+        for _ in range(40):
+            if chance.random() < 0.3:
+                generation = Generation(backend, ENDLESS)
+                await asyncio.sleep(chance.choice([0, 0, 0.005, 0.05]))
+                generation.cancel()
+            else:
+                await Generation(backend, chance.randint(1, 30)).check()
+
+    async with triton.frontend("two") as first, triton.frontend("two") as second:
+        await asyncio.gather(*(client(backend) for backend in (first, second) for _ in range(24)))
+        await triton.until("vllm:num_requests_running", 0)
+
+
+async def test_an_unload_after_traffic_then_a_load(triton):
+    async def state():
+        return (await triton.client.states())["one"]
+
+    async with triton.frontend("one") as backend:
+        await Generation(backend, 20).check()
+        draining = Generation(backend, 300)
+        await triton.until("vllm:num_requests_running", 1)
+        await triton.client.unload("one")
+        await draining.check()
+        await until(state, "UNAVAILABLE")
+        assert await triton.metric("vllm:generation_tokens_total", model="one") == 0
+        assert not await backend.is_ready()
+        assert (await Generation(backend, 5).last).failure.kind == "unavailable"
+
+        await triton.client.load("one")
+        await Generation(backend, 20).check()
+
+
+async def stock_call(triton, parameters, **flags):
+    """As a client of Triton's stock vLLM backend would make it."""
+    values = {"text_input": "Hé ", "sampling_parameters": json.dumps(parameters), **flags}
+    inputs = []
+    for name, value in values.items():
+        is_text = isinstance(value, str)
+        inputs.append(plain_client.InferInput(name, [1], "BYTES" if is_text else "BOOL"))
+        inputs[-1].set_data_from_numpy(np.array([value], np.object_ if is_text else bool))
+
+    async def requests():
+        yield {"model_name": "one", "inputs": inputs}
+
+    async with plain_client.InferenceServerClient(triton.address) as client:
+        return [error or result async for result, error in client.stream_infer(requests())]
+
+
+async def test_a_plain_triton_client_gets_the_stock_tensors(triton):
+    (whole,) = await stock_call(triton, {"stop": " é2"}, return_num_input_tokens=True)
+    assert whole.as_numpy("text_output")[0].decode() == "Hé é0 é1"
+    assert whole.as_numpy("num_input_tokens").tolist() == [3]
+
+    flags = {"stream": True, "return_finish_reason": True, "return_num_output_tokens": True}
+    streamed = await stock_call(triton, {"max_tokens": 4}, **flags)
+    assert b"".join(each.as_numpy("text_output")[0] for each in streamed).decode() == "é0 é1"
+    assert [each.as_numpy("finish_reason")[0] for each in streamed] == [b"None"] * 3 + [b"length"]
+    assert [each.as_numpy("num_output_tokens")[0] for each in streamed] == [1] * 4
+
+
+@pytest.mark.parametrize(
+    ("parameters", "named"),
+    [
+        ({"best_of": 2}, "best_of"),
+        ({"temperature": -1}, "temperature"),
+        ({"logprobs": 1}, "logprobs"),
+        ({"structured_outputs": '{"regex": "("}'}, "structured_outputs"),
+    ],
+)
+async def test_a_stock_parameter_that_cannot_be_honoured_is_named(triton, parameters, named):
+    (error,) = await stock_call(triton, parameters)
+    assert named in error.message()

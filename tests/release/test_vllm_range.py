@@ -1,0 +1,99 @@
+"""The vLLM engine's imports and keywords, against the source at both ends of the supported range.
+
+The official wheels need a GPU to run, so they are only read.
+"""
+
+import ast
+import subprocess
+import sys
+import tomllib
+import zipfile
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+OLDEST, NEWEST = "0.27.1", "0.35.0"
+ENGINE = ast.parse((ROOT / "llmserve/worker/engines/vllm.py").read_text())
+IMPORTS = {
+    alias.name: node.module
+    for node in ast.walk(ENGINE)
+    if isinstance(node, ast.ImportFrom) and node.module.startswith("vllm")
+    for alias in node.names
+}
+# What the engine uses without importing it by name.
+MEMBERS = {
+    ("vllm.v1.engine.async_llm", "AsyncLLM"): {
+        *("from_engine_args", "generate", "get_tokenizer", "errored", "shutdown")
+    },
+    ("vllm.config.model", "ModelConfig"): {
+        *("try_get_generation_config", "generation_config", "override_generation_config"),
+        *("max_model_len", "get_vocab_size"),
+    },
+    ("vllm.engine.arg_utils", "EngineArgs"): {"served_model_name", "structured_outputs_config"},
+    ("vllm.outputs", "CompletionOutput"): {"token_ids", "logprobs", "finish_reason"},
+    ("vllm.platforms.interface", "Platform"): {"is_unspecified"},
+    ("vllm.sampling_params", "RequestOutputKind"): {"DELTA"},
+}
+
+
+def bindings(body):
+    for node in body:
+        match node:
+            case (
+                ast.ClassDef(name=name)
+                | ast.FunctionDef(name=name)
+                | ast.AsyncFunctionDef(name=name)
+            ):
+                yield name, node
+            case ast.AnnAssign(target=ast.Name(id=name)) | ast.Assign(targets=[ast.Name(id=name)]):
+                yield name, node
+            case ast.ImportFrom(names=aliases):
+                yield from ((alias.asname or alias.name, node) for alias in aliases)
+            case ast.If():
+                yield from bindings(node.body + node.orelse)
+
+
+@pytest.fixture(scope="module", params=[OLDEST, NEWEST])
+def find(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("vllm")
+    download = ["download", "--quiet", "--no-deps", "--dest", folder, f"vllm=={request.param}"]
+    subprocess.run([sys.executable, "-m", "pip", *download], check=True)
+    (path,) = folder.glob("*.whl")
+
+    def find(module, name):
+        stem = module.replace(".", "/")
+        for file in {f"{stem}.py", f"{stem}/__init__.py"}.intersection(wheel.namelist()):
+            return dict(bindings(ast.parse(wheel.read(file)).body)).get(name)
+        return None
+
+    with zipfile.ZipFile(path) as wheel:
+        yield find
+    path.unlink()
+
+
+def test_these_are_the_ends_of_the_range_that_is_declared():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    next_minor = int(NEWEST.split(".")[1]) + 1
+    assert project["optional-dependencies"]["vllm"] == [f"vllm>={OLDEST},<0.{next_minor}"]
+
+
+def test_every_import_resolves(find):
+    assert len(IMPORTS) > 5
+    assert [name for name, module in IMPORTS.items() if not find(module, name)] == []
+
+
+def test_known_drift_would_be_caught(find):
+    assert find("vllm.inputs.data", "TokensPrompt") is None
+    assert find("vllm.sampling_params", "GuidedDecodingParams") is None
+
+
+def test_every_keyword_and_member_exists(find):
+    used = {key: set(names) for key, names in MEMBERS.items()}
+    for node in ast.walk(ENGINE):
+        if isinstance(node, ast.Call) and getattr(node.func, "id", "").endswith("Params"):
+            keywords = {keyword.arg for keyword in node.keywords}
+            used.setdefault((IMPORTS[node.func.id], node.func.id), set()).update(keywords)
+    assert "temperature" in used["vllm.sampling_params", "SamplingParams"]
+    missing = {key: names - dict(bindings(find(*key).body)).keys() for key, names in used.items()}
+    assert {key: names for key, names in missing.items() if names} == {}

@@ -1,0 +1,103 @@
+"""Reading replies as strictly as the `openai` SDK's types allow."""
+
+import json
+
+from openai.types import Completion, ErrorObject
+from openai.types.chat import ChatCompletion, ChatCompletionChunk
+from prometheus_client.parser import text_string_to_metric_families
+from pydantic import BaseModel
+
+# What llmserve adds to OpenAI's objects. Any other unknown field is a fault.
+EXTENSIONS = {"max_model_len"}
+
+
+def strictly(shape, data):
+    parsed = shape.model_validate_json(json.dumps(data), strict=True)
+    assert set(_unknown_fields(parsed)) <= EXTENSIONS
+    return parsed
+
+
+def _unknown_fields(value):
+    if isinstance(value, BaseModel):
+        yield from value.model_extra or ()
+        value = [getattr(value, name) for name in type(value).model_fields]
+    if isinstance(value, list):
+        for item in value:
+            yield from _unknown_fields(item)
+
+
+def chat_reply(response):
+    assert response.status_code == 200, response.text
+    for choice in response.json()["choices"]:
+        # Required by OpenAI's schema, though optional in the SDK.
+        assert "logprobs" in choice
+        assert {"content", "refusal"} <= choice["message"].keys()
+    return strictly(ChatCompletion, response.json())
+
+
+def completion_reply(response):
+    assert response.status_code == 200, response.text
+    return strictly(Completion, response.json())
+
+
+def sse_data(response):
+    assert response.status_code == 200, response.text
+    assert response.headers["content-type"].startswith("text/event-stream")
+    *events, rest = response.text.split("\n\n")
+    assert rest == ""
+    assert all(event.startswith("data: ") and "\n" not in event for event in events)
+    return [event.removeprefix("data: ") for event in events]
+
+
+def chat_chunks(response):
+    *chunks, done = sse_data(response)
+    assert done == "[DONE]"
+    return [strictly(ChatCompletionChunk, json.loads(chunk)) for chunk in chunks]
+
+
+def completion_chunks(response):
+    *data, done = sse_data(response)
+    assert done == "[DONE]"
+    chunks = [json.loads(each) for each in data]
+    for chunk in chunks:
+        # OpenAI sends null until the last chunk, which its own type does not allow.
+        ended = [c | {"finish_reason": c["finish_reason"] or "stop"} for c in chunk["choices"]]
+        strictly(Completion, chunk | {"choices": ended})
+    return chunks
+
+
+def streamed_text(chunks, index=0):
+    choices = [choice for chunk in chunks for choice in chunk.choices if choice.index == index]
+    return "".join(choice.delta.content or "" for choice in choices)
+
+
+def error_reply(response, status):
+    assert response.status_code == status, response.text
+    assert response.headers["content-type"] == "application/json"
+    return error_object(response.json())
+
+
+def error_object(body):
+    assert body.keys() == {"error"}
+    assert body["error"].keys() == {"message", "type", "param", "code"}
+    return strictly(ErrorObject, body["error"])
+
+
+def total(exposition, name, **labels):
+    """What `sum(name{labels})` gives."""
+    # Triton's counters lack the suffix, and this parser adds it.
+    return sum(
+        sample.value
+        for family in text_string_to_metric_families(exposition)
+        for sample in family.samples
+        if sample.name in (name, f"{name}_total") and labels.items() <= sample.labels.items()
+    )
+
+
+def assert_valid_exposition(exposition):
+    lines = exposition.splitlines()
+    declared = [line.split()[2] for line in lines if line.startswith("# TYPE")]
+    families = list(text_string_to_metric_families(exposition))
+    assert len(declared) == len(set(declared)) == len(families)
+    series = [(s.name, frozenset(s.labels.items())) for f in families for s in f.samples]
+    assert len(series) == len(set(series))

@@ -1,0 +1,181 @@
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from openai.types import Model
+
+from llmserve.api.chat import ChatBody
+from tests.replies import chat_reply, error_reply, strictly
+from tests.unit.conftest import Api
+from tests.unit.toys import toy_card
+
+
+def saying(content, role="user"):
+    return {"messages": [{"role": role, "content": content}]}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"model": None}, "model"),
+        ({"messages": None}, "messages"),
+        ({"messages": []}, "messages"),
+        ({"messages": ["Hi"]}, "messages[0]"),
+        ({"messages": [{"content": "Hi"}]}, "messages[0].role"),
+        (saying("Hi", role="robot"), "messages[0].role"),
+        (saying("Hi", role="tool"), "messages[0].tool_call_id"),
+        (saying(None), "messages[0].content"),
+        (saying(5), "messages[0].content"),
+        (saying([{"type": "text"}]), "messages[0].content[0].text"),
+        (saying([{"type": "text", "text": 5}]), "messages[0].content[0].text"),
+        (saying([{"type": "video"}]), "messages[0].content[0].type"),
+        ({"temperature": 2.1}, "temperature"),
+        ({"temperature": "0.5"}, "temperature"),
+        ({"top_p": -0.1}, "top_p"),
+        ({"n": 0}, "n"),
+        ({"n": 129}, "n"),
+        ({"n": True}, "n"),
+        ({"max_tokens": 0}, "max_tokens"),
+        ({"max_tokens": 1.5}, "max_tokens"),
+        ({"max_tokens": 1, "max_completion_tokens": 2}, "max_tokens"),
+        ({"min_tokens": 3, "max_tokens": 2}, "min_tokens"),
+        ({"seed": 2**64}, "seed"),
+        ({"stop": ["a", 1]}, "stop[1]"),
+        ({"top_logprobs": 2}, "top_logprobs"),
+        ({"logit_bias": {"a": 1}}, "logit_bias"),
+        ({"logit_bias": {"999": 1}}, "logit_bias"),
+        ({"logit_bias": {"1": 101}}, "logit_bias.1"),
+        ({"response_format": {"type": "yaml"}}, "response_format.type"),
+        ({"response_format": {"type": "json_schema"}}, "response_format.json_schema"),
+    ],
+)
+async def test_a_bad_value_is_named_before_any_stream(api, fields, param, stream):
+    error = error_reply(await api.chat(**fields, stream=stream), 400)
+    assert (error.param, error.type) == (param, "invalid_request_error")
+    assert param in error.message
+    assert api.backend.requests == []
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"no_such_field": 1}, "no_such_field"),
+        ({"store": True}, "store"),
+        ({"modalities": ["audio"]}, "modalities"),
+        ({"web_search_options": {}}, "web_search_options"),
+        ({"chat_template": "MARK"}, "chat_template"),
+        ({"stream_options": {"include_obfuscation": True}}, "stream_options.include_obfuscation"),
+        (saying([{"type": "input_audio", "input_audio": {}}]), "messages[0].content[0]"),
+        ({"messages": [{"role": "assistant", "audio": {"id": "a"}}]}, "messages[0].audio"),
+    ],
+)
+async def test_what_cannot_be_honoured_is_refused_by_name(api, fields, param):
+    error = error_reply(await api.chat(**fields), 400)
+    assert (error.param, error.code) == (param, "unsupported_parameter")
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"logprobs": True},
+        {"logit_bias": {"1": 1}},
+        {"presence_penalty": 1},
+        {"response_format": {"type": "json_object"}},
+    ],
+)
+async def test_what_the_engine_lacks_is_refused_by_name(fields):
+    error = error_reply(await Api(toy_card(features=frozenset())).chat(**fields), 400)
+    assert ([error.param], error.code) == (list(fields), "unsupported_parameter")
+
+
+async def test_fields_that_ask_for_nothing_are_accepted(api):
+    chat_reply(await api.chat(user="u", metadata={"a": "b"}, store=False, modalities=["text"]))
+    assert len(api.backend.requests) == 1
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        b"",
+        b"{",
+        b"[]",
+        b"\xff",
+        b'{"model": "\\ud800"}',
+        b'{"n": NaN}',
+        b'{"a": "\xff"}',
+        b"[" * 9999,
+    ],
+    ids=range(8),
+)
+async def test_broken_json(api, body):
+    error = error_reply(await api.post("/v1/chat/completions", content=body), 400)
+    assert "request body" in error.message
+
+
+async def test_a_chunked_body_over_the_limit(api):
+    async def chunks():
+        for _ in range(64):
+            yield b" " * 2**20
+        yield b" "
+
+    assert error_reply(await api.post("/v1/completions", content=chunks()), 413).code
+
+
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(-9, 9) | st.text("ab", max_size=2),
+    lambda inner: (
+        st.lists(inner, max_size=2)
+        | st.dictionaries(
+            st.sampled_from(["type", "role", "content", "text", "json_schema", "function"]),
+            inner | st.sampled_from(["text", "user", "assistant", "json_schema", "function"]),
+            max_size=3,
+        )
+    ),
+    max_leaves=6,
+)
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=300)
+@given(name=st.sampled_from(sorted(ChatBody.model_fields)), value=JSON)
+async def test_no_value_of_any_field_is_a_server_error(api, name, value):
+    assert (await api.chat(**{name: value})).status_code in (200, 400, 404, 422)
+
+
+async def test_a_prompt_beyond_the_context_gives_both_counts(api):
+    error = error_reply(await api.chat(**saying("x" * 3000), stream=True), 400)
+    assert (error.code, error.param) == ("context_length_exceeded", "messages")
+    assert "2048" in error.message
+    assert "3019" in error.message
+
+
+async def test_a_limit_beyond_the_context_gives_both_counts(api):
+    error = error_reply(await api.chat(max_completion_tokens=2028), 400)
+    assert (error.code, error.param) == ("context_length_exceeded", "max_completion_tokens")
+    assert "2048" in error.message
+    assert "21 in the messages, 2028 in the completion" in error.message
+    chat_reply(await api.chat(max_completion_tokens=2027))
+
+
+async def test_an_unknown_model(api):
+    for response in (await api.chat(model="gpt"), await api.get("/v1/models/gpt")):
+        error = error_reply(response, 404)
+        assert (error.code, error.param) == ("model_not_found", "model")
+
+
+async def test_chat_needs_a_template():
+    assert "/v1/completions" in error_reply(await Api(toy_card(None)).chat(), 400).message
+
+
+async def test_unknown_routes_and_methods_get_openais_shape(api):
+    error_reply(await api.get("/v1/nothing"), 404)
+    error_reply(await api.get("/v1/chat/completions"), 405)
+
+
+async def test_models_are_listed_with_their_context_length():
+    api = Api(toy_card(names=["owner/toy", "toy"]))
+    listed = (await api.get("/v1/models")).json()["data"]
+    assert [(m["id"], strictly(Model, m).max_model_len) for m in listed] == [
+        ("owner/toy", 2048),
+        ("toy", 2048),
+    ]
+    assert (await api.get("/v1/models/owner/toy")).json() == listed[0]

@@ -1,0 +1,92 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import llmserve
+from llmserve.cli.errors import UsageError
+from llmserve.cli.settings import load_settings
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture
+def file(tmp_path):
+    return tmp_path / "settings.yaml"
+
+
+def test_a_flag_beats_a_variable_which_beats_the_file(file):
+    file.write_text("model_repository: r\nhost: file\nport: 1\nlog-level: error\n")
+    variables = {"LLMSERVE_HOST": "variable", "LLMSERVE_PORT": "2"}
+    settings = load_settings({"port": 0, "host": None, "api_key": ()}, variables, file)
+    assert (settings.port, settings.host, settings.log_level) == (0, "variable", "error")
+    assert settings.model_repository == file.parent / "r"
+    assert load_settings({"models": ["m"]}, {}, file).model_repository is None
+
+
+def test_engine_arguments_are_json_where_they_can_be():
+    pairs = ["dtype=float32", "max-model-len=64", "enforce_eager=true", "text=a=b"]
+    assert load_settings({"models": ["m"], "engine_args": pairs}, {}, None).engine_args == {
+        "dtype": "float32",
+        "max_model_len": 64,
+        "enforce_eager": True,
+        "text": "a=b",
+    }
+
+
+@pytest.mark.parametrize(
+    ("flags", "variables", "message"),
+    [
+        ({"models": ()}, {}, "either a MODEL"),
+        ({"model_repository": "r"}, {}, "either a MODEL"),
+        ({"models": (), "model_repository": "r", "engine": "vllm"}, {}, "only to MODELs"),
+        ({"engine": "tgi"}, {}, "--engine: "),
+        ({"engine_args": ["dtype"]}, {}, "--engine-arg: expected KEY=VALUE"),
+        ({"engine_python": "/no/python"}, {}, "not an executable"),
+        ({"served_model_name": ["a", "b"]}, {}, "once for each"),
+        ({}, {"LLMSERVE_PORT": "tcp://x"}, "LLMSERVE_PORT: "),
+        ({}, {"LLMSERVE_API_KEY": ""}, "LLMSERVE_API_KEY: "),
+    ],
+)
+def test_a_mistake_is_traced_to_its_source(flags, variables, message):
+    with pytest.raises(UsageError, match=message):
+        load_settings({"models": ["m"]} | flags, variables, None)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("prot: 1", "did you mean 'port'"),
+        ("port: 1\nport: 2", "line 2: 'port' is set twice"),
+        ("port: 1\n\thost: a", "line 2"),
+        ("- port", "must hold settings"),
+        ("api_key:", "is empty"),
+    ],
+)
+def test_a_mistake_in_the_file(file, content, message):
+    file.write_text(content)
+    with pytest.raises(UsageError, match=message):
+        load_settings({"models": ["m"]}, {}, file)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_as_windows_saves_it(file, encoding):
+    file.write_bytes("models: é\r\nport: 1\r\n".encode(encoding))
+    assert load_settings({}, {}, file).models == ["é"]
+
+
+@pytest.mark.parametrize("example", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.name)
+def test_the_examples_are_valid(example):
+    settings = load_settings({}, {}, example)
+    assert settings.models or settings.model_repository.is_dir()
+
+
+def test_the_public_python_api():
+    assert llmserve.__all__ == ["__version__"]
+
+
+def test_help_imports_nothing_slow():
+    script = "import sys, llmserve.cli.main; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert not {"pydantic", "fastapi", "grpc", "transformers"} & set(loaded)

@@ -1,0 +1,102 @@
+"""A tokenizer small enough to build in memory, and a backend that says what it is told to."""
+
+import asyncio
+import zlib
+
+import msgspec
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
+
+from llmserve.generation.card import ModelCard, TokenizerCard
+from llmserve.generation.delta import Delta, Score
+from llmserve.generation.request import Sampling
+from llmserve.generation.vocabulary import Vocabulary
+
+CHATML = (
+    "{{ bos_token }}"
+    "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+BOS, START, END = 258, 259, 260
+
+
+def byte_tokenizer(special=(), ordinary=()):
+    """One token per byte, plus `EN` and `ab`. Like Llama's, it adds a BOS."""
+    pieces = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "EN", "ab"]
+    vocabulary = {piece: token for token, piece in enumerate(pieces)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, [("E", "N"), ("a", "b")]))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<s>", "<|start|>", "<|end|>", *special])
+    tokenizer.add_tokens([AddedToken(text, normalized=False) for text in ordinary])
+    tokenizer.post_processor = processors.TemplateProcessing(
+        "<s> $A", special_tokens=[("<s>", BOS)]
+    )
+    return tokenizer
+
+
+def toy_card(template=CHATML, tokenizer=None, **changes):
+    tokenizer = tokenizer or byte_tokenizer()
+    card = ModelCard(
+        names=["toy"],
+        engine="scripted",
+        context_length=2048,
+        vocab_size=tokenizer.get_vocab_size(),
+        end_tokens=[END],
+        defaults=Sampling(),
+        features=frozenset({"grammar", "logprobs", "logit_bias", "penalties"}),
+        tokenizer=TokenizerCard(
+            zlib.compress(tokenizer.to_str().encode()),
+            {"bos_token": "<s>", "eos_token": "<|end|>"},
+            template,
+        ),
+    )
+    return msgspec.structs.replace(card, **changes)
+
+
+def spelled(vocabulary, tokens):
+    return b"".join(map(vocabulary.piece, tokens)).decode()
+
+
+class ScriptedBackend:
+    """Replies with `replies` in turn, then repeats the last. Serves as an engine too."""
+
+    healthy = True
+
+    def __init__(self, card=None):
+        self.card = card or toy_card()
+        self.vocabulary = Vocabulary(self.card)
+        self.replies = ["Hello"]
+        self.ending = Delta([END], "stop")
+        self.requests = []
+        self.cancelled = 0
+
+    def start(self, request, emit):
+        text = self.replies[min(len(self.requests), len(self.replies) - 1)]
+        self.requests.append(request)
+        tokens = self.vocabulary.encode_rendered(text)
+        deltas = [*(Delta([token]) for token in tokens), msgspec.structs.replace(self.ending)]
+        if len(tokens) >= request.max_tokens:
+            deltas = deltas[: request.max_tokens]
+            deltas[-1].finish = "length"
+        if request.logprobs is not None:
+            for delta in deltas:
+                likeliest = [(65, -0.25), (66, float("-inf"))][: request.logprobs]
+                delta.scores = [Score(-0.5, likeliest) for _ in delta.tokens]
+
+        async def play():
+            while deltas:
+                emit(deltas.pop(0))
+                await asyncio.sleep(0)
+
+        def cancel():
+            self.cancelled += bool(deltas)
+            deltas.clear()
+
+        self._playing = asyncio.create_task(play())
+        return cancel
+
+    async def is_ready(self):
+        return self.healthy
+
+    def close(self):
+        pass
