@@ -1,14 +1,22 @@
 """Reading replies as strictly as the `openai` SDK's types allow."""
 
 import json
+import re
 
 from openai.types import Completion, ErrorObject
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
+from openai.types.responses import Response, ResponseStreamEvent
 from prometheus_client.parser import text_string_to_metric_families
-from pydantic import BaseModel
+from pydantic import BaseModel, TypeAdapter
 
 # What llmserve adds to OpenAI's objects. Any other unknown field is a fault.
-EXTENSIONS = {"max_model_len"}
+EXTENSIONS = {"max_model_len", "parent", "reasoning_content"}
+
+_BEYOND_THE_SDK = {
+    "response.failed": {"error"},  # Ours: it makes SDKs raise.
+    "response.function_call_arguments.done": {"name"},  # Required by OpenAI's schema.
+}
+_RESPONSE_EVENTS = TypeAdapter(ResponseStreamEvent)
 
 
 def strictly(shape, data):
@@ -64,6 +72,23 @@ def completion_chunks(response):
         ended = [c | {"finish_reason": c["finish_reason"] or "stop"} for c in chunk["choices"]]
         strictly(Completion, chunk | {"choices": ended})
     return chunks
+
+
+def response_reply(response):
+    assert response.status_code == 200, response.text
+    return strictly(Response, response.json())
+
+
+def response_events(response):
+    assert response.status_code == 200, response.text
+    events = []
+    for number, block in enumerate(response.text.removesuffix("\n\n").split("\n\n")):
+        name, data = re.fullmatch(r"event: (.*)\ndata: (.*)", block).groups()
+        event = _RESPONSE_EVENTS.validate_json(data, strict=True)
+        assert (event.type, event.sequence_number) == (name, number)
+        assert set(_unknown_fields(event)) == _BEYOND_THE_SDK.get(name, set())
+        events.append(event)
+    return events
 
 
 def streamed_text(chunks, index=0):

@@ -1,6 +1,5 @@
-"""The routes."""
+"""The application, and its routes that run no model."""
 
-import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
@@ -9,13 +8,10 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
 from llmserve.api.access import RequireKey
-from llmserve.api.chat import ChatBody
-from llmserve.api.completions import CompletionBody
 from llmserve.api.errors import error_response
-from llmserve.api.exchange import Exchange
-from llmserve.api.wire import parse
+from llmserve.api.inference import inference_routes
 from llmserve.generation.errors import InvalidRequest, ServingError, Unavailable
-from llmserve.metrics.frontend import FrontendMetrics, RequestMeter
+from llmserve.metrics.frontend import FrontendMetrics
 from llmserve.serving.catalog import Catalog
 from llmserve.serving.model import ServedModel
 
@@ -30,9 +26,10 @@ def create_app(
     *,
     api_keys: Sequence[str] = (),
     public_metrics: bool = False,
+    ignore_unknown_fields: bool = False,
 ) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
-    app.include_router(_generation_routes(catalog, metrics))
+    app.include_router(inference_routes(catalog, metrics, ignore_unknown=ignore_unknown_fields))
     app.include_router(_model_routes(catalog))
     app.include_router(_operator_routes(catalog, scrape))
 
@@ -53,40 +50,18 @@ def create_app(
     return app
 
 
-def _generation_routes(catalog: Catalog, metrics: FrontendMetrics) -> APIRouter:
-    router = APIRouter()
-
-    def generation(route: str, shape: type[ChatBody | CompletionBody]) -> Exchange:
-        async def answer(exchange: Exchange, raw: bytes) -> None:
-            body = parse(raw, shape)
-            model = catalog.get(body.model)
-            exchange.meter.identify(model.name)
-            job, encoder = await asyncio.to_thread(body.prepare, model)
-            await exchange.generate(job, encoder, stream=body.stream)
-
-        return Exchange(RequestMeter(metrics, route), answer)
-
-    @router.post("/v1/chat/completions")
-    async def chat() -> Response:
-        return generation("chat", ChatBody)
-
-    @router.post("/v1/completions")
-    async def completions() -> Response:
-        return generation("completions", CompletionBody)
-
-    return router
-
-
 def _model_routes(catalog: Catalog) -> APIRouter:
     router = APIRouter()
 
     def describe(name: str, model: ServedModel) -> dict[str, Any]:
+        parent = {"parent": model.card.names[0]} if model.adapter else {}
         return {
             "id": name,
             "object": "model",
             "created": model.created,
             "owned_by": "llmserve",
             "max_model_len": model.card.context_length,  # vLLM's name for it, which clients know.
+            **parent,
         }
 
     @router.get("/v1/models")

@@ -6,12 +6,25 @@ from typing import Annotated, Any, ClassVar, assert_never
 from pydantic import Field
 
 from llmserve.api.encoding import ChunkEncoder, Encoder, new_id, token_text, usage_body
-from llmserve.api.fields import INERT, GenerationBody
+from llmserve.api.fields import INERT, Effort, GenerationBody
 from llmserve.api.messages import ChatMessage
+from llmserve.api.tools import ChatToolChoice, ChatTools, read_chat_tools, tool_use
 from llmserve.api.wire import Integer
 from llmserve.generation.errors import InvalidRequest
-from llmserve.generation.events import Choice, Event, Finish, Text, TokenScore, Usage
-from llmserve.serving.job import Job, prepare_chat
+from llmserve.generation.events import (
+    CallDelta,
+    CallStart,
+    Choice,
+    Event,
+    Finish,
+    Text,
+    Thought,
+    TokenScore,
+    Usage,
+    fold,
+)
+from llmserve.serving.chat import Chat, prepare_chat
+from llmserve.serving.job import Job
 from llmserve.serving.model import ServedModel
 
 _TokenLimit = Annotated[Integer, Field(ge=1)]
@@ -23,9 +36,6 @@ class ChatBody(GenerationBody):
         "modalities": (["text"],),
         "store": (False,),
         "verbosity": ("medium",),
-        "tools": ([],),
-        "tool_choice": ("none", "auto"),
-        "parallel_tool_calls": (True, False),
     }
 
     messages: Annotated[list[ChatMessage], Field(min_length=1)]
@@ -33,6 +43,15 @@ class ChatBody(GenerationBody):
     max_tokens: _TokenLimit | None = None
     logprobs: bool = False
     top_logprobs: Annotated[Integer, Field(ge=0, le=20)] = 0
+    tools: ChatTools = Field(default_factory=list)
+    tool_choice: ChatToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: Effort | None = None
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+
+    @property
+    def has_constraints(self) -> bool:
+        return bool(self.tools) or super().has_constraints
 
     def prepare(self, model: ServedModel) -> tuple[Job, Encoder]:
         if self.top_logprobs and not self.logprobs:
@@ -50,8 +69,15 @@ class ChatBody(GenerationBody):
             else "max_tokens",
             logprobs=self.top_logprobs if self.logprobs else None,
         )
-        job = prepare_chat(model, [message.read() for message in self.messages], options)
-        return job, ChatEncoder(self)
+        tools = read_chat_tools(self.tools)
+        chat = Chat(
+            [message.read() for message in self.messages],
+            tools=tools,
+            use=tool_use(tools, self.tool_choice, parallel=self.parallel_tool_calls),
+            template_variables=self.chat_template_kwargs,
+            effort=self.reasoning_effort,
+        )
+        return prepare_chat(model, chat, options), ChatEncoder(self)
 
 
 class ChatEncoder(ChunkEncoder):
@@ -65,15 +91,15 @@ class ChatEncoder(ChunkEncoder):
         }
         super().__init__(envelope, body.stream_options.include_usage)
 
-    def whole(self, choices: list[Choice], usage: Usage) -> dict[str, Any]:
+    def whole(self, events: list[Event], usage: Usage) -> dict[str, Any]:
         encoded = [
             {
                 "index": index,
-                "message": {"role": "assistant", "content": choice.text, "refusal": None},
+                "message": _message(choice),
                 "logprobs": _logprobs(choice.scores) if self._body.logprobs else None,
                 "finish_reason": choice.reason,
             }
-            for index, choice in enumerate(choices)
+            for index, choice in enumerate(fold(events))
         ]
         return self._envelope | {"choices": encoded, "usage": usage_body(usage)}
 
@@ -86,6 +112,14 @@ class ChatEncoder(ChunkEncoder):
             case Text():
                 logprobs = _logprobs(event.scores) if event.scores else None
                 return self._delta(event.choice, {"content": event.text}, logprobs)
+            case Thought():
+                return self._delta(event.choice, {"reasoning_content": event.text})
+            case CallStart():
+                call = {"index": event.index, **_call(event.id, event.name, "")}
+                return self._delta(event.choice, {"tool_calls": [call]})
+            case CallDelta():
+                call = {"index": event.index, "function": {"arguments": event.arguments}}
+                return self._delta(event.choice, {"tool_calls": [call]})
             case Finish():
                 return self._delta(event.choice, {}, reason=event.reason)
             case _:
@@ -99,8 +133,22 @@ class ChatEncoder(ChunkEncoder):
         )
 
 
+def _message(choice: Choice) -> dict[str, Any]:
+    message: dict[str, Any] = {"role": "assistant", "content": choice.text, "refusal": None}
+    if choice.thought:
+        message["reasoning_content"] = choice.thought
+    if choice.calls:
+        message["content"] = choice.text or None
+        message["tool_calls"] = [_call(call.id, call.name, call.arguments) for call in choice.calls]
+    return message
+
+
+def _call(call_id: str, name: str, arguments: str) -> dict[str, Any]:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
 def _logprobs(scores: list[TokenScore]) -> dict[str, Any]:
-    def entry(piece: bytes, logprob: float) -> dict[str, Any]:
+    def entry(piece: bytes, logprob: float | None) -> dict[str, Any]:
         return {"token": token_text(piece), "logprob": logprob, "bytes": list(piece)}
 
     content = [

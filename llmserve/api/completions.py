@@ -2,14 +2,14 @@
 
 import time
 from collections import Counter
-from typing import Annotated, Any, ClassVar, assert_never
+from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
 from llmserve.api.encoding import ChunkEncoder, Encoder, new_id, token_text, usage_body
 from llmserve.api.fields import GenerationBody
 from llmserve.api.wire import Integer
-from llmserve.generation.events import Choice, Event, Finish, Text, TokenScore, Usage
+from llmserve.generation.events import Event, Finish, Text, TokenScore, Usage, fold
 from llmserve.serving.job import Job, prepare_completion
 from llmserve.serving.model import ServedModel
 
@@ -25,10 +25,11 @@ def as_batch(prompts: Any) -> list[str | list[int]]:
 
 
 class CompletionBody(GenerationBody):
-    only_as: ClassVar = {"best_of": (1,), "suffix": ("",), "echo": (False,)}
+    only_as: ClassVar = {"best_of": (1,), "suffix": ("",)}
 
     prompt: Prompts
-    max_tokens: Annotated[Integer, Field(ge=1)] | None = None
+    max_tokens: Annotated[Integer, Field(ge=0)] | None = None
+    echo: bool = False
     logprobs: Annotated[Integer, Field(ge=0, le=20)] | None = None
 
     def prepare(self, model: ServedModel) -> tuple[Job, Encoder]:
@@ -36,6 +37,7 @@ class CompletionBody(GenerationBody):
             max_tokens=self.max_tokens,
             default_max_tokens=_DEFAULT_MAX_TOKENS,
             logprobs=self.logprobs,
+            echo=self.echo,
         )
         return prepare_completion(model, as_batch(self.prompt), options), CompletionEncoder(self)
 
@@ -52,10 +54,10 @@ class CompletionEncoder(ChunkEncoder):
         }
         super().__init__(envelope, body.stream_options.include_usage)
 
-    def whole(self, choices: list[Choice], usage: Usage) -> dict[str, Any]:
+    def whole(self, events: list[Event], usage: Usage) -> dict[str, Any]:
         encoded = [
             self._choice(index, choice.text, choice.scores, choice.reason)
-            for index, choice in enumerate(choices)
+            for index, choice in enumerate(fold(events))
         ]
         return self._envelope | {"choices": encoded, "usage": usage_body(usage)}
 
@@ -63,13 +65,10 @@ class CompletionEncoder(ChunkEncoder):
         return b""
 
     def event(self, event: Event) -> bytes:
-        match event:
-            case Text():
-                return self.chunk(self._choice(event.choice, event.text, event.scores or [], None))
-            case Finish():
-                return self.chunk(self._choice(event.choice, "", [], event.reason))
-            case _:
-                assert_never(event)
+        if isinstance(event, Finish):
+            return self.chunk(self._choice(event.choice, "", [], event.reason))
+        assert isinstance(event, Text), "a completion has neither thoughts nor calls"
+        return self.chunk(self._choice(event.choice, event.text, event.scores or [], None))
 
     def _choice(
         self, index: int, text: str, scores: list[TokenScore], reason: str | None
@@ -86,9 +85,12 @@ class CompletionEncoder(ChunkEncoder):
         return {
             "tokens": [token_text(score.piece) for score in scores],
             "token_logprobs": [score.logprob for score in scores],
-            "top_logprobs": [
-                {token_text(piece): p for piece, p in [*s.likeliest, (s.piece, s.logprob)]}
-                for s in scores
-            ],
+            "top_logprobs": [_top_logprobs(score) for score in scores],
             "text_offset": offsets,
         }
+
+
+def _top_logprobs(score: TokenScore) -> dict[str, float] | None:
+    if score.logprob is None:
+        return None
+    return {token_text(piece): p for piece, p in [*score.likeliest, (score.piece, score.logprob)]}

@@ -7,7 +7,7 @@ import msgspec
 
 from llmserve.api.errors import error_body
 from llmserve.generation.errors import ServingError
-from llmserve.generation.events import Choice, Event, Usage
+from llmserve.generation.events import Event, Usage
 
 DONE = b"data: [DONE]\n\n"
 
@@ -17,7 +17,7 @@ _encode = msgspec.json.Encoder().encode
 class Encoder(Protocol):
     """Made for one reply. It is asked either for `whole`, or for the parts of a stream."""
 
-    def whole(self, choices: list[Choice], usage: Usage) -> dict[str, Any]: ...
+    def whole(self, events: list[Event], usage: Usage) -> dict[str, Any]: ...
 
     def opening(self) -> bytes: ...
 
@@ -35,7 +35,8 @@ class ChunkEncoder:
         self._envelope = envelope
         self._include_usage = include_usage
         # All but the choice is the same in every chunk, so it is encoded once.
-        self._chunk_start = b"data: " + _encode(envelope)[:-1] + b',"choices":['
+        constant = envelope | ({"usage": None} if include_usage else {})
+        self._chunk_start = b"data: " + _encode(constant)[:-1] + b',"choices":['
 
     def chunk(self, choice: dict[str, Any]) -> bytes:
         return self._chunk_start + _encode(choice) + b"]}\n\n"
@@ -53,12 +54,15 @@ def sse(data: dict[str, Any]) -> bytes:
     return b"data: " + _encode(data) + b"\n\n"
 
 
-def usage_body(usage: Usage) -> dict[str, int]:
-    return {
+def usage_body(usage: Usage) -> dict[str, Any]:
+    body: dict[str, Any] = {
         "prompt_tokens": usage.prompt_tokens,
         "completion_tokens": usage.completion_tokens,
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,
     }
+    if usage.reasoning_tokens:
+        body["completion_tokens_details"] = {"reasoning_tokens": usage.reasoning_tokens}
+    return body
 
 
 def new_id(prefix: str) -> str:

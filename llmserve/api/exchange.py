@@ -15,7 +15,6 @@ from llmserve.api.encoding import Encoder
 from llmserve.api.errors import error_response
 from llmserve.api.wire import read_body
 from llmserve.generation.errors import ServingError
-from llmserve.generation.events import fold
 from llmserve.metrics.frontend import RequestMeter
 from llmserve.serving.job import Job
 from llmserve.serving.run import Run
@@ -56,12 +55,11 @@ class Exchange(Response):
             self.meter.end(outcome)
 
     async def generate(self, job: Job, encoder: Encoder, *, stream: bool) -> None:
-        with contextlib.closing(Run(job, self.meter)) as run:
+        with contextlib.closing(Run(job, self.meter, streamed=stream)) as run:
             if stream:
                 await self._stream(run, encoder)
             else:
-                events = [event async for batch in run for event in batch]
-                await self.reply(encoder.whole(fold(events, len(job.requests)), run.usage))
+                await self.reply(encoder.whole(await anext(run), run.usage))
 
     async def reply(self, body: dict[str, Any]) -> None:
         await Response(msgspec.json.encode(body), media_type="application/json")(*self._asgi)

@@ -1,12 +1,11 @@
 """The request fields that chat and completions share."""
 
-import json
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, field_validator
 
+from llmserve.api.formats import Constrained
 from llmserve.api.wire import Integer, Wire
-from llmserve.generation.constraint import JsonFormat
 from llmserve.generation.request import Sampling
 from llmserve.serving.job import Options
 
@@ -14,6 +13,9 @@ Probability = Annotated[float, Field(ge=0, le=1)]
 Temperature = Annotated[float, Field(ge=0, le=2)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Stop = Annotated[str, Field(max_length=1024)]
+# More than this crashes vLLM's GPU worker, which checks too late.
+_Biases = Annotated[dict[str, Annotated[float, Field(ge=-100, le=100)]], Field(max_length=1024)]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 # OpenAI's bookkeeping, and hints about cost or speed.
 INERT = frozenset(
@@ -29,52 +31,25 @@ INERT = frozenset(
 )
 
 
-class TextFormat(Wire):
-    type: Literal["text"]
-
-
-class JsonObjectFormat(Wire):
-    type: Literal["json_object"]
-
-
-class JsonSchema(Wire):
-    name: str | None = None
-    description: str | None = None
-    schema_: dict[str, Any] = Field({}, alias="schema")
-    strict: bool = False
-
-
-class JsonSchemaFormat(Wire):
-    type: Literal["json_schema"]
-    json_schema: JsonSchema
-
-
-ResponseFormat = Annotated[
-    TextFormat | JsonObjectFormat | JsonSchemaFormat, Field(discriminator="type")
-]
-
-
 class StreamOptions(Wire):
     only_as: ClassVar = {"include_obfuscation": (False,)}
 
     include_usage: bool = False
 
 
-class GenerationBody(Wire):
+class GenerationBody(Constrained):
     inert: ClassVar = INERT
 
-    model: str
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     n: Annotated[Integer, Field(ge=1, le=128)] = 1
     stop: _Stop | Annotated[list[_Stop], Field(max_length=64)] = ""
-    response_format: ResponseFormat | None = None
 
     temperature: Temperature | None = None
     top_p: Probability | None = None
     presence_penalty: _Penalty | None = None
     frequency_penalty: _Penalty | None = None
-    logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] | None = None
+    logit_bias: _Biases | None = None
     seed: Annotated[Integer, Field(ge=-(2**63), le=2**63)] | None = None
     # vLLM's extensions.
     top_k: Annotated[Integer, Field(ge=-1, lt=2**31)] | None = None
@@ -99,13 +74,5 @@ class GenerationBody(Wire):
             } or None
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
         return Options(
-            sampling, self.n, stops=list(filter(None, stops)), format=self._format(), **particular
+            sampling, self.n, stops=list(filter(None, stops)), format=self.format(), **particular
         )
-
-    def _format(self) -> JsonFormat | None:
-        match self.response_format:
-            case JsonObjectFormat():
-                return JsonFormat('{"type": "object"}', "response_format")
-            case JsonSchemaFormat(json_schema=given):
-                return JsonFormat(json.dumps(given.schema_), "response_format")
-        return None

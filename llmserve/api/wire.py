@@ -1,15 +1,29 @@
 """Reading a request body into a wire type, with errors that name the field."""
 
+import re
+from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, TypeVar
 
 import msgspec
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Discriminator,
+    ValidationError,
+    model_validator,
+)
 from pydantic_core import ErrorDetails, PydanticCustomError
 from starlette.requests import Request
 
 from llmserve.generation.errors import BodyTooLarge, InvalidRequest, Unsupported
 
 _LARGEST_BODY = 64 * 2**20
+# What clients and gateways add to follow a request.
+_TRACING_FIELD = re.compile(
+    r"(x[-_]|litellm_)[\w-]+|(request|trace|span|session|correlation)_id|trace(parent|state)"
+    r"|client_metadata"
+)
 
 # JSON has one kind of number, and some clients write every one with a fraction.
 Integer = Annotated[
@@ -37,11 +51,21 @@ class Wire(BaseModel):
             for name, value in given.items()
             if value is not None
             and name not in cls.inert
+            and not _TRACING_FIELD.fullmatch(name)
             and value not in cls.only_as.get(name, ())
         }
 
 
+class ModelBody(Wire):
+    model: str
+
+
 _Body = TypeVar("_Body", bound=Wire)
+
+
+def by_type(default: str) -> Discriminator:
+    """For a union whose `type` clients may leave out."""
+    return Discriminator(lambda v: (v.get("type") or default) if isinstance(v, dict) else default)
 
 
 def refusal(reason: str) -> PydanticCustomError:
@@ -58,7 +82,7 @@ async def read_body(request: Request) -> bytes:
     return bytes(body)
 
 
-def parse(body: bytes, shape: type[_Body]) -> _Body:
+def parse(body: bytes, shape: type[_Body], *, ignore_unknown: bool) -> _Body:
     try:
         given = msgspec.json.decode(body)
     except (msgspec.MsgspecError, UnicodeDecodeError) as error:
@@ -68,7 +92,7 @@ def parse(body: bytes, shape: type[_Body]) -> _Body:
     if not isinstance(given, dict):
         raise InvalidRequest("The request body must be a JSON object.")
     try:
-        return shape.model_validate(given)
+        return shape.model_validate(given, extra="ignore" if ignore_unknown else None)
     except ValidationError as error:
         raise _explain(error.errors(), given) from error
 
@@ -105,14 +129,32 @@ def _path(fault: ErrorDetails, body: Any) -> list[str | int]:
     steps = list(fault["loc"])
     last = [steps.pop()] if fault["type"] in ("missing", "extra_forbidden") else []
     if fault["type"].startswith("union_tag"):
-        last = [fault["ctx"]["discriminator"].strip("'")]
-    path: list[str | int] = []
-    label = None  # A label can be a key as well, as in {"type": "text", "text": ...}.
-    for step in steps:
-        if step == label:
-            label = None
-        elif isinstance(step, int) or (isinstance(body, dict) and step in body):
-            path.append(step)
-            body = body[step]
-            label = body.get("type") if isinstance(body, dict) else None
-    return path + last
+        last = ["role" if fault["ctx"]["discriminator"] == "'role'" else "type"]
+    return (
+        max(_readings(steps, body), key=lambda found: (_is_at(fault, found[1]), len(found[0])))[0]
+        + last
+    )
+
+
+def _readings(steps: list[str | int], value: Any) -> Iterator[tuple[list[str | int], Any]]:
+    """Each way to follow `steps`. A label can be a key too, as in {"type": "text", "text": ...}."""
+    if not steps:
+        yield [], value
+        return
+    step, *rest = steps
+    if (isinstance(value, dict) and step in value) or (
+        isinstance(value, list) and isinstance(step, int)
+    ):
+        for path, end in _readings(rest, value[step]):
+            yield [step, *path], end
+    if isinstance(step, str):
+        yield from _readings(rest, value)
+
+
+def _is_at(fault: ErrorDetails, value: Any) -> bool:
+    given = fault["input"]
+    if fault["type"] == "extra_forbidden":
+        return isinstance(value, dict) and value.get(fault["loc"][-1]) is given
+    if isinstance(given, dict) and isinstance(value, dict):  # A copy, without what was unset.
+        return all(value.get(name) is item for name, item in given.items())
+    return given is value

@@ -42,6 +42,24 @@ def serve(
     public_metrics: Annotated[
         bool | None, Option("--public-metrics/--no-public-metrics", help="Let /metrics go keyless.")
     ] = None,
+    tool_call_parser: Annotated[
+        str | None,
+        Option(metavar="NAME", help="auto (default), hermes, llama3, mistral or generic."),
+    ] = None,
+    schema_in_prompt: Annotated[
+        bool | None,
+        Option(
+            "--schema-in-prompt/--no-schema-in-prompt",
+            help="Show a response format's schema to the model. [default: on]",
+        ),
+    ] = None,
+    ignore_unknown_fields: Annotated[
+        bool | None,
+        Option(
+            "--ignore-unknown-fields/--refuse-unknown-fields",
+            help="What to do with request fields that aren't implemented. [default: refuse]",
+        ),
+    ] = None,
     log_level: Annotated[
         str | None, Option(metavar="LEVEL", help="debug, info (default), warning or error.")
     ] = None,

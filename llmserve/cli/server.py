@@ -2,9 +2,7 @@
 
 import asyncio
 import contextlib
-import json
 import logging
-import shlex
 import signal
 import socket
 from collections.abc import AsyncIterator, Coroutine
@@ -18,10 +16,12 @@ from llmserve.api.app import create_app
 from llmserve.cli.listener import HttpServer, is_loopback, listen, url_of
 from llmserve.cli.packaging import prepare_repository
 from llmserve.cli.settings import Settings
+from llmserve.cli.welcome import welcome
 from llmserve.metrics.frontend import FrontendMetrics
 from llmserve.metrics.sources import Scraper
 from llmserve.serving.catalog import Catalog
 from llmserve.serving.loading import load_models
+from llmserve.serving.model import Prompting
 from llmserve.triton.installation import Installation, find_or_install
 from llmserve.triton.process import TritonProcess, scratch_dir
 from llmserve.worker.staging import stage_backend
@@ -70,6 +70,7 @@ async def _serve(
         scraper.scrape,
         api_keys=settings.api_key,
         public_metrics=settings.public_metrics,
+        ignore_unknown_fields=settings.ignore_unknown_fields,
     )
     log.info("Starting Triton")
     async with (
@@ -77,8 +78,9 @@ async def _serve(
         triton.run(repository, verbose=verbose) as client,
         _answering(app, listener, catalog, verbose),
     ):
-        await load_models(client, catalog)
-        print(_welcome(url_of(listener), catalog, bool(settings.api_key)), flush=True)
+        prompting = Prompting(settings.tool_call_parser, settings.schema_in_prompt)
+        await load_models(client, repository, catalog, prompting)
+        print(welcome(url_of(listener), catalog, keyed=bool(settings.api_key)), flush=True)
         raise await triton.death()
 
 
@@ -109,18 +111,3 @@ async def _until_signalled(work: Coroutine[Any, Any, None]) -> None:
         asyncio.get_running_loop().add_signal_handler(number, stop)
     with contextlib.suppress(asyncio.CancelledError):
         await task
-
-
-def _welcome(url: str, catalog: Catalog, keyed: bool) -> str:
-    name, model = next(iter(catalog.listed.items()))
-    body: dict[str, Any]
-    if model.template:
-        route, body = "chat/completions", {"messages": [{"role": "user", "content": "Hello"}]}
-    else:
-        route, body = "completions", {"prompt": "Once upon a time"}
-    data = shlex.quote(json.dumps({"model": name, **body, "max_tokens": 64}))
-    key = ' -H "Authorization: Bearer $LLMSERVE_API_KEY"' if keyed else ""
-    return (
-        f"\nServing {', '.join(catalog.listed)} at {url}/v1\n\n"
-        f"  curl {url}/v1/{route}{key} -H 'Content-Type: application/json' -d {data}\n"
-    )

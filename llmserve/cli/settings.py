@@ -41,19 +41,10 @@ class Settings(BaseModel):
     port: Annotated[int, Field(ge=0, le=65535)] = 9000
     api_key: _Names = Field([], repr=False)
     public_metrics: bool = False
+    tool_call_parser: Literal["auto", "hermes", "llama3", "mistral", "generic"] = "auto"
+    schema_in_prompt: bool = True
+    ignore_unknown_fields: bool = False
     log_level: Literal["debug", "info", "warning", "error"] = "info"
-
-    @field_validator("engine_args", mode="before")
-    @classmethod
-    def _read_pairs(cls, given: Any) -> Any:
-        if isinstance(given, str):
-            return _json_or_text(given)
-        if not isinstance(given, list | tuple):
-            return given
-        pairs = [str(pair).partition("=") for pair in given]
-        if not all(key and equals for key, equals, _ in pairs):
-            raise ValueError("expected KEY=VALUE")
-        return {key.replace("-", "_"): _json_or_text(value) for key, _, value in pairs}
 
     @field_validator("engine_python")
     @classmethod
@@ -101,6 +92,9 @@ def load_settings(
         if values.keys() & {"models", "model_repository"}:  # Either one overrides both.
             given.pop("models", None)
             given.pop("model_repository", None)
+        if "engine_args" in values:  # These add up, key by key.
+            arguments = _engine_arguments(values["engine_args"], origin("engine_args"))
+            values["engine_args"] = given.get("engine_args", {}) | arguments
         given |= values
         origins |= {name: origin(name) for name in values}
     try:
@@ -116,6 +110,19 @@ def _flag(name: str) -> str:
     return {"models": "MODEL", "engine_args": "--engine-arg"}.get(
         name, f"--{name.replace('_', '-')}"
     )
+
+
+def _engine_arguments(given: Any, origin: str) -> dict[str, Any]:
+    if isinstance(given, str):
+        given = _json_or_text(given)
+    if isinstance(given, dict):
+        return given
+    if not isinstance(given, list | tuple):
+        raise UsageError(f"{origin}: expected an object of keys and values")
+    pairs = [str(pair).partition("=") for pair in given]
+    if not all(key and equals for key, equals, _ in pairs):
+        raise UsageError(f"{origin}: expected KEY=VALUE")
+    return {key.replace("-", "_"): _json_or_text(value) for key, _, value in pairs}
 
 
 def _json_or_text(text: str) -> Any:

@@ -1,13 +1,14 @@
 """What a backend declares about its model, so that requests are checked before they are sent."""
 
 import zlib
-from typing import Literal
+from typing import Literal, get_args
 
 from msgspec import Struct
 
 from llmserve.generation.request import Request, Sampling
 
 Feature = Literal["grammar", "logprobs", "logit_bias", "penalties"]
+ALL_FEATURES: tuple[Feature, ...] = get_args(Feature)
 
 
 class TokenizerCard(Struct, frozen=True):
@@ -32,6 +33,10 @@ class ModelCard(Struct, frozen=True):
     defaults: Sampling
     features: frozenset[Feature]
     tokenizer: TokenizerCard
+    adapters: tuple[str, ...] = ()
+    takes_images: bool = False
+    embedding_size: int | None = None
+    """Set if the model embeds text instead of continuing it."""
 
 
 def unsupported_field(request: Request, card: ModelCard) -> str | None:

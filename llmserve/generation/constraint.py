@@ -1,51 +1,91 @@
-"""A JSON Schema as two things: a grammar for decoding, and a check of the finished output."""
+"""A constraint as two things: a rule for decoding, and a check of the finished text."""
 
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Literal
 
-import jsonschema_rs
-
+from llmserve.generation import grammar
 from llmserve.generation.errors import InvalidRequest, OutputRejected
-from llmserve.generation.grammar import fault_in, json_rule
+from llmserve.generation.schema import LARGEST_SCHEMA, CheckedSchema
+from llmserve.generation.schema_grammar import schema_rule
+from llmserve.generation.tools import Tool
 from llmserve.generation.vocabulary import Vocabulary
+
+ANY_OBJECT = '{"type": "object"}'
+
+# With one of these, an object may need properties that it does not list.
+_OPENS_AN_OBJECT = (
+    *("additionalProperties", "patternProperties", "minProperties", "$ref"),
+    *("allOf", "anyOf", "oneOf", "if", "dependencies", "dependentRequired", "dependentSchemas"),
+)
 
 
 @dataclass(frozen=True)
-class JsonFormat:
-    schema: str
-    """As JSON text, so that compiled formats can be cached."""
+class Format:
+    """What a reply's text must be."""
+
+    kind: Literal["json", "regex", "choice", "grammar"]
+    source: str
+    """A schema or a list of choices is JSON text, so that compiled formats can be cached."""
     param: str
+    strict: bool = False
+    description: str | None = None
+
+    def describe(self) -> str:
+        about = f"{self.description}\n" if self.description else ""
+        return f"{about}Give your answer as JSON that follows this schema:\n{self.source}"
 
 
 @dataclass(frozen=True)
 class Constraint:
-    grammar: str
+    rule: str
+    """The right-hand side of a Lark rule. It may accept more than `verify` does."""
     verify: Callable[[str], None]
+    """Raises `OutputRejected`."""
 
 
-def compile_constraint(wanted: JsonFormat, vocabulary: Vocabulary) -> Constraint:
-    schema = json.loads(wanted.schema)
+def compile_constraint(wanted: Format | Tool, vocabulary: Vocabulary) -> Constraint:
+    if isinstance(wanted, Tool):
+        return _arguments(wanted, vocabulary)
+    if wanted.kind == "json":
+        checked = CheckedSchema(wanted.source, wanted.param)
+        return Constraint(schema_rule(checked, vocabulary, strict=wanted.strict), checked.verify)
+    return _pattern(wanted, vocabulary)
+
+
+def _arguments(tool: Tool, vocabulary: Vocabulary) -> Constraint:
+    checked = CheckedSchema(tool.parameters, tool.param)
+    schema = checked.schema
+    types = schema.get("type", "object")
+    if "object" not in (types if isinstance(types, list) else [types]):
+        raise InvalidRequest(f"'{tool.param}' must describe an object.", param=tool.param)
+    # These narrow only the grammar. A function has no use for arguments that it did not name.
+    schema["type"] = "object"
+    named = schema.get("properties")
+    if named is not None and schema.keys().isdisjoint(_OPENS_AN_OBJECT):
+        schema["additionalProperties"] = not named.keys() >= set(schema.get("required", ()))
+    return Constraint(schema_rule(checked, vocabulary, strict=tool.strict), checked.verify)
+
+
+def _pattern(wanted: Format, vocabulary: Vocabulary) -> Constraint:
     try:
-        validator = jsonschema_rs.validator_for(schema, retriever=_never_fetch)
-    except (ValueError, jsonschema_rs.ReferencingError) as error:
-        reason = getattr(error, "message", error)
-        raise InvalidRequest(f"Invalid schema: {reason}", param=wanted.param) from error
-    grammar = f"start: {json_rule(schema)}"
-    if fault := fault_in(grammar, vocabulary):
-        raise InvalidRequest(f"This schema cannot be enforced: {fault}", param=wanted.param)
+        if len(wanted.source) > LARGEST_SCHEMA:
+            raise ValueError(f"it is above the limit of {LARGEST_SCHEMA} characters")
+        if wanted.kind == "grammar":
+            lark = grammar.as_lark(wanted.source)
+        elif wanted.kind == "regex":
+            lark = f"start: {grammar.regex_rule(wanted.source)}"
+        else:
+            lark = f"start: {grammar.choice_rule(json.loads(wanted.source))}"
+        if fault := grammar.fault_in(lark, vocabulary):
+            raise ValueError(fault)
+    except ValueError as error:
+        raise InvalidRequest(f"Invalid '{wanted.param}': {error}", param=wanted.param) from error
 
     def verify(text: str) -> None:
-        try:
-            validator.validate(json.loads(text))
-        except ValueError as error:
-            reason = getattr(error, "message", error)
-            message = f"The model's output does not satisfy the schema: {reason}"
-            raise OutputRejected(message, param=wanted.param) from error
+        if not grammar.matches(lark, text, vocabulary):
+            message = f"The model's output does not match '{wanted.param}'."
+            raise OutputRejected(message, param=wanted.param)
 
-    return Constraint(grammar, verify)
-
-
-def _never_fetch(uri: str) -> Any:
-    raise ValueError("references outside the schema are not fetched")
+    return Constraint(f"%lark {{\n{lark}\n}}", verify)

@@ -2,9 +2,13 @@
 
 import hashlib
 import json
+from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
+
+from llmserve.generation.request import Image
+from llmserve.generation.tools import ToolFormat
 
 Role = Literal["developer", "system", "user", "assistant", "tool"]
 
@@ -23,6 +27,13 @@ class Message:
     name: str | None = None
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str | None = None
+    reasoning: str | None = None
+    images: tuple[tuple[int, Image], ...] = ()
+    """Each with its offset in `content`."""
+
+    def after(self, text: str) -> "Message":
+        images = tuple((offset + len(text), image) for offset, image in self.images)
+        return replace(self, content=text + self.content, images=images)
 
 
 @dataclass(frozen=True)
@@ -37,16 +48,17 @@ class Dialect:
     repeated_roles: bool = False
     assistant_first: bool = False
     names: bool = False
+    tools: bool = False
     tool_history: bool = False
     parallel_calls: bool = False
     any_call_id: bool = False
 
 
-def adapt(messages: Sequence[Message], dialect: Dialect) -> list[dict[str, Any]]:
+def adapt(messages: Sequence[Message], dialect: Dialect, calls: ToolFormat) -> list[Message]:
     """Say everything in `messages` using only what `dialect` has, so that nothing is dropped."""
     turns = [_plain_roles(message, dialect) for message in messages]
     if not dialect.tool_history:
-        turns = _join_results(map(_tools_as_text, turns), turns)
+        turns = _join_results((_tools_as_text(turn, calls) for turn in turns), turns)
     elif not dialect.parallel_calls:
         turns = _one_call_per_turn(turns)
     if not dialect.late_system:
@@ -57,7 +69,15 @@ def adapt(messages: Sequence[Message], dialect: Dialect) -> list[dict[str, Any]]
         turns = _user_first(turns)
     if not (dialect.repeated_roles and dialect.system):
         turns = _alternate(turns)
-    return [spell(turn, dialect) for turn in turns]
+    return turns
+
+
+def instructed(messages: Sequence[Message], instructions: str) -> list[Message]:
+    """With `instructions` added to the system message."""
+    first, *rest = messages
+    if first.role in ("system", "developer"):
+        return [replace(first, content=f"{first.content}\n\n{instructions}"), *rest]
+    return [Message("system", instructions), *messages]
 
 
 def spell(message: Message, dialect: Dialect) -> dict[str, Any]:
@@ -69,8 +89,11 @@ def spell(message: Message, dialect: Dialect) -> dict[str, Any]:
             return given
         return hashlib.sha256(given.encode()).hexdigest()[:9]
 
-    content = [{"type": "text", "text": message.content}] if dialect.content_parts else None
-    spelled: dict[str, Any] = {"role": message.role, "content": content or message.content}
+    as_parts = dialect.content_parts or message.images
+    content = _parts(message) if as_parts else message.content
+    spelled: dict[str, Any] = {"role": message.role, "content": content}
+    if message.reasoning:
+        spelled["reasoning_content"] = message.reasoning
     if message.name:
         spelled["name"] = message.name
     if message.tool_call_id is not None:
@@ -81,6 +104,18 @@ def spell(message: Message, dialect: Dialect) -> dict[str, Any]:
             for call in message.tool_calls
         ]
     return spelled
+
+
+def _parts(message: Message) -> list[dict[str, str]]:
+    parts, start = [], 0
+    for offset, _ in message.images:
+        if offset > start:
+            parts.append({"type": "text", "text": message.content[start:offset]})
+        parts.append({"type": "image"})
+        start = offset
+    if start < len(message.content) or not parts:
+        parts.append({"type": "text", "text": message.content[start:]})
+    return parts
 
 
 def _function(call: ToolCall) -> dict[str, Any]:
@@ -97,20 +132,21 @@ def _plain_roles(message: Message, dialect: Dialect) -> Message:
         return replace(message, role="system")
     # Only users are labelled: a model that sees its own turns labelled starts to label its replies.
     if message.role == "user" and message.name and not dialect.names:
-        return Message("user", f"{message.name}: {message.content}")
+        return replace(message.after(f"{message.name}: "), name=None)
     return message
 
 
-def _tools_as_text(message: Message) -> Message:
+def _tools_as_text(message: Message, form: ToolFormat) -> Message:
     if message.role == "tool":
         return Message("user", f"<tool_response>\n{message.content}\n</tool_response>")
     if not message.tool_calls:
         return message
-    calls = [
-        f"<tool_call>\n{json.dumps(_function(call), ensure_ascii=False)}\n</tool_call>"
+    calls = form.spell(
+        (call.name, json.dumps(_function(call)["arguments"], ensure_ascii=False))
         for call in message.tool_calls
-    ]
-    return Message(message.role, "\n".join(filter(None, [message.content, *calls])))
+    )
+    content = f"{message.content}\n{calls}" if message.content else calls
+    return replace(message, content=content, tool_calls=())
 
 
 def _join_results(rewritten: Iterable[Message], originals: Sequence[Message]) -> list[Message]:
@@ -126,20 +162,24 @@ def _join_results(rewritten: Iterable[Message], originals: Sequence[Message]) ->
 
 def _one_call_per_turn(turns: Sequence[Message]) -> list[Message]:
     """Parallel calls become a series, each followed by its result."""
-    pending = list(turns)
     serial: list[Message] = []
-    while pending:
-        turn = pending.pop(0)
-        if len(turn.tool_calls) < 2:
+    waiting: deque[Message] = deque()
+    for turn in turns:
+        if turn.role == "tool":
+            call = next((w for w in waiting if w.tool_calls[0].id == turn.tool_call_id), None)
+            if call:
+                waiting.remove(call)
+                serial.append(call)
             serial.append(turn)
             continue
-        for index, call in enumerate(turn.tool_calls):
-            serial.append(replace(turn, content="" if index else turn.content, tool_calls=(call,)))
-            result = next((later for later in pending if later.tool_call_id == call.id), None)
-            if result:
-                pending.remove(result)
-                serial.append(result)
-    return serial
+        serial += waiting  # Calls that got no result.
+        waiting = deque(
+            replace(turn, content="" if index else turn.content, tool_calls=(call,))
+            for index, call in enumerate(turn.tool_calls)
+        )
+        if not waiting:
+            serial.append(turn)
+    return [*serial, *waiting]
 
 
 def _system_first(turns: Sequence[Message]) -> list[Message]:
@@ -166,4 +206,5 @@ def _alternate(turns: Sequence[Message]) -> list[Message]:
 
 
 def _joined(first: Message, second: Message) -> Message:
-    return replace(second, content="\n\n".join(filter(None, [first.content, second.content])))
+    joined = second.after(first.content + ("\n\n" if first.content and second.content else ""))
+    return replace(joined, images=first.images + joined.images)

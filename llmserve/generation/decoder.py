@@ -1,60 +1,178 @@
-"""One choice's deltas to its events."""
+"""One choice's deltas to its events: tokens, then thought or reply, then text or calls."""
 
-from collections.abc import Callable, Sequence
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass
 
+from llmserve.generation.call_parser import CallArguments, CallBegun, CallParser, Content, Piece
 from llmserve.generation.delta import Delta, Score
 from llmserve.generation.detokenizer import Detokenizer
-from llmserve.generation.events import Event, Finish, Reason, Text, TokenScore
+from llmserve.generation.errors import OutputRejected
+from llmserve.generation.events import (
+    CallDelta,
+    CallStart,
+    Event,
+    Finish,
+    Reason,
+    Text,
+    Thought,
+    TokenScore,
+)
+from llmserve.generation.reasoning import ThoughtSplitter
+from llmserve.generation.request import Request
+from llmserve.generation.shape import Shape
+from llmserve.generation.stops import StopFilter
 from llmserve.generation.vocabulary import Vocabulary
 
 # JSON has no -Infinity. This is the floor that OpenAI uses.
 _LOWEST_LOGPROB = -9999.0
 
 
-class ChoiceDecoder:
-    def __init__(
-        self,
-        choice: int,
-        vocabulary: Vocabulary,
-        stops: Sequence[str],
-        verify: Callable[[str], None] | None,
-    ) -> None:
-        self.tokens = 0
-        self.finished = False
-        self._choice = choice
-        self._vocabulary = vocabulary
-        self._detokenizer = Detokenizer(vocabulary, stops)
-        self._verify = verify
-        self._text: list[str] = []
+@dataclass(frozen=True)
+class Decoding:
+    """How all of a job's choices are read."""
 
-    def feed(self, delta: Delta, events: list[Event]) -> None:
-        """Append the delta's events. Raises `OutputRejected` in place of a false `stop`."""
+    vocabulary: Vocabulary
+    shape: Shape
+    stops: Sequence[str] = ()
+    echoes: Sequence[str] = ()
+    """Each choice's prompt, if it is to be repeated."""
+    prompt_only: bool = False
+    """An engine cannot generate no tokens, so for `max_tokens: 0` its one token is dropped."""
+
+
+class ChoiceDecoder:
+    """Appends to `events`. Raises `OutputRejected` in place of a finish that would be untrue."""
+
+    def __init__(self, choice: int, request: Request, how: Decoding, events: list[Event]) -> None:
+        self.prompt_tokens = len(request.prompt)
+        self.tokens = self.reasoning_tokens = 0
+        self.reason: Reason | None = None
+        self._choice, self._request, self._how, self._events = choice, request, how, events
+        self._shape = shape = how.shape
+        self._detokenizer = Detokenizer(how.vocabulary, shape.markers)
+        self._splitter = ThoughtSplitter(shape.thinking) if shape.thinking else None
+        self._parser = None
+        if shape.tools:
+            self._parser = CallParser(shape.tool_format, shape.tools, after_text=not shape.answer)
+        self._stops = StopFilter(how.stops)
+        self._echo_due = bool(how.echoes)
+        self._text: list[str] = []
+        self._calls: list[tuple[str, list[str]]] = []
+
+    def feed(self, delta: Delta) -> None:
+        if delta.prefill:
+            self.prompt_tokens = delta.prefill.tokens
+        if self._echo_due:
+            self._echo_due = False
+            self._echo(delta.prefill.scores if delta.prefill else None)
+        if self._how.prompt_only:
+            self._finish("length")
+            return
         for position, token in enumerate(delta.tokens):
             self.tokens += 1
             if delta.finish == "stop" and position == len(delta.tokens) - 1:
                 break  # The end token is counted, but is no part of the reply.
-            scores = [self._spell(token, delta.scores[position])] if delta.scores else None
-            self._write(self._detokenizer.feed(token), scores, events)
-            if self._detokenizer.stopped:
-                self._finish("stop", events)
+            count = len(self._events)
+            self._read(self._detokenizer.feed(token))
+            if delta.scores:
+                self._attach(self._spell(token, delta.scores[position]), since=count)
+            if self._stops.stopped:
+                self._finish("stop")
                 return
         if delta.finish:
-            self._write(self._detokenizer.flush(), None, events)
-            self._finish("stop" if delta.finish == "stop" else "length", events)
+            self._flush(cut_short=delta.finish != "stop")
+            self._finish("stop" if delta.finish == "stop" or self._stops.stopped else "length")
 
-    def _write(self, text: str, scores: list[TokenScore] | None, events: list[Event]) -> None:
-        if text or scores:
-            events.append(Text(self._choice, text, scores))
-            if self._verify:
+    def _read(self, text: str) -> None:
+        if self._splitter:
+            was_thinking = self._splitter.is_thinking
+            thought, text = self._splitter.feed(text)
+            self.reasoning_tokens += was_thinking or self._splitter.is_thinking
+            self._think(thought)
+        self._reply(text)
+
+    def _flush(self, *, cut_short: bool) -> None:
+        self._read(self._detokenizer.flush())
+        if self._splitter:
+            thought, text = self._splitter.flush()
+            self._think(thought)
+            self._reply(text)
+        if self._parser:
+            self._take(self._parser.finish(cut_short=cut_short))
+        self._show(self._stops.flush())
+
+    def _think(self, thought: str) -> None:
+        if thought:
+            self._events.append(Thought(self._choice, thought))
+
+    def _reply(self, text: str) -> None:
+        if self._parser:
+            self._take(self._parser.feed(text))
+        else:
+            self._say(text)
+
+    def _take(self, pieces: list[Piece]) -> None:
+        for piece in pieces:
+            match piece:
+                case _ if self._stops.stopped:
+                    return
+                case Content(text):
+                    self._say(text)
+                case CallBegun(name):
+                    self._show(self._stops.flush())
+                    call_id = f"call_{secrets.token_hex(12)}"
+                    self._events.append(CallStart(self._choice, len(self._calls), call_id, name))
+                    self._calls.append((name, []))
+                case CallArguments(text):
+                    self._events.append(CallDelta(self._choice, len(self._calls) - 1, text))
+                    self._calls[-1][1].append(text)
+
+    def _say(self, text: str) -> None:
+        """Stop strings apply here: to the text, and not to thoughts or arguments."""
+        self._show(self._stops.feed(text, armed=self.tokens > self._request.sampling.min_tokens))
+
+    def _show(self, text: str) -> None:
+        if text:
+            self._events.append(Text(self._choice, text))
+            if self._shape.answer:
                 self._text.append(text)
 
-    def _finish(self, reason: Reason, events: list[Event]) -> None:
-        self.finished = True
-        if self._verify and reason == "stop":
-            self._verify("".join(self._text))
-        events.append(Finish(self._choice, reason))
+    def _finish(self, reason: Reason) -> None:
+        if reason == "stop":
+            self._verify()
+        self.reason = "tool_calls" if reason == "stop" and self._calls else reason
+        self._events.append(Finish(self._choice, self.reason))
+
+    def _verify(self) -> None:
+        shape = self._shape
+        for name, arguments in self._calls:
+            shape.tools[name].verify("".join(arguments))
+        if len(self._calls) > 1 and not shape.parallel_calls:
+            raise OutputRejected("The model made more than one call.", param="parallel_tool_calls")
+        if not self._calls and shape.call_required:
+            raise OutputRejected("The model made no tool call.", param="tool_choice")
+        if not self._calls and shape.answer:
+            shape.answer.verify("".join(self._text))
+
+    def _echo(self, scores: list[Score] | None) -> None:
+        first, *rest = self._request.prompt
+        echoed = Text(self._choice, self._how.echoes[self._choice])
+        if scores is not None:
+            spelled = (self._spell(*each) for each in zip(rest, scores, strict=True))
+            piece = self._how.vocabulary.piece(first)
+            is_given = first != self._how.vocabulary.bos or echoed.text.encode().startswith(piece)
+            echoed.scores = [TokenScore(piece if is_given else b"", None, []), *spelled]
+        self._events.append(echoed)
+
+    def _attach(self, score: TokenScore, since: int) -> None:
+        """To the text that its token produced, if there was any."""
+        if len(self._events) > since and isinstance(last := self._events[-1], Text):
+            last.scores = [score]
+        else:
+            self._events.append(Text(self._choice, "", [score]))
 
     def _spell(self, token: int, score: Score) -> TokenScore:
-        piece = self._vocabulary.piece
+        piece = self._how.vocabulary.piece
         likeliest = [(piece(other), max(_LOWEST_LOGPROB, p)) for other, p in score.likeliest]
         return TokenScore(piece(token), max(_LOWEST_LOGPROB, score.logprob), likeliest)

@@ -15,9 +15,23 @@ class Score(Struct, array_like=True, gc=False):
     likeliest: list[tuple[int, float]]
 
 
+FailureKind = Literal["invalid", "too_long", "failed", "unavailable"]
+
+
 class Failure(Struct, frozen=True):
-    kind: Literal["invalid", "failed", "unavailable"]
+    kind: FailureKind
     message: str
+    param: str | None = None
+
+
+class Prefill(Struct, omit_defaults=True):
+    """What the engine learned from reading the prompt, when there was more to ask than a token."""
+
+    tokens: int
+    scores: list[Score] | None = None
+    """For each token but the first."""
+    embedding: bytes | None = None
+    """Little-endian float32."""
 
 
 class Delta(Struct, array_like=True, omit_defaults=True, gc=False):
@@ -27,14 +41,15 @@ class Delta(Struct, array_like=True, omit_defaults=True, gc=False):
     finish: FinishReason | None = None
     scores: list[Score] | None = None
     failure: Failure | None = None
+    prefill: Prefill | None = None
 
     @property
     def is_last(self) -> bool:
         return self.finish is not None or self.failure is not None
 
 
-def failed(kind: Literal["invalid", "failed", "unavailable"], message: str) -> Delta:
-    return Delta([], failure=Failure(kind, message))
+def failed(kind: FailureKind, message: str, param: str | None = None) -> Delta:
+    return Delta([], failure=Failure(kind, message, param))
 
 
 Emit = Callable[[Delta], None]

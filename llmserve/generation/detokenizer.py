@@ -1,34 +1,26 @@
 """Tokens to text, as they arrive."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Iterable
 
-from llmserve.generation.stops import StopFilter
 from llmserve.generation.vocabulary import Vocabulary
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 class Detokenizer:
-    """Yields only whole characters, and nothing of a stop string."""
+    """Yields only whole characters, and no control token but the `markers` that a parser needs."""
 
-    def __init__(self, vocabulary: Vocabulary, stops: Sequence[str] = ()) -> None:
+    def __init__(self, vocabulary: Vocabulary, markers: Iterable[str] = ()) -> None:
         self._piece = vocabulary.piece
         self._unspoken = vocabulary.unspoken
+        if spoken := set(map(vocabulary.added_token, markers)) & self._unspoken:
+            self._unspoken -= spoken
         self._utf8 = _Utf8Decoder(errors="replace")
-        self._stops = StopFilter(stops)
-
-    @property
-    def stopped(self) -> bool:
-        return self._stops.stopped
 
     def feed(self, token: int) -> str:
-        if token in self._unspoken:
-            return ""
-        return self._stops.feed(self._utf8.decode(self._piece(token)))
+        return "" if token in self._unspoken else self._utf8.decode(self._piece(token))
 
     def flush(self) -> str:
-        """What was held back. A character that was cut short becomes U+FFFD."""
-        if self.stopped:
-            return ""
-        return self._stops.feed(self._utf8.decode(b"", final=True)) + self._stops.flush()
+        """A character that was cut short becomes U+FFFD."""
+        return self._utf8.decode(b"", final=True)

@@ -6,12 +6,13 @@ from typing import Literal
 
 from msgspec import Struct
 
-Reason = Literal["stop", "length"]
+Reason = Literal["stop", "length", "tool_calls"]
 
 
 class TokenScore(Struct):
     piece: bytes
-    logprob: float
+    logprob: float | None
+    """None for the first token of an echoed prompt."""
     likeliest: list[tuple[bytes, float]]
 
 
@@ -19,7 +20,25 @@ class Text(Struct, gc=False):
     choice: int
     text: str
     scores: list[TokenScore] | None = None
-    """Sent as their tokens arrive, even while the text is held back."""
+    """For every token, as it arrives, whether or not it shows in the text yet or ever."""
+
+
+class Thought(Struct, gc=False):
+    choice: int
+    text: str
+
+
+class CallStart(Struct):
+    choice: int
+    index: int
+    id: str
+    name: str
+
+
+class CallDelta(Struct, gc=False):
+    choice: int
+    index: int
+    arguments: str
 
 
 class Finish(Struct):
@@ -27,30 +46,46 @@ class Finish(Struct):
     reason: Reason
 
 
-Event = Text | Finish
+Event = Text | Thought | CallStart | CallDelta | Finish
 
 
 @dataclass
 class Usage:
     prompt_tokens: int
     completion_tokens: int
+    reasoning_tokens: int = 0
+
+
+@dataclass
+class Call:
+    id: str
+    name: str
+    arguments: str = ""
 
 
 @dataclass
 class Choice:
     text: str = ""
+    thought: str = ""
+    calls: list[Call] = field(default_factory=list)
     scores: list[TokenScore] = field(default_factory=list)
     reason: Reason | None = None
 
 
-def fold(events: Iterable[Event], choices: int) -> list[Choice]:
-    folded = [Choice() for _ in range(choices)]
+def fold(events: Iterable[Event]) -> list[Choice]:
+    choices: dict[int, Choice] = {}
     for event in events:
-        choice = folded[event.choice]
+        choice = choices.get(event.choice) or choices.setdefault(event.choice, Choice())
         match event:
             case Text():
                 choice.text += event.text
                 choice.scores += event.scores or ()
+            case Thought():
+                choice.thought += event.text
+            case CallStart():
+                choice.calls.append(Call(event.id, event.name))
+            case CallDelta():
+                choice.calls[event.index].arguments += event.arguments
             case Finish():
                 choice.reason = event.reason
-    return folded
+    return [choices[index] for index in range(len(choices))]

@@ -1,6 +1,7 @@
 """Grammars in llguidance's Lark dialect, which both engines enforce as written."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,10 +18,16 @@ _BOUNDED_WHITESPACE = {
     "key_separator": ": ?",
 }
 
+_GRAMMAR_QUOTE = re.compile(
+    r"^at \d+\(\d+\): (failed to compile JSON schema: )?|\n +\d+ \| .*|\n +\| .*"
+)
+_LONGEST_FAULT = 600
 
-def json_rule(schema: Mapping[str, Any]) -> str:
+
+def json_rule(schema: Mapping[str, Any], *, one_of_as_any_of: bool = False) -> str:
     """The right-hand side of a rule that matches JSON conforming to `schema`."""
-    return "%json " + json.dumps({**schema, "x-guidance": _BOUNDED_WHITESPACE})
+    options = _BOUNDED_WHITESPACE | {"coerce_one_of": one_of_as_any_of}
+    return "%json " + json.dumps({**schema, "x-guidance": options})
 
 
 def regex_rule(pattern: str) -> str:
@@ -48,4 +55,13 @@ def fault_in(grammar: str, vocabulary: Vocabulary) -> str | None:
     is_error, messages = LLMatcher.validate_grammar_with_warnings(
         LLMatcher.grammar_from_lark(grammar), vocabulary.for_grammars
     )
-    return messages[0] if is_error else None
+    if not is_error:
+        return None
+    # llguidance quotes the grammar around a fault, and that is ours rather than the client's.
+    return " ".join(_GRAMMAR_QUOTE.sub("", messages[0]).split())[:_LONGEST_FAULT]
+
+
+def matches(grammar: str, text: str, vocabulary: Vocabulary) -> bool:
+    tokenizer = vocabulary.for_grammars
+    matcher = LLMatcher(tokenizer, LLMatcher.grammar_from_lark(grammar), log_level=0)
+    return matcher.consume_tokens(tokenizer.greedy_tokenize(text)) and matcher.is_accepting()

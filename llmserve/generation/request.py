@@ -26,6 +26,11 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
         return self.temperature < _LOWEST_TEMPERATURE or self.top_p == 0 or self.top_k == 1
 
 
+class Image(Struct, frozen=True):
+    data: bytes
+    low_detail: bool = False
+
+
 class Request(Struct, frozen=True, omit_defaults=True):
     """One sequence to generate."""
 
@@ -36,3 +41,22 @@ class Request(Struct, frozen=True, omit_defaults=True):
     """In llguidance's Lark dialect."""
     logprobs: int | None = None
     """Score each new token, along with this many of the likeliest alternatives."""
+    score_prompt: bool = False
+    """Score the prompt's tokens in the same way."""
+    images: tuple[Image, ...] = ()
+    """One for each image token in the prompt. Only the engine knows how far they expand."""
+    fit_context: bool = False
+    """If they leave no room for `max_tokens`, generate fewer rather than fail."""
+    adapter: str | None = None
+    embed: bool = False
+    """Answer with the prompt's embedding, and no tokens."""
+
+
+def conflict_in(request: Request) -> tuple[str, str] | None:
+    """A field that cannot be honoured beside the others, and why."""
+    if request.sampling.min_tokens > request.max_tokens:
+        return "min_tokens", f"it is above the limit of {request.max_tokens} tokens"
+    for name in ("min_tokens", "ignore_eos"):
+        if request.grammar and getattr(request.sampling, name):
+            return name, "with a constraint or tools, the grammar decides where a reply ends"
+    return None

@@ -11,8 +11,9 @@ class StopFilter:
         self._stops = stops
         self._held = ""
 
-    def feed(self, text: str) -> str:
-        if not self._stops:
+    def feed(self, text: str, *, armed: bool = True) -> str:
+        """Until `min_tokens` is reached the filter is not `armed`, and lets stops through."""
+        if not (self._stops and armed):
             return text
         text = self._held + text
         # The stop that is complete first wins, as it would if text came a character at a time.

@@ -1,41 +1,114 @@
-"""A model's chat template: what it can express, and rendering it to token ids."""
+"""A model's chat template: what it can express, and rendering a conversation to token ids."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
+import jinja2
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from llmserve.generation.conversation import Dialect, Message, ToolCall, adapt, spell
-from llmserve.generation.errors import InvalidRequest
+from llmserve.generation import tools as tool_formats
+from llmserve.generation.card import TokenizerCard
+from llmserve.generation.conversation import Dialect, Message, ToolCall, adapt, instructed, spell
+from llmserve.generation.errors import InvalidRequest, Unsupported
+from llmserve.generation.reasoning import Thinking, ThoughtSplitter, thinking_for
+from llmserve.generation.request import Image
+from llmserve.generation.tools import HERMES, NO_PARAMETERS, Tool
 from llmserve.generation.vocabulary import Vocabulary, unshield
+
+# What the renderer sets or reads. With one of these a request could replace the conversation.
+_RESERVED = frozenset(
+    {
+        *("messages", "conversations", "tools", "custom_tools", "documents", "chat_template"),
+        *("add_generation_prompt", "continue_final_message", "return_assistant_tokens_mask"),
+        *("raise_exception", "strftime_now", "namespace", "range", "dict", "loop", "self"),
+    }
+)
+
+
+@dataclass(frozen=True)
+class Prompt:
+    tokens: list[int]
+    images: tuple[Image, ...] = ()
+    thinking: Thinking | None = None
 
 
 class ChatTemplate:
-    def __init__(self, source: str, special_tokens: dict[str, str], vocabulary: Vocabulary) -> None:
-        self._source = source
-        self._special_tokens = special_tokens
+    def __init__(self, card: TokenizerCard, vocabulary: Vocabulary, tool_parser: str) -> None:
+        self._source = source = card.chat_template or ""
+        self._special_tokens = card.special_tokens
         self._vocabulary = vocabulary
-        self.dialect = self._probe()
+        self._thinking = thinking_for(source)
+        names = {text for _, kind, text in jinja2.Environment().lex(source) if kind == "name"}
+        self._variables = {name for name in names - _RESERVED if not name.endswith("_token")}
 
-    def encode(self, messages: Sequence[Message]) -> list[int]:
-        conversation = self._shield(adapt(messages, self.dialect))
+        self._dialect = self._probe()
+        own_format = tool_formats.format_for(source, tool_parser)
+        self.tool_format = own_format or HERMES
+        if own_format is None:  # The template would teach a format that we cannot read.
+            self._dialect = replace(self._dialect, tools=False, tool_history=False)
+
+    def variables(self, given: Mapping[str, Any], effort: str | None, param: str) -> dict[str, Any]:
+        """What a request may set in this template. `param` is its name for `effort`."""
+        variables: dict[str, Any] = {}
+        if effort:
+            implied = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+            variables = {name: implied[name] for name in implied.keys() & self._variables}
+            if not variables and (effort != "none" or self._thinking):
+                raise Unsupported(param, "this model's chat template has no setting for it")
+        for name, value in given.items():
+            if name in self._variables:
+                variables[name] = value
+            elif (name, value) != ("enable_thinking", False) or self._thinking:
+                reason = "it is not a variable that this model's chat template lets a request set"
+                raise Unsupported(f"chat_template_kwargs.{name[:100]}", reason)
+        return variables
+
+    def encode(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool] = (),
+        variables: Mapping[str, Any] | None = None,
+    ) -> Prompt:
+        extra = dict(variables or {})
+        if tools and self._dialect.tools:
+            extra["tools"] = [tool.spell() for tool in tools]
+        elif tools:
+            messages = instructed(messages, tool_formats.describe(tools, self.tool_format))
+        turns = adapt(list(map(self._thought_apart, messages)), self._dialect, self.tool_format)
+        conversation = [spell(turn, self._dialect) for turn in turns]
         try:
-            prompt = self._render(conversation)
+            text = self._render(self._shield(conversation), self._shield(extra))
         except Exception as error:  # A template is a program, and can raise anything.
             reason = unshield(str(error))
             raise InvalidRequest(
                 f"The model's chat template refused these messages: {reason}", param="messages"
             ) from error
-        return self._vocabulary.encode_rendered(prompt)
+        return Prompt(
+            self._vocabulary.encode_rendered(text),
+            tuple(image for turn in turns for _, image in turn.images),
+            self._thinking.after(text) if self._thinking else None,
+        )
 
-    def _render(self, conversation: list[dict[str, Any]]) -> str:
+    def _thought_apart(self, message: Message) -> Message:
+        """Some clients keep past thinking in the text, where its markers would be shielded."""
+        if message.role != "assistant" or not self._thinking or message.reasoning:
+            return message
+        thought, reply = ThoughtSplitter(self._thinking).feed(message.content)
+        return (
+            replace(message, content=reply, reasoning=thought)
+            if reply or message.tool_calls
+            else message
+        )
+
+    def _render(self, conversation: list[dict[str, Any]], extra: dict[str, Any]) -> str:
+        variables: dict[str, Any] = extra | self._special_tokens
         # transformers renders in Jinja's immutable sandbox.
         rendered: Any = render_jinja_template(
             [conversation],
             chat_template=self._source,
             add_generation_prompt=True,
-            **self._special_tokens,  # type: ignore[arg-type]
+            **variables,
         )
         return str(rendered[0][0])
 
@@ -51,12 +124,8 @@ class ChatTemplate:
 
     def _probe(self) -> Dialect:
         """Learn the dialect by rendering samples: templates drop what they don't know, or raise."""
-        ask, answer, again = (
-            Message("user", "<ask>"),
-            Message("assistant", "<answer>"),
-            Message("user", "<again>"),
-        )
-        system = Message("system", "<system>")
+        ask, again = Message("user", "<ask>"), Message("user", "<again>")
+        system, answer = Message("system", "<system>"), Message("assistant", "<answer>")
         plain = Dialect(content_parts=not self._shows(Dialect(), ask))
 
         def calling(*ids: str) -> list[Message]:
@@ -74,18 +143,18 @@ class ChatTemplate:
             repeated_roles=self._shows(plain, ask, again),
             assistant_first=self._shows(plain, answer, ask),
             names=self._shows(plain, replace(ask, name="<name>")),
+            tools=self._shows(plain, ask, tool=Tool("tool_0", "", NO_PARAMETERS, False, "")),
             tool_history=self._shows(plain, *calling("1")),
             parallel_calls=self._shows(plain, *calling("1", "2")),
             any_call_id=self._shows(replace(plain, any_call_id=True), *calling("1")),
         )
 
-    def _shows(self, dialect: Dialect, *messages: Message) -> bool:
+    def _shows(self, dialect: Dialect, *messages: Message, tool: Tool | None = None) -> bool:
         try:
-            prompt = self._render([spell(message, dialect) for message in messages])
+            conversation = [spell(message, dialect) for message in messages]
+            prompt = self._render(conversation, {"tools": [tool.spell()]} if tool else {})
         except Exception:
             return False
-        return all(
-            text in prompt
-            for message in messages
-            for text in (message.content, message.name or "", *(c.name for c in message.tool_calls))
-        )
+        named = [tool, *(call for message in messages for call in message.tool_calls), *messages]
+        expected = [each.name or "" for each in named if each] + [m.content for m in messages]
+        return all(text in prompt for text in expected)

@@ -18,7 +18,7 @@ _BREAK = secrets.token_hex(12)
 class Vocabulary:
     def __init__(self, card: ModelCard) -> None:
         self.size = card.vocab_size
-        self._card = card
+        self.end_tokens = card.end_tokens
         self._tokenizer = Tokenizer.from_str(card.tokenizer.json)
         self._tokenizer.no_padding()
         self._tokenizer.no_truncation()
@@ -48,12 +48,20 @@ class Vocabulary:
         tokenizer = self._unshielding_tokenizer if _BREAK in text else self._tokenizer
         return _encode(tokenizer, text, add_special_tokens=False)
 
-    def encode_raw(self, text: str) -> list[int]:
+    def encode_raw(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """Encode a prompt whose author may have written control tokens, a BOS included."""
-        tokens = _encode(self._tokenizer, text, add_special_tokens=True)
-        if tokens[:2] == [self.bos, self.bos] and self._adds_bos:
+        tokens = _encode(self._tokenizer, text, add_special_tokens=add_special_tokens)
+        if add_special_tokens and tokens[:2] == [self.bos, self.bos] and self._adds_bos:
             return tokens[1:]
         return tokens
+
+    def decode(self, tokens: list[int]) -> str:
+        """As the tokenizer itself would, control tokens included."""
+        return str(self._tokenizer.decode(tokens, skip_special_tokens=False))
+
+    def added_token(self, text: str) -> int | None:
+        token: int | None = self._tokenizer.token_to_id(text)
+        return token if token in self._added else None
 
     def piece(self, token: int) -> bytes:
         """The bytes that a token spells, which need not be whole characters."""
@@ -72,13 +80,14 @@ class Vocabulary:
     def unspoken(self) -> frozenset[int]:
         """Tokens that are left out of a reply's text."""
         special = {token for token, added in self._added.items() if added.special}
-        return frozenset(special.union(self._card.end_tokens))
+        return frozenset(special.union(self.end_tokens))
 
     @cached_property
     def for_grammars(self) -> LLTokenizer:
         size = max(self.size, self._tokenizer.get_vocab_size())
-        ends = self._card.end_tokens or None
-        return LLTokenizer(self._tokenizer.to_str(), n_vocab=size, eos_token=ends)
+        # Like vLLM, it knows one end token. A grammar has to offer the others itself.
+        end = self.end_tokens[0] if self.end_tokens else None
+        return LLTokenizer(self._tokenizer.to_str(), n_vocab=size, eos_token=end)
 
     @cached_property
     def _adds_bos(self) -> bool:

@@ -28,6 +28,9 @@ class FrontendMetrics:
         self.requests = counter("requests", "Requests, by how they ended.", "route", "outcome")
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens of requests that ran.")
         self.completion_tokens = counter("completion_tokens", "Tokens generated for clients.")
+        self.structured_outputs = counter(
+            "structured_outputs", "Constrained outputs, by the result of verifying them.", "outcome"
+        )
         self.first_token = histogram(
             "time_to_first_token_seconds", "From a request's arrival to its first token.", _LONG
         )
@@ -69,6 +72,9 @@ class RequestMeter:
         elif not self._latest:
             self._metrics.first_token.labels(self._model).observe(now - self._arrived)
         self._latest[choice] = now
+
+    def checked(self, outcome: str) -> None:
+        self._metrics.structured_outputs.labels(self._model, outcome).inc()
 
     def used(self, prompt_tokens: int, completion_tokens: int) -> None:
         self._metrics.prompt_tokens.labels(self._model).inc(prompt_tokens)

@@ -27,7 +27,7 @@ def resolve_source(given: str, revision: str | None = None) -> str:
         raise RepositoryError(
             f"'{given}' is gated: accept its terms on Hugging Face, and set HF_TOKEN"
         ) from error
-    except (errors.HfHubHTTPError, errors.EntryNotFoundError, OSError) as error:
+    except Exception as error:  # The hub lets its HTTP library's errors through too.
         raise RepositoryError(
             f"cannot find the model '{given}' as a folder or on Hugging Face:"
             " check its spelling and the network, and set HF_TOKEN if it is private"

@@ -2,6 +2,7 @@
 
 import asyncio
 
+from llmserve.backends.base import Backend
 from llmserve.generation.errors import ModelNotFound, Unavailable
 from llmserve.serving.model import ServedModel
 
@@ -11,19 +12,23 @@ class Catalog:
         self.loading = True
         self.listed: dict[str, ServedModel] = {}
         self._aliases: dict[str, ServedModel] = {}
+        self._backends: list[Backend] = []
         self._broken: set[str] = set()
 
     def add(self, model: ServedModel, alias: str | None = None) -> None:
-        """List a model under its own names. Raises `ValueError` if one is taken."""
-        for name in model.card.names:
-            if name in self.listed:
+        """List a model and its adapters by name. Raises `ValueError` if a name is taken."""
+        card = model.card
+        for name in (*card.names, *card.adapters):
+            if name in self.listed or (name in card.names and name in card.adapters):
                 raise ValueError(f"another model is already served as '{name}'")
-        self.listed |= dict.fromkeys(model.card.names, model)
+        self.listed |= dict.fromkeys(card.names, model)
+        self.listed |= {adapter: model.with_adapter(adapter) for adapter in card.adapters}
+        self._backends.append(model.backend)
         if alias:
             self._aliases[alias] = model
 
-    def add_broken(self, name: str) -> None:
-        self._broken.add(name)
+    def add_broken(self, names: list[str]) -> None:
+        self._broken.update(names)
 
     def require_loaded(self) -> None:
         if self.loading:
@@ -43,9 +48,9 @@ class Catalog:
 
     async def is_ready(self) -> bool:
         """Whether any model can serve."""
-        checks = (model.backend.is_ready() for model in set(self.listed.values()))
+        checks = (backend.is_ready() for backend in self._backends)
         return not self.loading and any(await asyncio.gather(*checks))
 
     def close(self) -> None:
-        for model in set(self.listed.values()):
-            model.backend.close()
+        for backend in self._backends:
+            backend.close()

@@ -1,16 +1,19 @@
-"""From what a client asked for to what an engine is sent. Every refusal happens here or earlier."""
+"""From prompts and options to what an engine is sent. Every refusal happens here or earlier."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import msgspec
 
 from llmserve.generation.card import unsupported_field
-from llmserve.generation.constraint import Constraint, JsonFormat
-from llmserve.generation.conversation import Message
+from llmserve.generation.constraint import Constraint, Format
+from llmserve.generation.decoder import Decoding
 from llmserve.generation.errors import ContextExceeded, InvalidRequest, Unsupported
-from llmserve.generation.request import Request, Sampling
+from llmserve.generation.grammar import fault_in
+from llmserve.generation.request import Image, Request, conflict_in
+from llmserve.generation.shape import Shape, grammar_for
+from llmserve.generation.tools import Tool
 from llmserve.serving.model import ServedModel
 
 _MOST_SEQUENCES = 1024
@@ -28,36 +31,108 @@ class Options:
     """Applies as far as the context allows. None is all that remains of it."""
     stops: Sequence[str] = ()
     logprobs: int | None = None
-    format: JsonFormat | None = None
+    echo: bool = False
+    format: Format | None = None
 
 
 @dataclass(frozen=True)
 class Job:
     model: ServedModel
     requests: list[Request]
-    """One per choice."""
-    prompt_tokens: int
-    stops: Sequence[str]
-    constraint: Constraint | None
-
-
-def prepare_chat(model: ServedModel, messages: Sequence[Message], options: Options) -> Job:
-    if model.template is None:
-        raise InvalidRequest(
-            f"The model {model.name!r} has no chat template. Use /v1/completions.", param="model"
-        )
-    return _prepare(model, [model.template.encode(messages)], "messages", options)
+    """One per choice: `n` for the first prompt, then `n` for the next."""
+    n: int
+    decoding: Decoding
 
 
 def prepare_completion(
     model: ServedModel, prompts: Sequence[str | list[int]], options: Options
 ) -> Job:
+    require_generation(model)
     if len(prompts) * options.n > _MOST_SEQUENCES:
-        message = (
-            f"{len(prompts)} prompts times n={options.n} is above the limit of {_MOST_SEQUENCES}."
+        asked = f"{len(prompts)} prompts times n={options.n}"
+        raise InvalidRequest(f"{asked} is above the limit of {_MOST_SEQUENCES}.", param="prompt")
+    shape = Shape(answer=constraint_for(model, options.format) if options.format else None)
+    job = prepare(model, [_encode(model, prompt) for prompt in prompts], "prompt", options, shape)
+    if not options.echo:
+        return job
+    texts = [each if isinstance(each, str) else model.vocabulary.decode(each) for each in prompts]
+    echoes = [text for text in texts for _ in range(options.n)]
+    return replace(job, decoding=replace(job.decoding, echoes=echoes))
+
+
+def prepare(
+    model: ServedModel,
+    prompts: list[list[int]],
+    param: str,
+    options: Options,
+    shape: Shape,
+    images: tuple[Image, ...] = (),
+) -> Job:
+    sampling = msgspec.structs.replace(model.card.defaults, **options.sampling)
+    check_token_ids(model, list(sampling.logit_bias or ()), "logit_bias")
+    grammar = _checked_grammar(model, shape, options)
+    requests = []
+    for prompt in prompts:
+        check_token_ids(model, prompt, param)
+        request = Request(
+            prompt,
+            max(1, _token_limit(model, len(prompt), param, options)),
+            sampling,
+            grammar,
+            options.logprobs,
+            score_prompt=options.echo and options.logprobs is not None,
+            images=images,
+            fit_context=bool(images) and options.max_tokens is None,
+            adapter=model.adapter,
         )
-        raise InvalidRequest(message, param="prompt")
-    return _prepare(model, [_encode(model, prompt) for prompt in prompts], "prompt", options)
+        if name := unsupported_field(request, model.card):
+            raise Unsupported(name, f"the {model.card.engine} engine cannot honour it")
+        if conflict := conflict_in(request):
+            raise Unsupported(*conflict)
+        requests += [reseeded(request, choice) for choice in range(options.n)]
+    prompt_only = options.max_tokens == 0
+    decoding = Decoding(model.vocabulary, shape, options.stops, prompt_only=prompt_only)
+    return Job(model, requests, options.n, decoding)
+
+
+def reseeded(request: Request, offset: int) -> Request:
+    if (seed := request.sampling.seed) is None:
+        return request
+    sampling = msgspec.structs.replace(request.sampling, seed=(seed + offset) % _SEEDS)
+    return msgspec.structs.replace(request, sampling=sampling)
+
+
+def require_generation(model: ServedModel) -> None:
+    if model.card.embedding_size:
+        message = f"The model {model.name!r} only embeds text. Use /v1/embeddings."
+        raise InvalidRequest(message, param="model")
+
+
+def constraint_for(model: ServedModel, wanted: Format | Tool) -> Constraint:
+    if "grammar" not in model.card.features:
+        param = "tools" if isinstance(wanted, Tool) else wanted.param
+        raise Unsupported(param, f"the {model.card.engine} engine cannot enforce it")
+    return model.compile(wanted)
+
+
+def check_token_ids(model: ServedModel, tokens: list[int], param: str) -> None:
+    size = model.vocabulary.size
+    if tokens and not 0 <= min(tokens) <= max(tokens) < size:
+        outside = next(token for token in tokens if not 0 <= token < size)
+        message = (
+            f"'{param}' has the token id {outside}, but this model's run from 0 to {size - 1}."
+        )
+        raise InvalidRequest(message, param=param)
+
+
+def _checked_grammar(model: ServedModel, shape: Shape, options: Options) -> str | None:
+    grammar = grammar_for(shape, model.vocabulary)
+    # Each part has been checked alone, but the limits on a grammar's size apply to the whole.
+    if grammar and shape.tools and (fault := fault_in(grammar, model.vocabulary)):
+        raise InvalidRequest(f"These 'tools' cannot be enforced together: {fault}", param="tools")
+    if grammar and options.echo:
+        raise Unsupported("echo", "the prompt would break the reply's constraint")
+    return grammar
 
 
 def _encode(model: ServedModel, prompt: str | list[int]) -> list[int]:
@@ -67,60 +142,6 @@ def _encode(model: ServedModel, prompt: str | list[int]) -> list[int]:
     if model.vocabulary.bos is None:
         raise InvalidRequest("The prompt is empty.", param="prompt")
     return [model.vocabulary.bos]
-
-
-def _prepare(model: ServedModel, prompts: list[list[int]], param: str, options: Options) -> Job:
-    sampling = msgspec.structs.replace(model.card.defaults, **options.sampling)
-    _check_token_ids(model, list(sampling.logit_bias or ()), "logit_bias")
-    constraint = _constrain(model, options.format, sampling)
-    requests = []
-    for prompt in prompts:
-        _check_token_ids(model, prompt, param)
-        max_tokens = _token_limit(model, len(prompt), param, options)
-        if sampling.min_tokens > max_tokens:
-            message = (
-                f"'min_tokens' is {sampling.min_tokens}, but the limit is {max_tokens} tokens."
-            )
-            raise InvalidRequest(message, param="min_tokens")
-        grammar = constraint.grammar if constraint else None
-        requests += [
-            Request(prompt, max_tokens, reseeded(sampling, choice), grammar, options.logprobs)
-            for choice in range(options.n)
-        ]
-    if name := unsupported_field(requests[0], model.card):
-        raise Unsupported(name, f"the {model.card.engine} engine cannot honour it")
-    return Job(model, requests, sum(map(len, prompts)), options.stops, constraint)
-
-
-def reseeded(sampling: Sampling, offset: int) -> Sampling:
-    if sampling.seed is None:
-        return sampling
-    return msgspec.structs.replace(sampling, seed=(sampling.seed + offset) % _SEEDS)
-
-
-def _constrain(
-    model: ServedModel, wanted: JsonFormat | None, sampling: Sampling
-) -> Constraint | None:
-    if wanted is None:
-        return None
-    if "grammar" not in model.card.features:
-        raise Unsupported(wanted.param, f"the {model.card.engine} engine cannot enforce it")
-    for name in ("min_tokens", "ignore_eos"):
-        if getattr(sampling, name):
-            raise Unsupported(
-                name, f"with '{wanted.param}', the grammar decides where a reply ends"
-            )
-    return model.compile(wanted)
-
-
-def _check_token_ids(model: ServedModel, tokens: list[int], param: str) -> None:
-    size = model.vocabulary.size
-    if tokens and not 0 <= min(tokens) <= max(tokens) < size:
-        outside = next(token for token in tokens if not 0 <= token < size)
-        message = (
-            f"'{param}' has the token id {outside}, but this model's run from 0 to {size - 1}."
-        )
-        raise InvalidRequest(message, param=param)
 
 
 def _token_limit(model: ServedModel, prompt_tokens: int, param: str, options: Options) -> int:

@@ -2,59 +2,71 @@
 
 import asyncio
 import logging
+from collections import Counter
 from functools import partial
 
+from llmserve.generation import errors
 from llmserve.generation.decoder import ChoiceDecoder
-from llmserve.generation.delta import Delta
-from llmserve.generation.errors import GenerationFailed, InvalidRequest, ServingError, Unavailable
+from llmserve.generation.delta import Cancel, Delta
 from llmserve.generation.events import Event, Usage
 from llmserve.metrics.frontend import RequestMeter
-from llmserve.serving.job import Job
+from llmserve.serving.job import Job, reseeded
 
 log = logging.getLogger("llmserve")
 
-_ERRORS = {"invalid": InvalidRequest, "failed": GenerationFailed, "unavailable": Unavailable}
+_MOST_RESAMPLES = 2
+_ERRORS = {
+    "invalid": errors.InvalidRequest,
+    "too_long": errors.ContextExceeded,
+    "failed": errors.GenerationFailed,
+    "unavailable": errors.Unavailable,
+}
 
 
 class Run:
     """Deltas are decoded as they arrive, so a stop string stops the engine however slow the client.
 
-    Iterating yields all the events that are waiting. An error comes after the events before it.
+    Iterating yields all the events that are waiting, and an error comes after the events before
+    it. Unless the run is `streamed`, it yields once, at the end: so a choice that fails
+    verification can be taken back and sampled again.
     """
 
-    def __init__(self, job: Job, meter: RequestMeter) -> None:
+    def __init__(self, job: Job, meter: RequestMeter, *, streamed: bool) -> None:
         self._job = job
         self._meter = meter
+        self._streamed = streamed
         self._events: list[Event] = []
-        self._error: ServingError | None = None
+        self._error: errors.ServingError | None = None
         self._changed = asyncio.Event()
         self._unfinished = len(job.requests)
-        verify = job.constraint.verify if job.constraint else None
-        self._decoders = [
-            ChoiceDecoder(choice, job.model.vocabulary, job.stops, verify)
-            for choice in range(len(job.requests))
-        ]
-        self._cancels = [
-            job.model.backend.start(request, partial(self._on_delta, choice))
-            for choice, request in enumerate(job.requests)
-        ]
+        self._resamples: Counter[int] = Counter()
+        self._decoders: dict[int, ChoiceDecoder] = {}
+        self._cancels: dict[int, Cancel] = {}
+        for choice in range(len(job.requests)):
+            self._start(choice)
 
     @property
     def usage(self) -> Usage:
-        return Usage(self._job.prompt_tokens, sum(decoder.tokens for decoder in self._decoders))
+        decoders = list(self._decoders.values())
+        return Usage(
+            sum(decoder.prompt_tokens for decoder in decoders[:: self._job.n]),
+            sum(decoder.tokens for decoder in decoders),
+            sum(decoder.reasoning_tokens for decoder in decoders),
+        )
 
     def __aiter__(self) -> "Run":
         return self
 
     async def __anext__(self) -> list[Event]:
-        while not self._events:
+        while not (self._events and (self._streamed or not self._unfinished)):
             if self._error:
                 raise self._error
             if not self._unfinished:
                 raise StopAsyncIteration
             self._changed.clear()
             await self._changed.wait()
-        events, self._events = self._events, []
+        events = self._events.copy()
+        self._events.clear()
         return events
 
     def close(self) -> None:
@@ -62,33 +74,62 @@ class Run:
         usage = self.usage
         self._meter.used(usage.prompt_tokens, usage.completion_tokens)
 
+    def _start(self, choice: int) -> None:
+        job = self._job
+        request = reseeded(job.requests[choice], self._resamples[choice] * job.n)
+        self._decoders[choice] = ChoiceDecoder(choice, request, job.decoding, self._events)
+        self._cancels[choice] = job.model.backend.start(request, partial(self._on_delta, choice))
+
     def _on_delta(self, choice: int, delta: Delta) -> None:
         # The caller is delivering a frame that other requests share: nothing may escape from here.
         try:
             self._advance(choice, delta)
-        except ServingError as error:
+        except errors.OutputRejected as error:
+            self._resample_or_fail(choice, error)
+        except errors.ServingError as error:
             self._fail(error)
         except Exception:
             log.exception("Decoding a reply failed")
-            self._fail(GenerationFailed("The server could not decode the model's output."))
-        self._changed.set()
+            self._fail(errors.GenerationFailed("The server could not decode the model's output."))
+        if self._streamed or self._error or not self._unfinished:
+            self._changed.set()
 
     def _advance(self, choice: int, delta: Delta) -> None:
-        if delta.failure:
-            raise _ERRORS[delta.failure.kind](delta.failure.message)
-        if delta.finish == "cancelled":
-            raise Unavailable("The engine cancelled the request.")
-        self._meter.token(choice)
+        if delta.failure or delta.finish == "cancelled":
+            raise error_for(delta)
+        if delta.tokens:
+            self._meter.token(choice)
         decoder = self._decoders[choice]
-        decoder.feed(delta, self._events)
-        if decoder.finished:
+        decoder.feed(delta)
+        if decoder.reason:
             self._unfinished -= 1
             self._cancels[choice]()
+            if decoder.reason != "length" and self._job.decoding.shape.is_constrained:
+                self._meter.checked("verified")
 
-    def _fail(self, error: ServingError) -> None:
+    def _resample_or_fail(self, choice: int, error: errors.OutputRejected) -> None:
+        # Greedy decoding would only write the same again.
+        hopeless = self._job.requests[choice].sampling.greedy
+        if self._streamed or hopeless or self._resamples[choice] == _MOST_RESAMPLES:
+            self._meter.checked("failed")
+            self._fail(error)
+            return
+        self._meter.checked("resampled")
+        self._resamples[choice] += 1
+        self._cancels[choice]()
+        self._events[:] = (event for event in self._events if event.choice != choice)
+        self._start(choice)
+
+    def _fail(self, error: errors.ServingError) -> None:
         self._error = self._error or error
         self._cancel_all()
 
     def _cancel_all(self) -> None:
-        for cancel in self._cancels:
+        for cancel in self._cancels.values():
             cancel()
+
+
+def error_for(delta: Delta) -> errors.ServingError:
+    if failure := delta.failure:
+        return _ERRORS[failure.kind](failure.message, param=failure.param)
+    return errors.Unavailable("The engine cancelled the request.")

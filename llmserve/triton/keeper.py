@@ -29,7 +29,7 @@ _prctl = ctypes.CDLL(None).prctl
 def main(scratch_dir: str, shm_prefix: str, *command: str) -> int:
     # Orphans become our children instead of init's, so they can be found and waited for.
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
-    # A service manager signals every process at once; the frontend decides when Triton stops.
+    # A service manager may signal every process at once, and there is still the cleaning up to do.
     signal.signal(signal.SIGTERM, lambda *_: None)
     triton = subprocess.Popen(
         command,

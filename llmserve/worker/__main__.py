@@ -1,6 +1,7 @@
-"""The engine process, from its launch by the relay to its exit."""
+"""Where the relay starts the engine process. Imports nothing that the interpreter might lack."""
 
 import asyncio
+import json
 import logging
 import os
 import select
@@ -9,59 +10,12 @@ import socket
 import sys
 import threading
 import time
-from pathlib import Path
-
-import msgspec
 
 from llmserve.worker import wire
-from llmserve.worker.engines.base import Engine, LoadError, ModelSpec
-from llmserve.worker.engines.selection import load_engine
-from llmserve.worker.exposition import serve_metrics
-from llmserve.worker.host import Host
 
 log = logging.getLogger("llmserve")
 
 _SHUTDOWN_SECONDS = 3
-
-
-class Launch(msgspec.Struct):
-    socket: int
-    model: str
-    version: str
-    instance: str
-    repository: str
-    parameters: dict[str, str]
-    sockets_dir: str
-    log_level: str
-
-
-async def run(launch: Launch, relay: socket.socket) -> None:
-    try:
-        engine = _load(launch)
-    except LoadError as error:
-        relay.sendall(wire.pack(wire.Kind.NOT_LOADED, payload=str(error).encode()))
-        return
-    metrics, aborts = (Path(launch.sockets_dir, f"{os.getpid()}.{x}") for x in ("prom", "abort"))
-    labels = {"model": launch.model, "version": launch.version, "model_instance": launch.instance}
-    try:
-        async with await serve_metrics(metrics, labels):
-            await Host(engine, aborts).serve(relay)
-    finally:
-        metrics.unlink(missing_ok=True)
-        aborts.unlink(missing_ok=True)
-        engine.close()
-
-
-def _load(launch: Launch) -> Engine:
-    try:
-        spec = ModelSpec.read(launch.model, Path(launch.repository, launch.version))
-        return load_engine(launch.parameters, spec)
-    except LoadError:
-        raise
-    except Exception as error:
-        log.debug("%s: loading failed", launch.model, exc_info=True)
-        reason = " ".join(str(error).split())
-        raise LoadError(f"{type(error).__name__}: {reason}") from error
 
 
 def _die_with_relay(relay: socket.socket) -> None:
@@ -89,14 +43,19 @@ def _configure_logging(level: str) -> None:
 
 
 def main() -> None:
-    launch = msgspec.json.decode(sys.argv[1], type=Launch)
+    launch = wire.Launch(**json.loads(sys.argv[1]))
     _configure_logging(launch.log_level)
     relay = socket.socket(fileno=launch.socket)
     relay.set_inheritable(False)
 
     threading.Thread(target=_die_with_relay, args=(relay.dup(),), daemon=True).start()
     try:
+        from llmserve.worker.process import run
+
         asyncio.run(run(launch, relay))
+    except ModuleNotFoundError as error:
+        advice = f"{sys.executable} cannot import {error.name}: install it there"
+        relay.sendall(wire.pack(wire.Kind.NOT_LOADED, payload=advice.encode()))
     except Exception:
         log.exception("%s: the engine failed", launch.model)
     finally:

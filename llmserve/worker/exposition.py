@@ -28,11 +28,11 @@ class _Labelled(Collector):
                 yield family
 
 
-async def serve_metrics(address: Path, labels: Mapping[str, str]) -> asyncio.Server:
+async def serve_metrics(address: Path, labels: Mapping[str, str]) -> None:
     prometheus_client.disable_created_metrics()
 
     def answer(_: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         writer.write(prometheus_client.generate_latest(_Labelled(labels)))
         writer.close()
 
-    return await asyncio.start_unix_server(answer, address)
+    await asyncio.start_unix_server(answer, address)

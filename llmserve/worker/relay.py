@@ -150,16 +150,16 @@ def _start_engine(args: dict[str, str], connection: socket.socket) -> "subproces
     host = json.loads((_BACKEND_DIR / "host.json").read_bytes())
     declared = json.loads(args["model_config"]).get("parameters", {})
     parameters = {key: value["string_value"] for key, value in declared.items()}
-    launch = {
-        "socket": connection.fileno(),
-        "model": args["model_name"],
-        "version": args["model_version"],
-        "instance": args["model_instance_name"],
-        "repository": args["model_repository"],
-        "parameters": parameters,
-        "sockets_dir": host["sockets_dir"],
-        "log_level": host["log_level"],
-    }
+    launch = wire.Launch(
+        socket=connection.fileno(),
+        model=args["model_name"],
+        version=args["model_version"],
+        instance=args["model_instance_name"],
+        repository=args["model_repository"],
+        parameters=parameters,
+        sockets_dir=host["sockets_dir"],
+        log_level=host["log_level"],
+    )
     # Undo what was changed for the stub's sake. The engine's interpreter need not have llmserve.
     restored = {**os.environ, **host["environment"]}
     environment = {key: value for key, value in restored.items() if value is not None}
@@ -168,7 +168,7 @@ def _start_engine(args: dict[str, str], connection: socket.socket) -> "subproces
     python = parameters.get("engine_python") or host["python"]
     try:
         return subprocess.Popen(
-            [_as_bytes(python), "-P", "-m", "llmserve.worker", json.dumps(launch)],
+            [_as_bytes(python), "-P", "-m", "llmserve.worker", json.dumps(launch._asdict())],
             env={key: _as_bytes(value) for key, value in environment.items()},
             cwd=_as_bytes(host["working_dir"]),
             pass_fds=[connection.fileno()],

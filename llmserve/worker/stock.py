@@ -11,7 +11,8 @@ from llmserve.generation import grammar
 from llmserve.generation.card import ModelCard, unsupported_field
 from llmserve.generation.delta import Cancel, Delta, Score
 from llmserve.generation.detokenizer import Detokenizer
-from llmserve.generation.request import Request, Sampling
+from llmserve.generation.request import Request, Sampling, conflict_in
+from llmserve.generation.stops import StopFilter
 from llmserve.generation.vocabulary import Vocabulary
 from llmserve.worker.engines.base import Engine
 from llmserve.worker.steps import Send
@@ -66,13 +67,15 @@ class _Reply:
     """One call's deltas to its output tensors."""
 
     def __init__(
-        self, inputs: _Inputs, stops: list[str], prompt_tokens: int, vocabulary: Vocabulary
+        self, inputs: _Inputs, stops: list[str], request: Request, vocabulary: Vocabulary
     ) -> None:
         self.finish: str | None = None
         self._inputs = inputs
-        self._prompt_tokens = prompt_tokens
+        self._prompt_tokens = len(request.prompt)
+        self._until_armed = request.sampling.min_tokens
         self._vocabulary = vocabulary
-        self._detokenizer = Detokenizer(vocabulary, stops)
+        self._detokenizer = Detokenizer(vocabulary)
+        self._stops = StopFilter(stops)
         self._cumulative_logprob: float | None = None
         self._text = "" if inputs.stream or inputs.exclude_input_in_output else inputs.text_input
         self._tokens = 0
@@ -81,14 +84,16 @@ class _Reply:
     def feed(self, delta: Delta) -> None:
         for position, token in enumerate(delta.tokens):
             self._tokens += 1
-            self._text += self._detokenizer.feed(token)
+            self._until_armed -= 1
+            text = self._detokenizer.feed(token)
+            self._text += self._stops.feed(text, armed=self._until_armed < 0)
             if delta.scores:
                 self._score(token, delta.scores[position])
-            if self._detokenizer.stopped:
+            if self._stops.stopped:
                 self.finish = "stop"
                 return
         if delta.finish:
-            self._text += self._detokenizer.flush()
+            self._text += self._stops.flush() + self._detokenizer.flush()
             self.finish = delta.finish
 
     def take_outputs(self) -> bytes:
@@ -137,7 +142,7 @@ class StockCalls:
             self._send(Kind.ERROR, handle, f"Invalid request: {error}".encode())
             return
         stops = [given.stop] if isinstance(given.stop, str) else given.stop
-        reply = _Reply(inputs, list(filter(None, stops)), len(request.prompt), self._vocabulary)
+        reply = _Reply(inputs, list(filter(None, stops)), request, self._vocabulary)
 
         def emit(delta: Delta) -> None:
             if delta.failure:
@@ -169,6 +174,8 @@ class StockCalls:
 
 
 def _request(text: str, given: _Parameters, card: ModelCard, vocabulary: Vocabulary) -> Request:
+    if card.embedding_size:
+        raise ValueError("this model only embeds text")
     prompt = vocabulary.encode_raw(text)
     room = card.context_length - len(prompt)
     if not prompt or room < 1:
@@ -185,6 +192,10 @@ def _request(text: str, given: _Parameters, card: ModelCard, vocabulary: Vocabul
     )
     if name := unsupported_field(request, card):
         raise ValueError(f"the {card.engine} engine cannot honour `{name}`")
+    if conflict := conflict_in(request):
+        raise ValueError("`{}` cannot be honoured: {}".format(*conflict))
+    if request.grammar and given.stop:
+        raise ValueError("`stop` could cut a constrained reply short")
     return request
 
 

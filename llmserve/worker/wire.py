@@ -6,6 +6,7 @@ understands no payload but the stock tensors, which it carries as JSON.
 
 import struct
 from enum import IntEnum
+from typing import NamedTuple
 
 REQUEST_TENSOR = "llmserve_request"
 RESPONSE_TENSOR = "llmserve_response"
@@ -13,6 +14,19 @@ RESPONSE_TENSOR = "llmserve_response"
 ENGINE_STOPPED = "The model's engine has stopped."
 
 _HEADER = struct.Struct("<BQI")
+
+
+class Launch(NamedTuple):
+    """The engine process's one argument, as a JSON object."""
+
+    socket: int
+    model: str
+    version: str
+    instance: str
+    repository: str
+    parameters: dict[str, str]
+    sockets_dir: str
+    log_level: str
 
 
 class Kind(IntEnum):

@@ -1,20 +1,24 @@
 import httpx
+import httpx2
+import openai
 import pytest
+from llguidance import LLMatcher
 
 from llmserve.api.app import create_app
 from llmserve.metrics.frontend import FrontendMetrics
 from llmserve.serving.catalog import Catalog
 from llmserve.serving.model import ServedModel
-from tests.unit.toys import ScriptedBackend, spelled
+from tests.replies import total
+from tests.unit.toys import END, ScriptedBackend, spelled
 
 
 class Api(httpx.AsyncClient):
     """The real application over a scripted backend."""
 
-    def __init__(self, card=None, **access):
+    def __init__(self, card=None, prompting=None, **access):
         self.backend = ScriptedBackend(card)
         self.catalog = Catalog()
-        self.catalog.add(ServedModel(self.backend))
+        self.catalog.add(ServedModel(self.backend, prompting))
         self.catalog.loading = False
         self.metrics = FrontendMetrics()
 
@@ -30,6 +34,32 @@ class Api(httpx.AsyncClient):
 
     async def complete(self, **fields):
         return await self.post("/v1/completions", json={"model": "toy", "prompt": "Hi"} | fields)
+
+    async def respond(self, **fields):
+        return await self.post("/v1/responses", json={"model": "toy", "input": "Hi"} | fields)
+
+    async def outcomes(self):
+        metrics = (await self.get("/metrics")).text
+        return {
+            outcome: count
+            for outcome in ("verified", "resampled", "failed")
+            if (count := total(metrics, "llmserve_structured_outputs_total", outcome=outcome))
+        }
+
+    @property
+    def openai(self):
+        client = httpx2.AsyncClient(transport=httpx2.ASGITransport(self.app))
+        return openai.AsyncOpenAI(base_url="http://test/v1", api_key="-", http_client=client)
+
+    def allows(self, text):
+        """Whether the grammar of the last request would let an engine write `text` and stop."""
+        vocabulary = self.backend.vocabulary
+        grammar = LLMatcher.grammar_from_lark(self.sent.grammar)
+        matcher = LLMatcher(vocabulary.for_grammars, grammar, log_level=0)
+        return all(
+            matcher.compute_logit_bias()[token] and matcher.consume_token(token)
+            for token in [*vocabulary.encode_rendered(text), END]
+        )
 
     @property
     def sent(self):

@@ -1,3 +1,6 @@
+import select
+import socket
+
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -11,6 +14,15 @@ from tests.unit.toys import toy_card
 
 def saying(content, role="user"):
     return {"messages": [{"role": role, "content": content}]}
+
+
+def calling(function):
+    call = {"id": "1", "type": "function", "function": function}
+    return {"messages": [{"role": "assistant", "tool_calls": [call]}]}
+
+
+def showing(url):
+    return saying([{"type": "image_url", "image_url": {"url": url}}])
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -29,6 +41,17 @@ def saying(content, role="user"):
         (saying([{"type": "text"}]), "messages[0].content[0].text"),
         (saying([{"type": "text", "text": 5}]), "messages[0].content[0].text"),
         (saying([{"type": "video"}]), "messages[0].content[0].type"),
+        (calling({"name": "f", "arguments": {}}), "messages[0].tool_calls[0].function.arguments"),
+        (calling({"arguments": ""}), "messages[0].tool_calls[0].function.name"),
+        (showing("data:image/png;base64,?"), "messages[0].content[0].image_url.url"),
+        ({"logit_bias": dict.fromkeys(map(str, range(1025)), 1)}, "logit_bias"),
+        ({"tools": [{"type": "function"}]}, "tools[0].function"),
+        ({"tools": [{"type": "function", "function": {"name": "a b"}}]}, "tools[0].function.name"),
+        ({"tools": [{"type": "function", "function": {"name": "f"}}] * 2}, "tools"),
+        ({"tool_choice": "required"}, "tool_choice"),
+        ({"tool_choice": "sometimes"}, "tool_choice"),
+        ({"tool_choice": {"type": "function", "function": {"name": "f"}}}, "tool_choice"),
+        ({"reasoning_effort": "extreme"}, "reasoning_effort"),
         ({"temperature": 2.1}, "temperature"),
         ({"temperature": "0.5"}, "temperature"),
         ({"top_p": -0.1}, "top_p"),
@@ -60,6 +83,15 @@ async def test_a_bad_value_is_named_before_any_stream(api, fields, param, stream
     ("fields", "param"),
     [
         ({"no_such_field": 1}, "no_such_field"),
+        ({"functions": [{"name": "f"}]}, "functions"),
+        ({"tools": [{"type": "custom", "custom": {"name": "f"}}]}, "tools[0].type"),
+        ({"chat_template_kwargs": {"chat_template": "MARK"}}, "chat_template_kwargs.chat_template"),
+        ({"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs.messages"),
+        ({"chat_template_kwargs": {"bos_token": "MARK"}}, "chat_template_kwargs.bos_token"),
+        ({"reasoning_effort": "high"}, "reasoning_effort"),
+        ({"guided_regex": "a", "min_tokens": 1}, "min_tokens"),
+        ({"guided_regex": "a", "ignore_eos": True}, "ignore_eos"),
+        (showing("data:image/png;base64,AAAA"), "messages"),
         ({"store": True}, "store"),
         ({"modalities": ["audio"]}, "modalities"),
         ({"web_search_options": {}}, "web_search_options"),
@@ -90,7 +122,26 @@ async def test_what_the_engine_lacks_is_refused_by_name(fields):
 
 async def test_fields_that_ask_for_nothing_are_accepted(api):
     chat_reply(await api.chat(user="u", metadata={"a": "b"}, store=False, modalities=["text"]))
-    assert len(api.backend.requests) == 1
+    chat_reply(await api.chat(litellm_trace_id="t", x_span="s", reasoning_effort="none"))
+    assert api.backend.requests[0] == api.backend.requests[1]
+
+
+async def test_an_operator_can_have_unknown_fields_ignored():
+    api = Api(ignore_unknown_fields=True)
+    messages = [{"role": "user", "content": "Hi", "mood": "calm"}]
+    chat_reply(await api.chat(messages=messages, no_such_field=1, chat_template="MARK"))
+    assert "MARK" not in api.prompt
+    assert error_reply(await api.chat(temperature=9), 400).param == "temperature"
+
+
+async def test_neither_images_nor_schemas_are_fetched():
+    api = Api(toy_card(takes_images=True))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}/x"
+        assert "not fetched" in error_reply(await api.chat(**showing(url)), 400).message
+        assert "fetched" in error_reply(await api.chat(guided_json={"$ref": url}), 400).message
+        chat_reply(await api.chat(guided_json={"$schema": url, "$id": url}, max_tokens=1))
+        assert select.select([listener], [], [], 0)[0] == []
 
 
 @pytest.mark.parametrize(

@@ -42,6 +42,7 @@ async def test_usage_is_streamed_only_when_asked_for(api, options):
     *chunks, last = chat_chunks(await api.chat(stream=True, stream_options=options))
     assert all(chunk.usage is None for chunk in chunks)
     if options == {"include_usage": True}:
+        assert all("usage" in chunk.model_fields_set for chunk in chunks)
         assert (last.choices, last.usage.total_tokens) == ([], 27)
     else:
         assert last.usage is None
@@ -55,6 +56,11 @@ async def test_stop_strings_are_held_back_and_trimmed(api, said, shown, cancelle
     assert chat_reply(await api.chat(stop=["END"])).choices[0].message.content == shown
     assert streamed_text(chat_chunks(await api.chat(stop="END", stream=True))) == shown
     assert api.backend.cancelled == cancelled
+
+
+async def test_stop_strings_wait_for_min_tokens(api):
+    api.backend.replies = ["x.y.z"]
+    assert chat_reply(await api.chat(stop=".", min_tokens=2)).choices[0].message.content == "x.y"
 
 
 async def test_the_default_limit_is_the_rest_of_the_context(api):

@@ -32,6 +32,25 @@ async def test_every_form_of_prompt(api, prompt, sent):
     assert reply.usage.prompt_tokens == sum(map(len, sent))
 
 
+@pytest.mark.parametrize(("limit", "text"), [(1, "HiH"), (0, "Hi")])
+async def test_echo_scores_the_prompt_too(api, limit, text):
+    body = (await api.complete(echo=True, logprobs=1, max_tokens=limit)).json()
+    (choice,) = body["choices"]
+    assert (choice["text"], choice["finish_reason"]) == (text, "length")
+    assert choice["logprobs"]["token_logprobs"] == [None, -1, -1, -0.5][: 3 + limit]
+    assert choice["logprobs"]["top_logprobs"][:2] == [None, {"H": -1}]
+    assert choice["logprobs"]["text_offset"] == [0, 0, 1, 2][: 3 + limit]
+    assert body["usage"]["completion_tokens"] == limit
+
+
+@pytest.mark.parametrize("prompt", ["Hi", "<s>Hi<|end|>"])
+async def test_echo_repeats_the_prompt_as_it_was_given(api, prompt):
+    assert (
+        completion_reply(await api.complete(prompt=prompt, echo=True)).choices[0].text
+        == f"{prompt}Hello"
+    )
+
+
 async def test_a_stream_adds_up_to_the_whole_reply(api):
     api.backend.replies = ["aé!"]
     whole = completion_reply(await api.complete(logprobs=1))

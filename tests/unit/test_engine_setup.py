@@ -29,9 +29,9 @@ def test_auto_does_not_fall_back_from_a_broken_vllm_on_a_gpu():
 
 
 @pytest.mark.parametrize("parameters", [{"engine": "tgi"}, {"engin": "vllm"}])
-def test_a_mistake_in_config_pbtxt(parameters):
+async def test_a_mistake_in_config_pbtxt(parameters):
     with pytest.raises(LoadError, match=r"'tgi'|'engin'"):
-        load_engine(parameters, ModelSpec("m", {"model": "x"}))
+        await load_engine(parameters, ModelSpec("m", {"model": "x"}))
 
 
 def read(folder, content):

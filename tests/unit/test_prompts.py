@@ -21,7 +21,7 @@ FIRST_SYSTEM_ONLY = (
 )
 PARTS = "{% for m in messages %}[{{ m.role }}:{{ m.content[0]['text'] }}]{% endfor %}"
 ONE_SHORT_CALL = (
-    "{% for m in messages %}{% if m.tool_calls %}"
+    "{# [TOOL_CALLS] #}{% for m in messages %}{% if m.tool_calls %}"
     "{% if m.tool_calls|length > 1 or m.tool_calls[0].id|length != 9 %}{{ raise_exception('no') }}"
     "{% endif %}[{{ m.tool_calls[0].id }} {{ m.tool_calls[0].function|tojson }}]"
     "{% else %}[{{ m.tool_call_id or m.role }}:{{ m.content }}]{% endif %}{% endfor %}"
@@ -31,7 +31,7 @@ CHATML_MODEL = ServedModel(ScriptedBackend())
 
 def render(template, *messages):
     model = ServedModel(ScriptedBackend(toy_card(template)))
-    return spelled(model.vocabulary, model.template.encode(messages))
+    return spelled(model.vocabulary, model.template.encode(messages).tokens)
 
 
 def user(text):
@@ -43,7 +43,7 @@ FRAGMENTS = ["<|end|>", "<|start|>", "<s>", "<|", "end|>", "<", "a", "b", " ", "
 
 @given(st.lists(st.sampled_from(FRAGMENTS), max_size=8).map("".join))
 def test_control_token_text_in_a_message_stays_text(text):
-    tokens = CHATML_MODEL.template.encode([user(text)])
+    tokens = CHATML_MODEL.template.encode([user(text)]).tokens
     assert [token for token in tokens if token >= BOS] == [BOS, START, END, START]
     whole = f"<s><|start|>user\n{text}<|end|><|start|>assistant\n"
     assert spelled(CHATML_MODEL.vocabulary, tokens) == whole
@@ -53,7 +53,7 @@ def test_control_token_text_stays_text_in_names_and_tool_calls():
     call = ToolCall("<|end|>", "<|end|>", '{"<|end|>": "\\u003c|end|>"}')
     model = ServedModel(ScriptedBackend(toy_card(ONE_SHORT_CALL)))
     messages = [Message("user", "x", name="<|end|>"), Message("assistant", "", tool_calls=(call,))]
-    tokens = model.template.encode(messages)
+    tokens = model.template.encode(messages).tokens
     assert END not in tokens
     assert spelled(model.vocabulary, tokens).count("<|end|>") == 4
 
@@ -61,7 +61,7 @@ def test_control_token_text_stays_text_in_names_and_tool_calls():
 def test_a_turn_marker_is_a_control_token_even_if_not_flagged_special():
     tokenizer = byte_tokenizer(ordinary=["<User>", "<word>"])
     card = toy_card("{% for m in messages %}<User>{{ m.content }}{% endfor %}", tokenizer)
-    tokens = ServedModel(ScriptedBackend(card)).template.encode([user("<User><word>")])
+    tokens = ServedModel(ScriptedBackend(card)).template.encode([user("<User><word>")]).tokens
     assert tokens.count(tokenizer.token_to_id("<User>")) == 1
     assert tokens[-1] == tokenizer.token_to_id("<word>")
 
@@ -136,7 +136,7 @@ def test_tool_history_becomes_text_when_the_template_has_no_tools():
 
 
 def test_parallel_calls_and_long_ids_suit_a_template_that_has_neither():
-    _, call_f, result_f, call_g, result_g = render(ONE_SHORT_CALL, *PARALLEL_CALLS)[1:-1].split(
+    _, call_g, result_g, call_f, result_f = render(ONE_SHORT_CALL, *PARALLEL_CALLS)[1:-1].split(
         "]["
     )
     assert call_f == result_f.removesuffix(":F") + ' {"name": "f", "arguments": {"a": 1}}'

@@ -3,7 +3,7 @@ import torch
 
 from llmserve.generation.request import Request, Sampling
 from llmserve.generation.vocabulary import Vocabulary
-from llmserve.worker.engines.sampler import Sampler
+from llmserve.worker.engines.transformers.sampler import Sampler
 from tests.unit.toys import END, spelled, toy_card
 
 VOCABULARY = Vocabulary(toy_card())
@@ -13,7 +13,7 @@ def generate(probabilities, count, prompt=(9,), grammar=None, logprobs=None, **s
     logits = torch.full([VOCABULARY.size], -50.0)
     logits[list(probabilities)] = torch.tensor(list(probabilities.values())).log()
     request = Request(list(prompt), count, Sampling(**sampling), grammar, logprobs)
-    sampler = Sampler(request, [END], VOCABULARY)
+    sampler = Sampler(request, VOCABULARY)
     deltas = [sampler.next(logits)]
     while not deltas[-1].is_last:
         deltas.append(sampler.next(logits))

@@ -25,6 +25,13 @@ def test_a_flag_beats_a_variable_which_beats_the_file(file):
     assert load_settings({"models": ["m"]}, {}, file).model_repository is None
 
 
+def test_engine_arguments_add_up_across_sources(file):
+    file.write_text("models: m\nengine_args: {a: 1, b: 1, c: 1}")
+    variables = {"LLMSERVE_ENGINE_ARGS": '{"b": 2, "c": 2}'}
+    settings = load_settings({"engine_args": ["c=3"]}, variables, file)
+    assert settings.engine_args == {"a": 1, "b": 2, "c": 3}
+
+
 def test_engine_arguments_are_json_where_they_can_be():
     pairs = ["dtype=float32", "max-model-len=64", "enforce_eager=true", "text=a=b"]
     assert load_settings({"models": ["m"], "engine_args": pairs}, {}, None).engine_args == {

@@ -1,13 +1,14 @@
 """A tokenizer small enough to build in memory, and a backend that says what it is told to."""
 
 import asyncio
+import struct
 import zlib
 
 import msgspec
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
 
 from llmserve.generation.card import ModelCard, TokenizerCard
-from llmserve.generation.delta import Delta, Score
+from llmserve.generation.delta import Delta, Prefill, Score
 from llmserve.generation.request import Sampling
 from llmserve.generation.vocabulary import Vocabulary
 
@@ -15,6 +16,11 @@ CHATML = (
     "{{ bos_token }}"
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+# May think by default, must when it is enabled, and cannot when it is disabled.
+THINKER = CHATML + (
+    "{% if enable_thinking is defined %}<think>\n"
+    "{% if not enable_thinking %}\n</think>\n\n{% endif %}{% endif %}"
 )
 BOS, START, END = 258, 259, 260
 
@@ -53,6 +59,10 @@ def toy_card(template=CHATML, tokenizer=None, **changes):
     return msgspec.structs.replace(card, **changes)
 
 
+def json_schema(schema, **rest):
+    return {"type": "json_schema", "json_schema": {"name": "s", "schema": schema, **rest}}
+
+
 def spelled(vocabulary, tokens):
     return b"".join(map(vocabulary.piece, tokens)).decode()
 
@@ -75,13 +85,21 @@ class ScriptedBackend:
         self.requests.append(request)
         tokens = self.vocabulary.encode_rendered(text)
         deltas = [*(Delta([token]) for token in tokens), msgspec.structs.replace(self.ending)]
-        if len(tokens) >= request.max_tokens:
+        if len(tokens) >= request.max_tokens > 0:
             deltas = deltas[: request.max_tokens]
             deltas[-1].finish = "length"
         if request.logprobs is not None:
             for delta in deltas:
                 likeliest = [(65, -0.25), (66, float("-inf"))][: request.logprobs]
                 delta.scores = [Score(-0.5, likeliest) for _ in delta.tokens]
+
+        if request.score_prompt:
+            deltas[0].prefill = Prefill(
+                len(request.prompt), [Score(-1, [])] * len(request.prompt[1:])
+            )
+        if request.embed:
+            vector = struct.pack("<3f", 3, 4, len(request.prompt))
+            deltas = [Delta([], "stop", prefill=Prefill(len(request.prompt), embedding=vector))]
 
         async def play():
             while deltas:

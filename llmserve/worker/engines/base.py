@@ -2,7 +2,7 @@
 
 import difflib
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol, Self, TypeVar
 
@@ -39,24 +39,29 @@ class ModelSpec:
 
     name: str
     arguments: dict[str, Any]
+    adapters: dict[str, str] = field(default_factory=dict)
+    """`multi_lora.json`: each LoRA adapter's folder or Hugging Face id, by name."""
 
     @classmethod
     def read(cls, name: str, folder: Path) -> Self:
-        path = folder / "model.json"
-        try:
-            # From bytes, `json` recognises the byte order marks that Windows editors write.
-            arguments = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
-        except OSError as error:
-            raise LoadError(f"cannot read {folder.name}/model.json: {error.strerror}") from error
-        except ValueError as error:
-            raise LoadError(f"model.json is not valid JSON: {error}") from error
-        if not isinstance(arguments, dict) or not isinstance(arguments.get("model"), str):
+        def located(given: str) -> str:
+            return str(folder / given) if (folder / given).is_dir() else given
+
+        arguments = _read_object(folder / "model.json")
+        if not isinstance(arguments.get("model"), str):
             raise LoadError('model.json needs a "model": a Hugging Face id or a folder')
         for key in ("model", "tokenizer"):
-            if isinstance(given := arguments.get(key), str) and (folder / given).is_dir():
-                arguments[key] = str(folder / given)
+            if isinstance(given := arguments.get(key), str):
+                arguments[key] = located(given)
         arguments["served_model_name"] = _as_names(arguments.get("served_model_name") or name)
-        return cls(name, arguments)
+
+        listing = folder / "multi_lora.json"
+        # The stock backend takes "true" as well. Here the file alone is enough.
+        enabled = str(arguments.pop("enable_lora", listing.exists())).lower() == "true"
+        adapters = _read_object(listing) if enabled else {}
+        if not all(isinstance(path, str) for path in adapters.values()):
+            raise LoadError("multi_lora.json must map each adapter's name to its folder")
+        return cls(name, arguments, {name: located(path) for name, path in adapters.items()})
 
     def refuse_unknown(self, engine: str, known: list[str]) -> None:
         for key in self.arguments:
@@ -82,8 +87,20 @@ def _as_names(given: Any) -> list[str]:
     return names
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    keys = [key for key, _ in pairs]
-    if repeated := next((key for key in keys if keys.count(key) > 1), None):
-        raise LoadError(f"model.json sets '{repeated}' twice")
-    return dict(pairs)
+def _read_object(path: Path) -> dict[str, Any]:
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        keys = [key for key, _ in pairs]
+        if repeated := next((key for key in keys if keys.count(key) > 1), None):
+            raise LoadError(f"{path.name} sets '{repeated}' twice")
+        return dict(pairs)
+
+    try:
+        # From bytes, `json` recognises the byte order marks that Windows editors write.
+        content = json.loads(path.read_bytes(), object_pairs_hook=without_repeats)
+    except OSError as error:
+        raise LoadError(f"cannot read {path.parent.name}/{path.name}: {error.strerror}") from error
+    except ValueError as error:
+        raise LoadError(f"{path.name} is not valid JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise LoadError(f"{path.name} must hold a JSON object")
+    return content

@@ -40,7 +40,7 @@ class CheckpointOptions(msgspec.Struct, kw_only=True):
         revision = self.tokenizer_revision or (None if self.tokenizer else self.revision)
         return loader.from_pretrained(self.tokenizer or self.model, revision=revision, **kwargs)
 
-    def read_json(self, name: str) -> dict[str, Any]:
+    def read_json(self, name: str) -> Any:
         """One of the checkpoint's files; empty if it has none by that name."""
         path = cached_file(
             self.model, name, revision=self.revision, _raise_exceptions_for_missing_entries=False
@@ -50,7 +50,13 @@ class CheckpointOptions(msgspec.Struct, kw_only=True):
     def read_generation_config(self) -> dict[str, Any]:
         # Older checkpoints keep their end token only in config.json.
         ends = {"eos_token_id": self.read_json("config.json").get("eos_token_id")}
-        return ends | self.read_json("generation_config.json")
+        return {**ends, **self.read_json("generation_config.json")}
+
+    def context_length(self, trained: int | None) -> int:
+        length = self.max_model_len or trained
+        if length is None:
+            raise LoadError("config.json gives no context length: set max_model_len")
+        return length
 
 
 def make_card(
@@ -62,6 +68,7 @@ def make_card(
     context_length: int,
     vocab_size: int,
     features: Iterable[Feature],
+    **abilities: Any,
 ) -> ModelCard:
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise LoadError("the model has no Hugging Face fast tokenizer (tokenizer.json)")
@@ -80,6 +87,7 @@ def make_card(
             {name: text for name, text in special.items() if isinstance(text, str)},
             template.get("default") if isinstance(template, dict) else template,
         ),
+        **abilities,
     )
 
 

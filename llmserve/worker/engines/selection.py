@@ -16,7 +16,7 @@ _NEEDS = {"vllm": ("vllm", "vllm"), "transformers": ("torch", "cpu"), "synthetic
 _PARAMETERS = ("engine", "engine_python")
 
 
-def load_engine(parameters: Mapping[str, str], spec: ModelSpec) -> Engine:
+async def load_engine(parameters: Mapping[str, str], spec: ModelSpec) -> Engine:
     for key in parameters:
         if key not in _PARAMETERS:
             known = " and ".join(_PARAMETERS)
@@ -33,7 +33,7 @@ def load_engine(parameters: Mapping[str, str], spec: ModelSpec) -> Engine:
             f' (pip install ".[{extra}]"), or pass --engine-python'
         )
     log.info("%s: loading on the %s engine (%s)", spec.arguments["model"], name, reason)
-    engine: Engine = importlib.import_module(f"llmserve.worker.engines.{name}").load(spec)
+    engine: Engine = await importlib.import_module(f"llmserve.worker.engines.{name}").load(spec)
     return engine
 
 

@@ -88,7 +88,7 @@ class Measured:
 
     def start(self, request: Request, emit: Emit) -> Cancel:
         arrived = latest = time.monotonic()
-        tokens, ended = 0, False
+        prompt_tokens, tokens, ended = len(request.prompt), 0, False
         self._waiting.inc()
 
         def end(reason: str) -> None:
@@ -97,18 +97,21 @@ class Measured:
             (self._running if tokens else self._waiting).dec()
             self._finished[reason].inc()
             self._whole_request.observe(time.monotonic() - arrived)
-            self._prompt_length.observe(len(request.prompt))
+            self._prompt_length.observe(prompt_tokens)
             self._reply_length.observe(tokens)
 
         def measure(delta: Delta) -> None:
-            nonlocal latest, tokens
+            nonlocal latest, tokens, prompt_tokens
+            if delta.prefill:
+                prompt_tokens = delta.prefill.tokens
+            if not tokens and (delta.tokens or delta.finish):
+                self._prompt_tokens.inc(prompt_tokens)
             if delta.tokens:
                 now = time.monotonic()
                 if tokens:
                     self._between_tokens.observe(now - latest)
                 else:
                     self._first_token.observe(now - arrived)
-                    self._prompt_tokens.inc(len(request.prompt))
                     self._waiting.dec()
                     self._running.inc()
                 latest = now

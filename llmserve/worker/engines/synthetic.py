@@ -24,7 +24,9 @@ class Options(CheckpointOptions):
     max_num_seqs: Positive | None = None
 
 
-def load(spec: ModelSpec) -> Engine:
+async def load(spec: ModelSpec) -> Engine:
+    if spec.adapters:
+        raise LoadError("the synthetic engine cannot honour multi_lora.json: remove it")
     return Measured(SyntheticEngine(spec.parse("synthetic", Options)))
 
 
@@ -32,15 +34,12 @@ class SyntheticEngine:
     def __init__(self, options: Options) -> None:
         tokenizer = options.load_tokenizer(PreTrainedTokenizerFast)
         positions = options.read_json("config.json").get("max_position_embeddings")
-        context_length = options.max_model_len or positions
-        if not context_length:
-            raise LoadError("config.json gives no context length: set max_model_len")
         self.card = make_card(
             engine="synthetic",
             names=options.served_model_name,
             tokenizer=tokenizer,
             generation_config={"eos_token_id": options.read_generation_config()["eos_token_id"]},
-            context_length=context_length,
+            context_length=options.context_length(positions),
             vocab_size=len(tokenizer),
             # A replayed text is not constrained, but the frontend verifies it like any other.
             features=["grammar"] if options.text else [],

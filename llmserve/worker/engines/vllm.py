@@ -1,27 +1,28 @@
 """vLLM's async engine. The supported releases are those of the `vllm` extra in pyproject.toml."""
 
-import asyncio
 import contextlib
 import dataclasses
 import itertools
-import logging
 import os
+from collections.abc import AsyncGenerator, Mapping
 from typing import Any
 
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.inputs import tokens_input
+from vllm.lora.request import LoRARequest
 from vllm.platforms import current_platform
+from vllm.pooling_params import PoolingParams
 from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
 
-from llmserve.generation.delta import Cancel, Delta, Emit, Score, failed
+from llmserve.generation.card import ALL_FEATURES
+from llmserve.generation.delta import Cancel, Delta, Emit, Prefill, Score, failed
 from llmserve.generation.request import Request
 from llmserve.worker.engines.base import Engine, LoadError, ModelSpec
 from llmserve.worker.engines.checkpoint import make_card
+from llmserve.worker.engines.tasks import Tasks
 from llmserve.worker.wire import ENGINE_STOPPED
-
-log = logging.getLogger("llmserve")
 
 # Without one of these, vLLM's workers have no reason to listen beyond loopback.
 _MULTI_NODE_KEYS = ("nnodes", "distributed_executor_backend", "data_parallel_address")
@@ -31,7 +32,7 @@ def finds_device() -> bool:
     return not current_platform.is_unspecified()
 
 
-def load(spec: ModelSpec) -> Engine:
+async def load(spec: ModelSpec) -> Engine:
     spec.refuse_unknown("vllm", [field.name for field in dataclasses.fields(AsyncEngineArgs)])
     if not finds_device():
         raise LoadError("vLLM finds no device that it was built for: try --engine transformers")
@@ -40,7 +41,18 @@ def load(spec: ModelSpec) -> Engine:
     if spec.arguments.keys().isdisjoint(_MULTI_NODE_KEYS):
         os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    return VllmEngine(AsyncEngineArgs(**_with_guidance(spec.arguments)))
+    arguments = AsyncEngineArgs(**_with_guidance(spec.arguments), enable_lora=bool(spec.adapters))
+    llm = AsyncLLM.from_engine_args(arguments)
+    tasks = await llm.get_supported_tasks()
+    if "generate" not in tasks and "embed" not in tasks:
+        raise LoadError("this model neither generates nor embeds text")
+    adapters = {
+        name: LoRARequest(name, number, path)
+        for number, (name, path) in enumerate(spec.adapters.items(), 1)
+    }
+    for adapter in adapters.values():
+        await llm.add_lora(adapter)  # A bad one must fail now, not under a request.
+    return VllmEngine(llm, arguments.served_model_name, adapters, embeds="generate" not in tasks)
 
 
 def _with_guidance(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -58,61 +70,61 @@ def _with_guidance(arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 class VllmEngine:
-    def __init__(self, arguments: AsyncEngineArgs) -> None:
-        self._llm = AsyncLLM.from_engine_args(arguments)
-        config = self._llm.model_config
+    def __init__(
+        self, llm: AsyncLLM, names: list[str], adapters: Mapping[str, LoRARequest], *, embeds: bool
+    ) -> None:
+        self._llm = llm
+        self._adapters = adapters
+        config = llm.model_config
         generation_config = config.try_get_generation_config()
         if config.generation_config == "vllm":  # The operator wants no defaults from the model.
             generation_config = {"eos_token_id": generation_config.get("eos_token_id")}
         self.card = make_card(
             engine="vllm",
-            names=arguments.served_model_name,
+            names=names,
             tokenizer=self._llm.get_tokenizer(),
             generation_config=generation_config | config.override_generation_config,
             context_length=config.max_model_len,
             vocab_size=config.get_vocab_size(),
-            features=["grammar", "logprobs", "logit_bias", "penalties"],
+            features=ALL_FEATURES,
+            adapters=tuple(adapters),
+            embedding_size=config.embedding_size if embeds else None,
         )
         self._keys = map(str, itertools.count())
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = Tasks()
 
     @property
     def healthy(self) -> bool:
         return not self._llm.errored
 
     def start(self, request: Request, emit: Emit) -> Cancel:
-        def forward(delta: Delta) -> None:
-            # A cancellation lands only at the task's next wait, and output may be queued.
-            if not task.cancelling():
-                emit(delta)
-
-        task = asyncio.create_task(self._generate(request, forward))
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-
-        def cancel() -> None:
-            task.cancel()  # vLLM aborts a request whose generator is cancelled.
-
-        return cancel
+        return self._tasks.start(self._deltas(request), emit)
 
     def close(self) -> None:
         self._llm.shutdown()
 
-    async def _generate(self, request: Request, emit: Emit) -> None:
+    async def _deltas(self, request: Request) -> AsyncGenerator[Delta]:
+        prompt, key = tokens_input(request.prompt), next(self._keys)
+        adapter = self._adapters[request.adapter] if request.adapter else None
         try:
-            prompt = tokens_input(request.prompt)
-            outputs = self._llm.generate(prompt, self._parameters(request), next(self._keys))
+            if request.embed:
+                outputs = self._llm.encode(
+                    prompt, PoolingParams(task="embed"), key, lora_request=adapter
+                )
+            else:
+                outputs = self._llm.generate(
+                    prompt, self._parameters(request), key, lora_request=adapter
+                )
+            # vLLM aborts a request whose generator is closed.
             async with contextlib.aclosing(outputs):
                 async for output in outputs:
-                    emit(_delta(output.outputs[0], request))
+                    yield _embedding(output, request) if request.embed else _delta(output, request)
         except EngineDeadError:
-            emit(failed("unavailable", ENGINE_STOPPED))
+            yield failed("unavailable", ENGINE_STOPPED)
         except Exception as error:
-            if _is_clients_fault(error):
-                emit(failed("invalid", f"vLLM refused the request: {error}"))
-            else:
-                log.exception("A request failed")
-                emit(failed("failed", "The engine failed to generate."))
+            if not _is_clients_fault(error):
+                raise
+            yield failed("invalid", f"vLLM refused the request: {error}")
 
     def _parameters(self, request: Request) -> SamplingParams:
         sampling = request.sampling
@@ -131,6 +143,7 @@ class VllmEngine:
             ignore_eos=sampling.ignore_eos,
             stop_token_ids=None if sampling.ignore_eos else self.card.end_tokens,
             logprobs=request.logprobs,
+            prompt_logprobs=request.logprobs if request.score_prompt else None,
             structured_outputs=request.grammar and StructuredOutputsParams(grammar=request.grammar),
             output_kind=RequestOutputKind.DELTA,
             detokenize=False,
@@ -138,18 +151,29 @@ class VllmEngine:
 
 
 def _delta(output: Any, request: Request) -> Delta:
-    if output.finish_reason not in (None, "stop", "length"):
-        return failed("failed", f"vLLM ended the request with '{output.finish_reason}'.")
-    delta = Delta(list(output.token_ids), output.finish_reason)
+    (new,) = output.outputs
+    if new.finish_reason not in (None, "stop", "length"):
+        return failed("failed", f"vLLM ended the request with '{new.finish_reason}'.")
+    delta = Delta(list(new.token_ids), new.finish_reason)
     if request.logprobs is not None:
-        positions = zip(delta.tokens, output.logprobs, strict=True)
-        delta.scores = [_score(token, found, request.logprobs) for token, found in positions]
+        delta.scores = _scores(delta.tokens, new.logprobs, request.logprobs)
+        if output.prompt_logprobs:
+            scores = _scores(request.prompt[1:], output.prompt_logprobs[1:], request.logprobs)
+            delta.prefill = Prefill(len(request.prompt), scores)
     return delta
 
 
-def _score(token: int, found: dict[int, Any], alternatives: int) -> Score:
-    ranked = sorted(found.items(), key=lambda item: item[1].rank)[:alternatives]
-    return Score(found[token].logprob, [(other, entry.logprob) for other, entry in ranked])
+def _scores(tokens: list[int], positions: list[dict[int, Any]], alternatives: int) -> list[Score]:
+    def score(token: int, found: dict[int, Any]) -> Score:
+        ranked = sorted(found.items(), key=lambda item: item[1].rank)[:alternatives]
+        return Score(found[token].logprob, [(other, entry.logprob) for other, entry in ranked])
+
+    return [score(*position) for position in zip(tokens, positions, strict=True)]
+
+
+def _embedding(output: Any, request: Request) -> Delta:
+    vector = output.outputs.data.float().cpu().numpy().astype("<f4").tobytes()
+    return Delta([], "stop", prefill=Prefill(len(request.prompt), embedding=vector))
 
 
 def _is_clients_fault(error: Exception) -> bool:

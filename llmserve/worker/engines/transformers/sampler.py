@@ -5,9 +5,10 @@ from collections import Counter
 import torch
 from llguidance import LLMatcher
 
-from llmserve.generation.delta import Delta, Score, failed
+from llmserve.generation.delta import Delta, failed
 from llmserve.generation.request import Request, Sampling
 from llmserve.generation.vocabulary import Vocabulary
+from llmserve.worker.engines.transformers.scoring import score
 
 _NEVER = float("-inf")
 
@@ -15,9 +16,9 @@ _NEVER = float("-inf")
 class Sampler:
     """Holds all of a sequence's randomness, so its neighbours in a batch cannot affect it."""
 
-    def __init__(self, request: Request, end_tokens: list[int], vocabulary: Vocabulary) -> None:
+    def __init__(self, request: Request, vocabulary: Vocabulary) -> None:
         self._request = request
-        self._end_tokens = end_tokens
+        self._end_tokens = vocabulary.end_tokens
         self._vocabulary = vocabulary
         self._generated: Counter[int] = Counter()
         self._length = 0
@@ -72,13 +73,6 @@ class Sampler:
             penalties = counts * sampling.frequency_penalty + sampling.presence_penalty
             scores[list(self._generated)] -= penalties
         return scores
-
-
-def score(logits: torch.Tensor, token: int, alternatives: int) -> Score:
-    logprobs = logits.log_softmax(-1)
-    best = logprobs.topk(alternatives)
-    likeliest = zip(best.indices.tolist(), best.values.tolist(), strict=True)
-    return Score(float(logprobs[token]), list(likeliest))
 
 
 def _draw(scores: torch.Tensor, sampling: Sampling, random: torch.Generator) -> int:

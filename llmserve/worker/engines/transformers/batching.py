@@ -1,31 +1,35 @@
-"""The engine for machines without vLLM: transformers' continuous batching, on the CPU.
+"""Models that generate from text, on transformers' continuous batching.
 
 transformers schedules requests and pages the KV cache. Our sampler picks the tokens, because its
 own has no per-request seed or grammar, and reports log probabilities after the temperature.
 """
 
 import asyncio
+import copy
 import itertools
 import logging
 import math
-from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from collections.abc import AsyncGenerator, Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 import psutil
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import AutoModelForCausalLM, GenerationConfig
 from transformers.generation.configuration_utils import ContinuousBatchingConfig
 from transformers.generation.continuous_batching import cb_logits_processors as processors
 from transformers.generation.continuous_batching.continuous_api import OutputRouter
 from transformers.generation.logits_process import LogitsProcessorList
 
-from llmserve.generation.delta import Cancel, Delta, Emit, failed
+from llmserve.generation.delta import Cancel, Delta, Emit, Prefill, failed
 from llmserve.generation.request import Request
 from llmserve.generation.vocabulary import Vocabulary
-from llmserve.worker.engines.base import Engine, LoadError, ModelSpec
-from llmserve.worker.engines.checkpoint import CheckpointOptions, Positive, make_card
-from llmserve.worker.engines.sampler import Sampler
-from llmserve.worker.engines.stats import Measured
+from llmserve.worker.engines.base import LoadError
+from llmserve.worker.engines.tasks import Tasks
+from llmserve.worker.engines.transformers.adapters import Adapters
+from llmserve.worker.engines.transformers.options import Options
+from llmserve.worker.engines.transformers.sampler import Sampler
+from llmserve.worker.engines.transformers.scoring import score_prompt
 
 log = logging.getLogger("llmserve")
 
@@ -36,63 +40,43 @@ _SPARE_CACHE_TOKENS = 4096
 Step = list[tuple[str, Delta]]
 
 
-class Options(CheckpointOptions):
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    """`auto` is float32: most CPUs run a batch several times slower in half precision."""
-    max_num_seqs: Positive = 64
-    max_num_batched_tokens: Positive = 512
-    enable_prefix_caching: bool = True
-    override_generation_config: dict[str, Any] = {}  # noqa: RUF012 (msgspec copies it)
-    trust_remote_code: bool = False
-    enforce_eager: bool = True
-    """Either value is honoured: false only permits graph capture."""
-    tensor_parallel_size: Literal[1] = 1
-
-
-def load(spec: ModelSpec) -> Engine:
-    engine = TransformersEngine(spec.parse("transformers", Options))
-    return Measured(engine, engine.cache_usage)
-
-
 class _Sequence(NamedTuple):
     sampler: Sampler
-    emit: Emit
+    adapter: str | None
+    deltas: asyncio.Queue[Delta]
 
 
-class TransformersEngine:
-    def __init__(self, options: Options) -> None:
-        tokenizer = options.load_tokenizer(
-            AutoTokenizer, trust_remote_code=options.trust_remote_code
-        )
-        model = AutoModelForCausalLM.from_pretrained(
-            options.model,
-            revision=options.revision,
-            dtype="float32" if options.dtype == "auto" else options.dtype,
-            trust_remote_code=options.trust_remote_code,
-        )
-        config = model.config.get_text_config()
-        self.card = make_card(
-            engine="transformers",
-            names=options.served_model_name,
-            tokenizer=tokenizer,
-            generation_config=options.read_generation_config() | options.override_generation_config,
-            context_length=_context_length(options, config),
-            vocab_size=config.vocab_size,
-            features=["grammar", "logprobs", "logit_bias", "penalties"],
-        )
+class BatchingEngine:
+    def __init__(self, options: Options, adapters: Mapping[str, str]) -> None:
+        # Cached blocks are found by their tokens alone, whichever adapter computed them.
+        if adapters and options.enable_prefix_caching:
+            raise LoadError(
+                "the transformers engine cannot honour 'enable_prefix_caching' with adapters"
+            )
+        shares_prefixes = not adapters and options.enable_prefix_caching is not False
+        model = options.load_model(AutoModelForCausalLM)
+        self.card = options.card_for(model, adapters=tuple(adapters))
+        self._adapters = Adapters(model, adapters)
         self._vocabulary = Vocabulary(self.card)
         self._keys = map(str, itertools.count())
         self._live: dict[str, _Sequence] = {}
+        self._tasks = Tasks()
+
+        # Batching never computes a prompt's logits, and may change the model's attention.
+        weights = itertools.chain(model.parameters(), model.buffers())
+        self._scorer = copy.deepcopy(model, {id(tensor): tensor for tensor in weights})
+        self._scorer_thread = ThreadPoolExecutor(1)
 
         loop = asyncio.get_running_loop()
 
         def report(step: Step) -> None:
             loop.call_soon_threadsafe(self._deliver, step)
 
-        self._manager = _batching_manager(model, options, self.card.context_length)
+        self._manager = _batching_manager(model, options, self.card.context_length, shares_prefixes)
         self._manager.output_router = _FailureRouter(report)
-        self._manager.logit_processor = _as_processor_list(_BatchSampler(self._live, report))
+        self._manager.logit_processor = _Hooks(self._live, self._adapters, report)
         self._manager.warmup()  # Allocates the cache, so that a failure to do so fails the load.
+        _unblock_on_cancel(self._manager.batch_processor.scheduler)
         self._manager.start()
 
     @property
@@ -100,20 +84,7 @@ class TransformersEngine:
         return bool(self._manager.is_running())
 
     def start(self, request: Request, emit: Emit) -> Cancel:
-        key = next(self._keys)
-        self._live[key] = _Sequence(Sampler(request, self.card.end_tokens, self._vocabulary), emit)
-        self._manager.add_request(
-            request.prompt,
-            request_id=key,
-            max_new_tokens=request.max_tokens,
-            eos_token_id=[] if request.sampling.ignore_eos else self.card.end_tokens,
-        )
-
-        def cancel() -> None:
-            if self._live.pop(key, None):
-                self._manager.cancel_request(key)
-
-        return cancel
+        return self._tasks.start(self._deltas(request), emit)
 
     def cache_usage(self) -> float:
         return 1 - float(self._manager.batch_processor.cache.compute_free_capacity())
@@ -121,14 +92,56 @@ class TransformersEngine:
     def close(self) -> None:
         self._manager.stop(block=False, hard_stop=True)
 
+    async def _deltas(self, request: Request) -> AsyncGenerator[Delta]:
+        if request.score_prompt:
+            scoring = self._scorer_thread.submit(self._score, request)
+            yield Delta([], prefill=await asyncio.wrap_future(scoring))
+        key = next(self._keys)
+        sequence = _Sequence(Sampler(request, self._vocabulary), request.adapter, asyncio.Queue())
+        self._live[key] = sequence
+        delta = Delta([])
+        try:
+            self._manager.add_request(
+                request.prompt,
+                request_id=key,
+                max_new_tokens=request.max_tokens,
+                eos_token_id=[] if request.sampling.ignore_eos else self.card.end_tokens,
+            )
+            while not delta.is_last:
+                delta = await sequence.deltas.get()
+                yield delta
+        finally:
+            del self._live[key]
+            if not delta.finish:
+                self._manager.cancel_request(key)
+
+    def _score(self, request: Request) -> Prefill:
+        self._adapters.select([(request.adapter, len(request.prompt))])
+        return score_prompt(self._scorer, request.prompt, request.logprobs or 0)
+
     def _deliver(self, step: Step) -> None:
         for key, delta in step:
             if sequence := self._live.get(key):
-                if delta.is_last:
-                    del self._live[key]
-                if delta.failure:
-                    self._manager.cancel_request(key)
-                sequence.emit(delta)
+                sequence.deltas.put_nowait(delta)
+
+
+class _Hooks(processors.ContinuousBatchingLogitsProcessorList):
+    """The one place where transformers shows a batch's make-up before it runs the model."""
+
+    def __init__(
+        self, live: dict[str, _Sequence], adapters: Adapters, report: Callable[[Step], None]
+    ) -> None:
+        super().__init__(LogitsProcessorList([_BatchSampler(live, report)]))
+        self.tensors_required = 1
+        self._live = live
+        self._adapters = adapters
+
+    def prepare_tensor_args(
+        self, requests_in_batch: list[Any], arg_storage: torch.Tensor
+    ) -> torch.Tensor:
+        runs = ((self._live.get(r.state.request_id), r.query_length) for r in requests_in_batch)
+        self._adapters.select((each.adapter if each else None, length) for each, length in runs)
+        return super().prepare_tensor_args(requests_in_batch, arg_storage)
 
 
 class _BatchSampler(processors.ContinuousBatchingLogitsProcessor):
@@ -181,25 +194,26 @@ class _FailureRouter(OutputRouter):
             self.deliver(output)
 
 
-def _as_processor_list(sampler: _BatchSampler) -> Any:
-    processor_list = processors.ContinuousBatchingLogitsProcessorList(
-        LogitsProcessorList([sampler])
-    )
-    processor_list.tensors_required = 1
-    return processor_list
+def _unblock_on_cancel(scheduler: Any) -> None:
+    """Once its cache has filled, transformers admits nobody until a request finishes by itself.
+
+    If the running ones are all cancelled instead, as by stop strings, it would wait for ever.
+    """
+    clear_cancelled = scheduler.clear_cancelled_requests
+
+    def clear_and_unblock() -> Any:
+        running = len(scheduler.active_requests)
+        cancelled = clear_cancelled()
+        if len(scheduler.active_requests) < running:
+            scheduler.block_new_requests = False
+        return cancelled
+
+    scheduler.clear_cancelled_requests = clear_and_unblock
 
 
-def _context_length(options: Options, config: Any) -> int:
-    trained: int | None = getattr(config, "max_position_embeddings", None)
-    length = options.max_model_len or trained
-    if length is None:
-        raise LoadError("config.json gives no context length: set max_model_len")
-    if trained and length > trained:
-        raise LoadError(f"max_model_len is {length}, but the model has only {trained} positions")
-    return length
-
-
-def _batching_manager(model: Any, options: Options, context_length: int) -> Any:
+def _batching_manager(
+    model: Any, options: Options, context_length: int, shares_prefixes: bool
+) -> Any:
     cache_tokens = context_length + _SPARE_CACHE_TOKENS
     _check_cache_fits(model, cache_tokens)
     batching = ContinuousBatchingConfig(
@@ -207,7 +221,7 @@ def _batching_manager(model: Any, options: Options, context_length: int) -> Any:
         num_blocks=math.ceil(cache_tokens / _PAGE_TOKENS),
         max_batch_tokens=options.max_num_batched_tokens,
         max_requests_per_batch=min(options.max_num_seqs, options.max_num_batched_tokens),
-        allow_block_sharing=options.enable_prefix_caching,
+        allow_block_sharing=shares_prefixes,
         # Our sampler is plain Python with state: it must run once per step, in step.
         use_async_batching=False,
         use_cuda_graph=False,

@@ -1,0 +1,87 @@
+"""The routes that take a body and name a model."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from fastapi import APIRouter, Response
+
+from llmserve.api.chat import ChatBody
+from llmserve.api.completions import CompletionBody
+from llmserve.api.embeddings import EmbeddingBody
+from llmserve.api.exchange import Exchange
+from llmserve.api.responses.request import ResponsesBody
+from llmserve.api.tokens import DetokenizeBody, TokenizeBody
+from llmserve.api.wire import ModelBody, parse
+from llmserve.generation.errors import InvalidRequest
+from llmserve.metrics.frontend import FrontendMetrics, RequestMeter
+from llmserve.serving.catalog import Catalog
+from llmserve.serving.embedding import embed
+from llmserve.serving.model import ServedModel
+
+_COMPILE_SECONDS = 10
+# Threads of their own, so that slow schemas hold up no request that has none.
+_compilers = ThreadPoolExecutor(4, "compiler")
+
+_Body = TypeVar("_Body", bound=ModelBody)
+
+
+def inference_routes(
+    catalog: Catalog, metrics: FrontendMetrics, *, ignore_unknown: bool
+) -> APIRouter:
+    router = APIRouter()
+
+    def add(
+        path: str,
+        route: str,
+        shape: type[_Body],
+        handle: Callable[[Exchange, _Body, ServedModel], Awaitable[None]],
+    ) -> None:
+        async def answer(exchange: Exchange, raw: bytes) -> None:
+            body = parse(raw, shape, ignore_unknown=ignore_unknown)
+            model = catalog.get(body.model)
+            exchange.meter.identify(model.name)
+            await handle(exchange, body, model)
+
+        @router.post(path, name=route)
+        async def endpoint() -> Response:
+            return Exchange(RequestMeter(metrics, route), answer)
+
+    add("/v1/chat/completions", "chat", ChatBody, _generate)
+    add("/v1/completions", "completions", CompletionBody, _generate)
+    add("/v1/responses", "responses", ResponsesBody, _generate)
+    add("/v1/embeddings", "embeddings", EmbeddingBody, _embed)
+    add("/tokenize", "tokenize", TokenizeBody, _convert)
+    add("/detokenize", "detokenize", DetokenizeBody, _convert)
+    return router
+
+
+async def _generate(
+    exchange: Exchange, body: ChatBody | CompletionBody | ResponsesBody, model: ServedModel
+) -> None:
+    if body.has_constraints:
+        try:
+            async with asyncio.timeout(_COMPILE_SECONDS):
+                job, encoder = await asyncio.wrap_future(_compilers.submit(body.prepare, model))
+        except TimeoutError as error:
+            message = f"The schemas or grammar did not compile within {_COMPILE_SECONDS} seconds."
+            raise InvalidRequest(message) from error
+    else:
+        job, encoder = await asyncio.to_thread(body.prepare, model)
+    await exchange.generate(job, encoder, stream=body.stream)
+
+
+async def _embed(exchange: Exchange, body: EmbeddingBody, model: ServedModel) -> None:
+    requests = await asyncio.to_thread(body.prepare, model)
+    vectors = await embed(model, requests, body.dimensions)
+    tokens = sum(len(request.prompt) for request in requests)
+    exchange.meter.used(tokens, 0)
+    await exchange.reply(body.reply(vectors, tokens))
+
+
+async def _convert(
+    exchange: Exchange, body: TokenizeBody | DetokenizeBody, model: ServedModel
+) -> None:
+    reply: dict[str, Any] = await asyncio.to_thread(body.reply, model)
+    await exchange.reply(reply)

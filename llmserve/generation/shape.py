@@ -1,0 +1,151 @@
+"""The shape of a whole reply: thinking, then text, an answer or tool calls. And its grammar."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from llmserve.generation.constraint import Constraint
+from llmserve.generation.grammar import literal, regex_rule
+from llmserve.generation.reasoning import Thinking
+from llmserve.generation.tools import HERMES, ToolFormat
+from llmserve.generation.vocabulary import Vocabulary
+
+_ANYTHING = "(?s:.*)"
+_JSON_LEXEME = re.compile(r'"[^"]*"|[:,] |.')
+# Llama 3 may write this before a call.
+_LLAMA_CALL_TAG = "<|python_tag|>"
+
+
+@dataclass(frozen=True)
+class Shape:
+    thinking: Thinking | None = None
+    answer: Constraint | None = None
+    """Without one, the text is free."""
+    tools: Mapping[str, Constraint] = field(default_factory=dict)
+    """The arguments of each tool that may be called."""
+    tool_format: ToolFormat = HERMES
+    call_required: bool = False
+    parallel_calls: bool = True
+
+    @property
+    def is_constrained(self) -> bool:
+        return bool(self.answer or self.tools)
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        thinking = (self.thinking.start, self.thinking.end) if self.thinking else ()
+        return (*thinking, *(self.tool_format.markers if self.tools else ()))
+
+
+def grammar_for(shape: Shape, vocabulary: Vocabulary) -> str | None:
+    return _GrammarWriter(shape, vocabulary).write() if shape.is_constrained else None
+
+
+class _GrammarWriter:
+    """llguidance's lexer is greedy and never backtracks, which explains most of what follows."""
+
+    def __init__(self, shape: Shape, vocabulary: Vocabulary) -> None:
+        self._shape = shape
+        self._vocabulary = vocabulary
+        self._rules: dict[str, str] = {}
+
+    def write(self) -> str:
+        shape = self._shape
+        replies = [self._calls()] if shape.tools else []
+        if not shape.call_required:
+            replies.append(
+                self._rule("answer", shape.answer.rule) if shape.answer else self._text()
+            )
+        # A matcher knows one end token, and models such as Gemma end a turn with another.
+        ends = " | ".join(f"<[{token}]>" for token in self._vocabulary.end_tokens[1:])
+        start = f"{self._thinking()} ({' | '.join(replies)})" + (f" ({ends})?" if ends else "")
+        return "".join(
+            f"{name}: {rule}\n" for name, rule in {"start": start, **self._rules}.items()
+        )
+
+    def _thinking(self) -> str:
+        if not (thinking := self._shape.thinking):
+            return ""
+        thought = self._text_up_to("THOUGHT", thinking.end, self._free(thinking.end)) + r" /\n\n?/?"
+        return thought if thinking.begun else f"({self._marker(thinking.start)} {thought})?"
+
+    def _text(self) -> str:
+        """Free text, which must not pass for thinking or for a call, and which calls may follow."""
+        form, thinking = self._shape.tool_format, self._shape.thinking
+        openers = [re.escape(thinking.start), r"\n"] if thinking else []
+        if form.trigger:
+            text = self._free(form.trigger, not_starting=openers)
+            before_calls = self._text_up_to("TEXT", form.trigger, text)
+            return f"TEXT? | {before_calls} after_trigger"
+        for name in self._shape.tools:
+            head = "".join((form.opening + name + form.middle).split())
+            openers.append("".join(rf"\s*{re.escape(char)}" for char in head))
+        return self._rule("TEXT", self._free(not_starting=openers)) + "?"
+
+    def _calls(self) -> str:
+        shape, form = self._shape, self._shape.tool_format
+        for index, arguments in enumerate(shape.tools.values()):
+            self._rule(f"arguments_{index}", arguments.rule)
+
+        def call(before_name: str, spell: Callable[[str], str]) -> str:
+            heads = (spell(before_name + name + form.middle) for name in shape.tools)
+            return "(" + " | ".join(f"{head} arguments_{i}" for i, head in enumerate(heads)) + ")"
+
+        more = call(form.between, self._fixed) + "*" if shape.parallel_calls else ""
+        rest = f"{more} {self._fixed(form.closing)}"
+        if form.trigger:
+            first = call(form.opening.removeprefix(form.trigger), self._fixed)
+            return f"{self._marker(form.trigger)} {self._rule('after_trigger', f'{first} {rest}')}"
+        first = call(form.opening, _as_json_lexemes if shape.answer else self._fixed)
+        python_tag = self._control(_LLAMA_CALL_TAG)
+        return f"{python_tag}? {first} {rest}" if python_tag else f"{first} {rest}"
+
+    def _fixed(self, text: str) -> str:
+        """The format's own text, in which spaces are optional."""
+        markers = self._shape.tool_format.markers
+        parts = re.split(f"({'|'.join(map(re.escape, markers))})", text) if markers else [text]
+        return " ".join(
+            self._marker(part) if part in markers else _with_optional_spaces(part)
+            for part in parts
+            if part
+        )
+
+    def _marker(self, text: str) -> str:
+        return self._control(text) or literal(text)
+
+    def _control(self, text: str) -> str | None:
+        """The token for `text`, if it is one that llguidance does not let text match."""
+        token = self._vocabulary.added_token(text)
+        is_control = token is not None and self._vocabulary.for_grammars.is_special_token(token)
+        return f"<[{token}]>" if is_control else None
+
+    def _text_up_to(self, name: str, marker: str, text: str) -> str:
+        self._rule(name, text)
+        if control := self._control(marker):
+            return f"{name}? {control}"
+        return self._rule(f"{name}_AND_MARKER", f"{name}? {literal(marker)}")
+
+    @staticmethod
+    def _free(without: str | None = None, not_starting: Sequence[str] = ()) -> str:
+        banned = [*not_starting, *([_ANYTHING + re.escape(without)] if without else [])]
+        return " & ~".join(["/(?s:.+)/", *(regex_rule(start + _ANYTHING) for start in banned)])
+
+    def _rule(self, name: str, rule: str) -> str:
+        self._rules[name] = rule
+        return name
+
+
+def _with_optional_spaces(text: str) -> str:
+    return regex_rule(" ?".join(map(_escape, text.split(" "))))
+
+
+def _as_json_lexemes(text: str) -> str:
+    """Cut as a JSON answer is, so that neither commits the lexer before the two differ."""
+    lexemes = _JSON_LEXEME.findall(text)
+    return " ".join(
+        _with_optional_spaces(each) if " " in each else literal(each) for each in lexemes
+    )
+
+
+def _escape(text: str) -> str:
+    return re.escape(text).replace("\\\n", r"\n")

@@ -1,0 +1,24 @@
+"""Which of the three kinds of model a checkpoint is."""
+
+from llmserve.worker.engines.base import Engine, LoadError, ModelSpec
+from llmserve.worker.engines.stats import Measured
+from llmserve.worker.engines.transformers.batching import BatchingEngine
+from llmserve.worker.engines.transformers.embedding import EmbeddingEngine
+from llmserve.worker.engines.transformers.options import Options
+from llmserve.worker.engines.transformers.vision import ARCHITECTURES, VisionEngine
+
+
+async def load(spec: ModelSpec) -> Engine:
+    options = spec.parse("transformers", Options)
+    embeds = bool(options.read_json("modules.json"))  # The mark of sentence-transformers.
+    sees = options.read_json("config.json").get("model_type") in ARCHITECTURES
+    if spec.adapters and (embeds or sees):
+        raise LoadError("the transformers engine has no adapters for embedding or image models")
+    if options.mm_processor_kwargs and not sees:
+        raise LoadError("this model takes no images: remove 'mm_processor_kwargs' from model.json")
+    if embeds:
+        return Measured(EmbeddingEngine(options))
+    if sees:
+        return Measured(VisionEngine(options))
+    engine = BatchingEngine(options, spec.adapters)
+    return Measured(engine, engine.cache_usage)

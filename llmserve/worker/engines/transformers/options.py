@@ -1,0 +1,51 @@
+"""The keys of `model.json` that the transformers engine honours, and loading a model by them."""
+
+from typing import Any, Literal
+
+from msgspec import field
+from transformers import AutoTokenizer
+
+from llmserve.generation.card import ALL_FEATURES, ModelCard
+from llmserve.worker.engines.base import LoadError
+from llmserve.worker.engines.checkpoint import CheckpointOptions, Positive, make_card
+
+
+class Options(CheckpointOptions):
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """`auto` is float32: most CPUs run a batch several times slower in half precision."""
+    max_num_seqs: Positive = 64
+    max_num_batched_tokens: Positive = 512
+    enable_prefix_caching: bool | None = None
+    override_generation_config: dict[str, Any] = field(default_factory=dict)
+    mm_processor_kwargs: dict[str, Any] = field(default_factory=dict)
+    trust_remote_code: bool = False
+    enforce_eager: bool = True
+    """Either value is honoured: false only permits graph capture."""
+    tensor_parallel_size: Literal[1] = 1
+
+    def load_model(self, loader: Any) -> Any:
+        return loader.from_pretrained(
+            self.model,
+            revision=self.revision,
+            dtype="float32" if self.dtype == "auto" else self.dtype,
+            trust_remote_code=self.trust_remote_code,
+        )
+
+    def card_for(self, model: Any, usual_length: int | None = None, **abilities: Any) -> ModelCard:
+        config = model.config.get_text_config()
+        positions = getattr(config, "max_position_embeddings", None)
+        length = self.context_length(usual_length or positions)
+        if positions and length > positions:
+            raise LoadError(
+                f"max_model_len is {length}, but the model has only {positions} positions"
+            )
+        return make_card(
+            engine="transformers",
+            names=self.served_model_name,
+            tokenizer=self.load_tokenizer(AutoTokenizer, trust_remote_code=self.trust_remote_code),
+            generation_config=self.read_generation_config() | self.override_generation_config,
+            context_length=length,
+            vocab_size=config.vocab_size,
+            features=ALL_FEATURES,
+            **abilities,
+        )

@@ -1,0 +1,30 @@
+"""Log probabilities from logits, for new tokens and for a prompt's own."""
+
+from typing import Any
+
+import torch
+
+from llmserve.generation.delta import Prefill, Score
+
+# A whole prompt's logits would take gigabytes.
+_TOKENS_AT_ONCE = 256
+
+
+def score(logits: torch.Tensor, token: int, alternatives: int) -> Score:
+    logprobs = logits.float().log_softmax(-1)
+    best = logprobs.topk(alternatives)
+    likeliest = zip(best.indices.tolist(), best.values.tolist(), strict=True)
+    return Score(float(logprobs[token]), list(likeliest))
+
+
+@torch.inference_mode()
+def score_prompt(model: Any, prompt: list[int], alternatives: int) -> Prefill:
+    scores: list[Score] = []
+    cache = None
+    for start in range(0, len(prompt) - 1, _TOKENS_AT_ONCE):
+        window = prompt[start : start + _TOKENS_AT_ONCE + 1]
+        output = model(input_ids=torch.tensor([window[:-1]]), past_key_values=cache, use_cache=True)
+        cache = output.past_key_values
+        positions = zip(output.logits[0], window[1:], strict=True)
+        scores += [score(logits, token, alternatives) for logits, token in positions]
+    return Prefill(len(prompt), scores)

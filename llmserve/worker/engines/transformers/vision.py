@@ -1,0 +1,139 @@
+"""Models that read images. Continuous batching takes only token ids, so sequences take turns."""
+
+import asyncio
+import io
+from collections.abc import AsyncGenerator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import msgspec
+import PIL.Image
+import PIL.ImageOps
+import torch
+from transformers import AutoModelForImageTextToText, AutoProcessor
+
+from llmserve.generation.delta import Cancel, Delta, Emit, Prefill, failed
+from llmserve.generation.request import Image, Request
+from llmserve.generation.vocabulary import Vocabulary
+from llmserve.worker.engines.tasks import Tasks
+from llmserve.worker.engines.transformers.options import Options
+from llmserve.worker.engines.transformers.sampler import Sampler
+from llmserve.worker.engines.transformers.scoring import score_prompt
+
+ARCHITECTURES = ("idefics3",)  # SmolVLM's.
+
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
+_MOST_PIXELS = 32 * 10**6
+
+_Result = TypeVar("_Result")
+
+
+class _BadImage(Exception):
+    pass
+
+
+class VisionEngine:
+    healthy = True
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._model = options.load_model(AutoModelForImageTextToText)
+        self._processor = AutoProcessor.from_pretrained(
+            options.model, revision=options.revision, **options.mm_processor_kwargs
+        )
+        self.card = options.card_for(self._model, takes_images=True)
+        self._vocabulary = Vocabulary(self.card)
+        self._tasks = Tasks()
+        self._places = asyncio.Semaphore(options.max_num_seqs)
+        self._thread = ThreadPoolExecutor(1)
+
+    def start(self, request: Request, emit: Emit) -> Cancel:
+        return self._tasks.start(self._deltas(request), emit)
+
+    def close(self) -> None:
+        self._thread.shutdown(wait=False, cancel_futures=True)
+
+    async def _deltas(self, request: Request) -> AsyncGenerator[Delta]:
+        async with self._places:
+            try:
+                prompt, pixels = await self._in_turn(self._expand, request)
+            except _BadImage as error:
+                yield failed("invalid", str(error), "messages")
+                return
+            room = self.card.context_length - len(prompt)
+            if room < (1 if request.fit_context else request.max_tokens):
+                yield failed("too_long", self._too_long(request, len(prompt)), "messages")
+                return
+            if request.score_prompt:
+                prefill = await self._in_turn(score_prompt, self._model, prompt, request.logprobs)
+            else:
+                prefill = Prefill(len(prompt))
+            yield Delta([], prefill=prefill)
+
+            limit = min(request.max_tokens, room)
+            sampler = Sampler(msgspec.structs.replace(request, max_tokens=limit), self._vocabulary)
+            delta, cache = await self._in_turn(self._step, sampler, prompt, pixels)
+            yield delta
+            while not delta.is_last:
+                delta, cache = await self._in_turn(self._step, sampler, delta.tokens, cache)
+                yield delta
+
+    async def _in_turn(self, work: Callable[..., _Result], *arguments: Any) -> _Result:
+        return await asyncio.wrap_future(self._thread.submit(work, *arguments))
+
+    def _expand(self, request: Request) -> tuple[list[int], dict[str, torch.Tensor]]:
+        """The prompt with each image's run of tokens in place of its one, and the pixels."""
+        if not request.images:
+            return request.prompt, {}
+        placeholder = self._model.config.image_token_id
+        if request.prompt.count(placeholder) != len(request.images):
+            raise _BadImage("The model's chat template has no place for one of these images.")
+        processed = [self._process(image, number) for number, image in enumerate(request.images, 1)]
+        runs = (each["input_ids"][0].tolist() for each in processed)
+        prompt: list[int] = []
+        for token in request.prompt:
+            prompt += next(runs) if token == placeholder else [token]
+        names = ("pixel_values", "pixel_attention_mask")
+        return prompt, {
+            name: torch.cat([each[name] for each in processed], dim=1) for name in names
+        }
+
+    def _process(self, image: Image, number: int) -> Any:
+        return self._processor(
+            text=str(self._processor.image_token),
+            images=[_decode(image.data, number)],
+            add_special_tokens=False,
+            return_tensors="pt",
+            **({"do_image_splitting": False} if image.low_detail else {}),
+        )
+
+    @torch.inference_mode()
+    def _step(
+        self, sampler: Sampler, tokens: list[int], state: dict[str, Any]
+    ) -> tuple[Delta, dict[str, Any]]:
+        output = self._model(
+            input_ids=torch.tensor([tokens]), use_cache=True, logits_to_keep=1, **state
+        )
+        return sampler.next(output.logits[0, -1].float()), {
+            "past_key_values": output.past_key_values
+        }
+
+    def _too_long(self, request: Request, prompt_tokens: int) -> str:
+        asked = "" if request.fit_context else f", and you asked for {request.max_tokens} more"
+        return (
+            f"This model's maximum context length is {self.card.context_length} tokens. However,"
+            f" with their images your messages came to {prompt_tokens} tokens{asked}."
+        )
+
+
+def _decode(data: bytes, number: int) -> PIL.Image.Image:
+    too_large = _BadImage(f"Image {number} is above the limit of {_MOST_PIXELS} pixels.")
+    try:
+        image = PIL.Image.open(io.BytesIO(data), formats=_FORMATS)  # Reads only the header.
+        if image.width * image.height > _MOST_PIXELS:
+            raise too_large
+        return PIL.ImageOps.exif_transpose(image).convert("RGBA")
+    except PIL.Image.DecompressionBombError as error:
+        raise too_large from error
+    except (OSError, ValueError, SyntaxError) as error:
+        raise _BadImage(f"Image {number} is not a whole PNG, JPEG, WebP or GIF file.") from error
