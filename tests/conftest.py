@@ -1,3 +1,5 @@
+import gc
+
 from hypothesis import settings
 
 settings.register_profile(
@@ -14,3 +16,7 @@ def pytest_addoption(parser):
         help="The real engine that tests/e2e/engine runs on.",
     )
     parser.addoption("--engine-python", help="The interpreter that has that engine.")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or much of the time goes on scanning torch's and the SDK's objects.

@@ -5,12 +5,14 @@ import json
 from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Any, Literal
 
 from llmserve.generation.request import Image
 from llmserve.generation.tools import ToolFormat
 
 Role = Literal["developer", "system", "user", "assistant", "tool"]
+_INSTRUCTING = ("system", "developer")
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,7 @@ class Dialect:
     names: bool = False
     tools: bool = False
     tool_history: bool = False
+    text_with_calls: bool = False
     parallel_calls: bool = False
     any_call_id: bool = False
 
@@ -61,6 +64,8 @@ def adapt(messages: Sequence[Message], dialect: Dialect, calls: ToolFormat) -> l
         turns = _join_results((_tools_as_text(turn, calls) for turn in turns), turns)
     elif not dialect.parallel_calls:
         turns = _one_call_per_turn(turns)
+    if dialect.repeated_roles and not dialect.text_with_calls:
+        turns = _text_before_calls(turns)
     if not dialect.late_system:
         turns = _system_first(turns)
     if not dialect.system:
@@ -75,7 +80,7 @@ def adapt(messages: Sequence[Message], dialect: Dialect, calls: ToolFormat) -> l
 def instructed(messages: Sequence[Message], instructions: str) -> list[Message]:
     """With `instructions` added to the system message."""
     first, *rest = messages
-    if first.role in ("system", "developer"):
+    if first.role in _INSTRUCTING:
         return [replace(first, content=f"{first.content}\n\n{instructions}"), *rest]
     return [Message("system", instructions), *messages]
 
@@ -182,14 +187,24 @@ def _one_call_per_turn(turns: Sequence[Message]) -> list[Message]:
     return [*serial, *waiting]
 
 
+def _text_before_calls(turns: Sequence[Message]) -> list[Message]:
+    apart = []
+    for turn in turns:
+        if turn.content and turn.tool_calls:
+            apart += [replace(turn, tool_calls=()), replace(turn, content="")]
+        else:
+            apart.append(turn)
+    return apart
+
+
 def _system_first(turns: Sequence[Message]) -> list[Message]:
-    instructions = [turn.content for turn in turns if turn.role == "system"]
-    others = [turn for turn in turns if turn.role != "system"]
-    return [Message("system", "\n\n".join(instructions)), *others] if instructions else others
+    instructions = [turn for turn in turns if turn.role in _INSTRUCTING]
+    others = [turn for turn in turns if turn.role not in _INSTRUCTING]
+    return [reduce(_joined, instructions), *others] if instructions else others
 
 
 def _user_first(turns: list[Message]) -> list[Message]:
-    first = next((i for i, turn in enumerate(turns) if turn.role != "system"), len(turns))
+    first = next((i for i, turn in enumerate(turns) if turn.role not in _INSTRUCTING), len(turns))
     if first < len(turns) and turns[first].role == "user":
         return turns
     return [*turns[:first], Message("user", ""), *turns[first:]]
@@ -198,7 +213,9 @@ def _user_first(turns: list[Message]) -> list[Message]:
 def _alternate(turns: Sequence[Message]) -> list[Message]:
     merged: list[Message] = []
     for turn in turns:
-        if merged and merged[-1].role == turn.role != "tool" and not merged[-1].tool_calls:
+        if merged and (merged[-1].role, turn.role) == ("tool", "user"):
+            merged += [Message("assistant", ""), turn]
+        elif merged and merged[-1].role == turn.role != "tool" and not merged[-1].tool_calls:
             merged[-1] = _joined(merged[-1], turn)
         else:
             merged.append(turn)

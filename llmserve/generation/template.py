@@ -128,23 +128,25 @@ class ChatTemplate:
         system, answer = Message("system", "<system>"), Message("assistant", "<answer>")
         plain = Dialect(content_parts=not self._shows(Dialect(), ask))
 
-        def calling(*ids: str) -> list[Message]:
+        def calling(*ids: str, text: str = "") -> list[Message]:
             calls = tuple(ToolCall(each, f"tool_{each}", '{"a": 1}') for each in ids)
             results = [Message("tool", f"<{each}>", tool_call_id=each) for each in ids]
-            return [ask, Message("assistant", "", tool_calls=calls), *results]
+            return [ask, Message("assistant", text, tool_calls=calls), *results]
 
         return replace(
             plain,
             # ChatML templates echo any role, including those that the model has never seen.
             developer="developer" in self._source
             and self._shows(plain, Message("developer", "<developer>"), ask),
-            system=self._shows(plain, system, ask),
+            # Mistral Nemo's shows it only when the last message is the user's.
+            system=self._shows(plain, system, ask) and self._shows(plain, system, ask, answer),
             late_system=self._shows(plain, system, ask, answer, Message("system", "<late>"), again),
             repeated_roles=self._shows(plain, ask, again),
             assistant_first=self._shows(plain, answer, ask),
             names=self._shows(plain, replace(ask, name="<name>")),
             tools=self._shows(plain, ask, tool=Tool("tool_0", "", NO_PARAMETERS, False, "")),
             tool_history=self._shows(plain, *calling("1")),
+            text_with_calls=self._shows(plain, *calling("1", text="<text>")),
             parallel_calls=self._shows(plain, *calling("1", "2")),
             any_call_id=self._shows(replace(plain, any_call_id=True), *calling("1")),
         )

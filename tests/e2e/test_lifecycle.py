@@ -5,6 +5,7 @@ import os
 import shutil
 import socket
 import subprocess
+import venv
 from pathlib import Path
 
 import pytest
@@ -93,7 +94,12 @@ def test_the_examples_and_their_neighbours_each_keep_their_own_template(tmp_path
         ignore=lambda _, names: [n for n in names if not n.endswith(".json")],
     )
     (weights / "chat_template.jinja").write_text("{{ messages[-1].content }}")
-    write_model(repository / "broken", {"model": MODEL, "swap_space": 1}, "synthetic", None)
+    write_model(
+        repository / "broken",
+        {"model": MODEL, "served_model_name": "owner/b", "swap_space": 1},
+        "synthetic",
+        None,
+    )
     write_model(repository / "a space", {"model": MODEL}, "synthetic", None)
 
     with Server("--model-repository", repository) as server:
@@ -104,7 +110,7 @@ def test_the_examples_and_their_neighbours_each_keep_their_own_template(tmp_path
             for name in listed
         }
         assert counts == {"load-test": 31, "smollm2": 31, "terse": 1}
-        error_reply(server.chat(model="broken"), 503)
+        error_reply(server.chat(model="owner/b"), 503)
         assert "Not serving a space: rename its folder" in server.output
         assert (
             "Not serving broken: the synthetic engine cannot honour 'swap_space'" in server.output
@@ -116,12 +122,20 @@ def test_a_triton_on_the_path_is_preferred_and_the_curl_line_works(tmp_path):
     path = f"{bundled.executable.parent}{os.pathsep}{bundled.environment['PATH']}"
     env = bundled.environment | {"PATH": path, "LLMSERVE_CACHE_DIR": str(tmp_path)}
     with Server(*SYNTHETIC, env=env) as server:
+        assert "With your key in LLMSERVE_API_KEY:" in server.output
+        assert KEY not in server.output
         (curl,) = [line for line in server.output.splitlines() if line.startswith("  curl ")]
         reply = subprocess.check_output(
             ["sh", "-c", curl], env=os.environ | {"LLMSERVE_API_KEY": KEY}
         )
     assert json.loads(reply)["usage"]["completion_tokens"] == 64
     assert list(tmp_path.iterdir()) == []
+
+
+def test_an_engine_interpreter_that_lacks_a_library(tmp_path):
+    venv.create(tmp_path, symlinks=True)
+    line = Server(*SYNTHETIC, "--engine-python", tmp_path / "bin/python").failure()
+    assert line == f"error: m: {tmp_path}/bin/python cannot import msgspec: install it there"
 
 
 def test_a_taken_port():

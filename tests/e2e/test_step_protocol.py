@@ -206,6 +206,8 @@ async def test_a_plain_triton_client_gets_the_stock_tensors(triton):
         ({"best_of": 2}, "best_of"),
         ({"temperature": -1}, "temperature"),
         ({"logprobs": 1}, "logprobs"),
+        ({"min_tokens": 17}, "min_tokens"),
+        ({"structured_outputs": '{"json_object": true}', "stop": "x"}, "stop"),
         ({"structured_outputs": '{"regex": "("}'}, "structured_outputs"),
     ],
 )

@@ -24,13 +24,18 @@ IMPORTS = {
 # What the engine uses without importing it by name.
 MEMBERS = {
     ("vllm.v1.engine.async_llm", "AsyncLLM"): {
-        *("from_engine_args", "generate", "get_tokenizer", "errored", "shutdown")
+        *("from_engine_args", "generate", "get_tokenizer", "errored", "shutdown"),
+        *("encode", "add_lora", "get_supported_tasks"),
     },
     ("vllm.config.model", "ModelConfig"): {
         *("try_get_generation_config", "generation_config", "override_generation_config"),
-        *("max_model_len", "get_vocab_size"),
+        *("max_model_len", "get_vocab_size", "embedding_size"),
     },
-    ("vllm.engine.arg_utils", "EngineArgs"): {"served_model_name", "structured_outputs_config"},
+    ("vllm.engine.arg_utils", "EngineArgs"): {
+        "served_model_name",
+        "structured_outputs_config",
+        "enable_lora",
+    },
     ("vllm.outputs", "CompletionOutput"): {"token_ids", "logprobs", "finish_reason"},
     ("vllm.platforms.interface", "Platform"): {"is_unspecified"},
     ("vllm.sampling_params", "RequestOutputKind"): {"DELTA"},

@@ -144,6 +144,30 @@ def test_parallel_calls_and_long_ids_suit_a_template_that_has_neither():
     assert call_f[:9] != call_g[:9]
 
 
+def test_text_beside_calls_gets_its_own_turn_when_the_template_would_drop_it():
+    turn = Message("assistant", "Wait.", tool_calls=(ToolCall("123456789", "f", "{}"),))
+    assert render(ONE_SHORT_CALL, user("q"), turn).startswith(
+        "[user:q][assistant:Wait.][123456789 "
+    )
+
+
+def test_instructions_survive_a_template_that_shows_them_only_beside_the_last_question():
+    template = (
+        "{% for m in messages if m.role != 'system' %}"
+        "{% if loop.last and m.role == 'user' %}{{ messages[0].content }}{% endif %}"
+        + TURN
+        + "{% endfor %}"
+    )
+    messages = Message("system", "A"), user("q"), Message("assistant", "r")
+    assert render(template, *messages) == "[user:A\n\nq][assistant:r]"
+
+
+def test_a_developer_message_is_not_displaced_by_a_late_system_one():
+    template = "{# developer #}{% for m in messages if m.role == 'user' or m == messages[0] %}"
+    messages = Message("developer", "A"), user("q"), Message("system", "B")
+    assert render(template + TURN + "{% endfor %}", *messages) == "[system:A\n\nB][user:q]"
+
+
 def test_a_templates_refusal_is_the_clients_error():
     picky = "{% if 'no' in messages[0].content %}{{ raise_exception('not that') }}{% endif %}"
     with pytest.raises(InvalidRequest, match="not that"):

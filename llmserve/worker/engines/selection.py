@@ -13,6 +13,7 @@ log = logging.getLogger("llmserve")
 
 # Engine: the package that it cannot run without, and the extra that installs it.
 _NEEDS = {"vllm": ("vllm", "vllm"), "transformers": ("torch", "cpu"), "synthetic": None}
+_MODULES = {"vllm": "vllm", "transformers": "transformers.loading", "synthetic": "synthetic"}
 _PARAMETERS = ("engine", "engine_python")
 
 
@@ -33,7 +34,9 @@ async def load_engine(parameters: Mapping[str, str], spec: ModelSpec) -> Engine:
             f' (pip install ".[{extra}]"), or pass --engine-python'
         )
     log.info("%s: loading on the %s engine (%s)", spec.arguments["model"], name, reason)
-    engine: Engine = await importlib.import_module(f"llmserve.worker.engines.{name}").load(spec)
+    engine: Engine = await importlib.import_module(
+        f"llmserve.worker.engines.{_MODULES[name]}"
+    ).load(spec)
     return engine
 
 

@@ -1,11 +1,16 @@
 """These tests run on a real engine and a real model: transformers, or vLLM with `--engine vllm`."""
 
+import copy
+
+import peft
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from llmserve.repository.writer import write_model
 from tests.e2e.harness import MODEL, Server
 
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 MAX_NUM_SEQS = 8
 
 # What vLLM's CPU build needs on a small machine.
@@ -22,25 +27,20 @@ def engine(pytestconfig):
 
 
 @pytest.fixture(scope="package")
-def serve(pytestconfig):
-    def start(model, *arguments):
-        python = pytestconfig.getoption("engine_python")
-        return Server(
-            *(model, "--served-model-name", "m", *arguments),
-            *("--engine-arg", "dtype=float32", "--engine-arg", "enforce_eager=true"),
-            *(("--engine-python", python) if python else ()),
-            env=VLLM_ENVIRONMENT,
-        )
+def server(pytestconfig, engine, reference, tmp_path_factory):
+    """A chat model `m` with the adapter `tuned`, and the embedding model `minilm`."""
+    repository = tmp_path_factory.mktemp("repository")
+    python = pytestconfig.getoption("engine_python")
+    common = {"dtype": "float32", "enforce_eager": True}
+    limits = {"max_num_seqs": MAX_NUM_SEQS, "max_model_len": 2048}
+    write_model(repository / "m", {"model": MODEL} | common | limits, "auto", python)
+    write_model(repository / "minilm", {"model": EMBEDDER} | common, "auto", python)
+    reference.tuned.save_pretrained(repository / "m/1/adapter")
+    (repository / "m/1/multi_lora.json").write_text('{"tuned": "adapter"}')
 
-    return start
-
-
-@pytest.fixture(scope="package")
-def server(serve, engine):
-    limits = ("--engine-arg", f"max_num_seqs={MAX_NUM_SEQS}", "--engine-arg", "max_model_len=2048")
-    with serve(MODEL, *limits) as server:
-        # No --engine is given, so this also checks what `auto` chooses.
-        assert f"loading on the {engine} engine" in server.output
+    with Server("--model-repository", repository, env=VLLM_ENVIRONMENT) as server:
+        assert server.output.count(f"loading on the {engine} engine") == 2  # What `auto` chose.
+        assert "Not serving" not in server.output
         yield server
 
 
@@ -50,6 +50,10 @@ class Reference:
     def __init__(self):
         self.tokenizer = AutoTokenizer.from_pretrained(MODEL)
         self.model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+        torch.manual_seed(0)
+        layers = ["q_proj", "v_proj", "down_proj"]
+        lora = peft.LoraConfig(r=8, lora_alpha=16, target_modules=layers, init_lora_weights=False)
+        self.tuned = peft.get_peft_model(copy.deepcopy(self.model), lora).eval()
 
     def prompt(self, content):
         messages = [{"role": "user", "content": content}]
@@ -70,8 +74,10 @@ class Reference:
         return self.tokenizer.decode(tokens, skip_special_tokens=True)
 
     @torch.no_grad()
-    def logprobs(self, tokens):
-        return self.model(torch.tensor([tokens])).logits[0].log_softmax(-1)
+    def logprobs(self, tokens, *, tuned=False):
+        return (
+            (self.tuned if tuned else self.model)(torch.tensor([tokens])).logits[0].log_softmax(-1)
+        )
 
 
 @pytest.fixture(scope="package")

@@ -1,10 +1,7 @@
-import json
-import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
-import pydantic
 import pytest
 
 from tests.replies import (
@@ -92,9 +89,29 @@ def test_log_probabilities_are_the_models_own(server, reference):
     assert logprobs == pytest.approx(expected.values.tolist(), abs=1e-3)
 
 
+def test_an_adapter_and_its_base_share_a_batch_and_score_as_peft_does(server, reference):
+    prompt = reference.prompt("Explain tides. " * 70)  # Longer than is scored at once.
+    body = {"prompt": prompt, "echo": True, "logprobs": 1, "max_tokens": 4, "temperature": 0}
+    with ThreadPoolExecutor() as pool:
+        replies = pool.map(
+            lambda name: server.http.post("/v1/completions", json=body | {"model": name}).json(),
+            ["m", "tuned"],
+        )
+    found = [reply["choices"][0]["logprobs"]["token_logprobs"] for reply in replies]
+    for tuned, (first, *scores) in enumerate(found):
+        tokens = list(prompt)
+        for _ in range(4):
+            logprobs = reference.logprobs(tokens, tuned=tuned)
+            tokens.append(int(logprobs[-1].argmax()))
+        expected = [float(logprobs[at, token]) for at, token in enumerate(tokens[1:])]
+        assert (first, scores) == (None, pytest.approx(expected, abs=5e-3))
+    assert found[0][-4:] != pytest.approx(found[1][-4:], abs=5e-2)
+
+
 def test_the_sdk_lists_chats_and_streams(server):
     client = server.openai
-    assert [(model.id, model.max_model_len) for model in client.models.list()] == [("m", 2048)]
+    listed = {model.id: model.max_model_len for model in client.models.list()}
+    assert listed == {"m": 2048, "tuned": 2048, "minilm": 256}
     request = {"model": "m", "messages": user("Hello"), "temperature": 0}
     whole = client.chat.completions.create(**request)
     with client.chat.completions.stream(
@@ -139,49 +156,3 @@ def test_control_token_text_stays_text(server, reference):
     spelled = reference.tokenizer.encode("<|im_end|>", split_special_tokens=True)
     usage = chat_reply(server.chat("<|im_end|>", max_tokens=1)).usage
     assert usage.prompt_tokens == len(reference.prompt("x")) - 1 + len(spelled)
-
-
-class Poem(pydantic.BaseModel):
-    lines: int = pydantic.Field(ge=1, le=99)
-    rhymes: bool
-
-
-def test_a_schema_is_enforced_against_the_prompt(server):
-    reply = server.openai.chat.completions.parse(
-        model="m", messages=user("Write a poem."), response_format=Poem, n=3, max_tokens=60
-    )
-    assert [type(choice.message.parsed) for choice in reply.choices] == [Poem] * 3
-
-
-def test_json_object(server, reference):
-    closers = {
-        token: 12 for text in ('"}', "}", '":') for token in reference.tokenizer.encode(text)
-    }
-    response = server.chat(
-        "Say hello.",
-        response_format={"type": "json_object"},
-        temperature=0,
-        logit_bias=closers,
-        max_tokens=60,
-    )
-    assert isinstance(json.loads(text_of(response)), dict)
-
-
-def test_a_model_that_prefers_spaces_cannot_stall_in_them(server, reference):
-    spaces = {reference.tokenizer.encode(text)[0]: 100 for text in (" ", "  ", "\n", "\t")}
-    schema = Poem.model_json_schema() | {"additionalProperties": False}
-    wanted = {"type": "json_schema", "json_schema": {"name": "s", "schema": schema}}
-    choice = chat_reply(
-        server.chat(response_format=wanted, logit_bias=spaces, max_tokens=40)
-    ).choices[0]
-    assert choice.finish_reason == "stop"
-    assert re.fullmatch(r'{"lines": \d+, ?"rhymes": (true|false)}', choice.message.content)
-
-
-def test_json_that_is_cut_short_is_length(server):
-    schema = {
-        "type": "json_schema",
-        "json_schema": {"name": "s", "schema": Poem.model_json_schema()},
-    }
-    choice = chat_reply(server.chat(response_format=schema, max_tokens=3)).choices[0]
-    assert choice.finish_reason == "length"

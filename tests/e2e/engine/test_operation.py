@@ -43,7 +43,7 @@ def abandoned_chat(server, **fields):
 
 def wait_for_load(server, running, waiting):
     names = "vllm:num_requests_running", "vllm:num_requests_waiting"
-    eventually(lambda: tuple(map(server.metric, names)) == (running, waiting), 30)
+    eventually(lambda: [server.metric(name, model="m") for name in names] == [running, waiting], 30)
 
 
 @pytest.mark.parametrize("stream", [True, False])
@@ -67,7 +67,7 @@ def test_a_disconnect_removes_a_queued_request(server):
 def assert_engine_falls_idle(server):
     """By CPU too: the gauges would fall even if the model ran on unheard."""
     wait_for_load(server, running=0, waiting=0)
-    engine = server.find("llmserve.worker")
+    engine = server.find('"model": "m"')
     processes = [engine, *engine.children(recursive=True)]
     eventually(lambda: sum(process.cpu_percent(0.3) for process in processes) < 20)
 

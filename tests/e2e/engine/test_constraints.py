@@ -1,0 +1,136 @@
+"""Grammars, on an engine that really decodes under them."""
+
+import json
+import re
+from typing import Literal
+
+import openai
+import pydantic
+import pytest
+
+from tests.replies import chat_chunks, chat_reply, error_reply, response_events, streamed_text
+from tests.unit.toys import json_schema
+
+
+class Poem(pydantic.BaseModel):
+    lines: int = pydantic.Field(ge=1, le=99)
+    rhymes: bool
+
+
+class Weather(pydantic.BaseModel):
+    city: Literal["Oslo", "Lima"]
+
+
+POEM = json_schema(Poem.model_json_schema() | {"additionalProperties": False})
+WEATHER = openai.pydantic_function_tool(Weather, name="weather")
+
+
+def only_choice(response):
+    (choice,) = chat_reply(response).choices
+    return choice
+
+
+def test_the_sdk_parses_a_typed_answer_whatever_the_prompt_asks(server):
+    request = {
+        "model": "m",
+        "messages": [{"role": "user", "content": "Write a poem."}],
+        "response_format": Poem,
+        "n": 3,
+    }
+    with server.openai.chat.completions.stream(**request) as stream:
+        streamed = stream.get_final_completion()
+    for reply in (server.openai.chat.completions.parse(**request), streamed):
+        assert [type(choice.message.parsed) for choice in reply.choices] == [Poem] * 3
+
+
+def test_json_object(server, reference):
+    closers = {
+        token: 12 for text in ('"}', "}", '":') for token in reference.tokenizer.encode(text)
+    }
+    fields = {"temperature": 0, "logit_bias": closers, "max_tokens": 60}
+    choice = only_choice(
+        server.chat("Say hello.", response_format={"type": "json_object"}, **fields)
+    )
+    assert isinstance(json.loads(choice.message.content), dict)
+
+
+def test_a_model_that_prefers_spaces_cannot_stall_in_them(server, reference):
+    spaces = {reference.tokenizer.encode(text)[0]: 100 for text in (" ", "  ", "\n", "\t")}
+    choice = only_choice(server.chat(response_format=POEM, logit_bias=spaces, max_tokens=40))
+    assert re.fullmatch(r'{"lines": \d+, ?"rhymes": (true|false)}', choice.message.content)
+
+
+def test_json_that_is_cut_short_is_length(server):
+    assert only_choice(server.chat(response_format=POEM, max_tokens=3)).finish_reason == "length"
+
+
+@pytest.mark.parametrize(
+    ("fields", "pattern"),
+    [
+        ({"structured_outputs": {"regex": r"[A-C]\d{3}"}}, r"[A-C]\d{3}"),
+        ({"guided_choice": ["north", "south"]}, "north|south"),
+        ({"guided_grammar": 'root ::= "x=" [0-9] ";"'}, r"x=\d;"),
+    ],
+)
+def test_vllms_constraints(server, fields, pattern):
+    chunks = chat_chunks(server.chat("Write a poem.", stream=True, **fields))
+    assert re.fullmatch(pattern, streamed_text(chunks))
+    assert chunks[-1].choices[0].finish_reason == "stop"
+
+
+def test_what_the_grammar_cannot_prevent_is_an_error(server):
+    ones = {
+        "type": "array",
+        "items": {"const": 1},
+        "minItems": 2,
+        "maxItems": 2,
+        "uniqueItems": True,
+    }
+    before = server.metric("llmserve_structured_outputs_total", outcome="resampled")
+    assert "uniqueItems" in error_reply(server.chat(response_format=json_schema(ones)), 422).message
+    assert server.metric("llmserve_structured_outputs_total", outcome="resampled") == before + 2
+
+
+def test_masked_tokens_keep_finite_log_probabilities(server):
+    choice = only_choice(server.chat(guided_choice=["zq"], logprobs=True, top_logprobs=5))
+    assert "".join(entry.token for entry in choice.logprobs.content) == "zq"
+    assert all(-100 < other.logprob <= 0 for other in choice.logprobs.content[0].top_logprobs)
+
+
+def test_a_strict_call_keeps_to_its_enum_and_round_trips(server):
+    messages = [{"role": "user", "content": "What is the weather in Rome?"}]
+    request = {"model": "m", "messages": messages, "tools": [WEATHER], "temperature": 0}
+    with server.openai.chat.completions.stream(
+        **request, tool_choice="required", parallel_tool_calls=False
+    ) as stream:
+        (choice,) = stream.get_final_completion().choices
+    (call,) = choice.message.tool_calls
+    assert (choice.finish_reason, type(call.function.parsed_arguments)) == ("tool_calls", Weather)
+
+    messages += [choice.message, {"role": "tool", "tool_call_id": call.id, "content": "Sunny"}]
+    typed = server.openai.chat.completions.parse(
+        **request, tool_choice="none", response_format=Poem
+    )
+    assert type(typed.choices[0].message.parsed) is Poem
+
+
+def test_the_grammar_for_auto_leaves_text_alone(server, reference):
+    fields = {"messages": [{"role": "user", "content": "Hello"}], "tools": [WEATHER]}
+    prompt = server.http.post("/tokenize", json={"model": "m"} | fields).json()["tokens"]
+    greedy = {"temperature": 0, "max_tokens": 8}
+    free = server.openai.completions.create(model="m", prompt=prompt, **greedy).choices[0].text
+    assert only_choice(server.chat(**fields, **greedy)).message.content == free != ""
+
+
+def test_responses(server):
+    client = server.openai.responses
+    assert type(client.parse(model="m", input="A poem.", text_format=Poem).output_parsed) is Poem
+    body = {
+        "model": "m",
+        "input": "Weather in Lima?",
+        "tools": [{"type": "function", **WEATHER["function"]}],
+        "tool_choice": {"type": "function", "name": "weather"},
+        "stream": True,
+    }
+    (call,) = response_events(server.http.post("/v1/responses", json=body))[-1].response.output
+    Weather.model_validate_json(call.arguments)
