@@ -45,28 +45,43 @@ def png(image):
     return file.getvalue()
 
 
-def test_an_image_gets_the_reply_that_transformers_gives(server):
-    image = PIL.Image.new("RGB", (80, 30), "red")
-    processor = AutoProcessor.from_pretrained(VISION_MODEL, size=SIZE)
-    messages = [{"role": "user", "content": [{"type": "image"}, QUESTION]}]
+@pytest.mark.parametrize(("colours", "detail"), [(["red"], "auto"), (["lime", "blue"], "low")])
+def test_images_get_the_reply_that_transformers_gives(server, colours, detail):
+    images = [PIL.Image.new("RGB", (80, 30), colour) for colour in colours]
+    processor = AutoProcessor.from_pretrained(
+        VISION_MODEL, size=SIZE, do_image_splitting=detail != "low"
+    )
+    messages = [{"role": "user", "content": [{"type": "image"}] * len(images) + [QUESTION]}]
     text = processor.apply_chat_template(messages, add_generation_prompt=True)
-    inputs = processor(text=text, images=[image], return_tensors="pt")
+    inputs = processor(text=text, images=images, return_tensors="pt")
     model = AutoModelForImageTextToText.from_pretrained(VISION_MODEL, dtype=torch.float32)
     length = inputs["input_ids"].shape[1]
-    expected = model.generate(**inputs, do_sample=False, max_new_tokens=8)[0, length:]
+    output = model.generate(
+        **inputs,
+        do_sample=False,
+        max_new_tokens=8,
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
 
-    reply = chat_reply(server.chat([as_part(png(image)), QUESTION], temperature=0, max_tokens=8))
-    assert reply.choices[0].message.content == processor.decode(expected, skip_special_tokens=True)
-    assert reply.usage.prompt_tokens == length > 3 * 64
+    parts = [as_part(png(image), detail=detail) for image in images]
+    reply = chat_reply(server.chat([*parts, QUESTION], temperature=0, max_tokens=8, logprobs=True))
+    (choice,) = reply.choices
+    assert choice.message.content == processor.decode(
+        output.sequences[0, length:], skip_special_tokens=True
+    )
+    first_logprob = float(output.logits[0].log_softmax(-1).max())
+    assert choice.logprobs.content[0].logprob == pytest.approx(first_logprob, abs=1e-3)
+    assert reply.usage.prompt_tokens == length > 2 * 64
 
 
-def test_a_constrained_answer_about_a_low_detail_image(server):
-    for colour in ("green", "blue"):
-        part = as_part(png(PIL.Image.new("RGB", (64, 64), colour)), detail="low")
-        choices = [" Green.", " Blue."]
-        reply = chat_reply(server.chat([part, QUESTION], temperature=0, guided_choice=choices))
-        assert reply.choices[0].message.content.strip(" .").lower() == colour
-        assert reply.usage.prompt_tokens < 2 * 64
+def test_a_constrained_reply_fills_what_the_image_leaves_of_the_context(server):
+    part = as_part(png(PIL.Image.new("RGB", (9, 9))), detail="low")
+    reply = chat_reply(
+        server.chat([part, {"type": "text", "text": "a " * 315}], guided_regex="(x1){99}")
+    )
+    assert (reply.usage.total_tokens, reply.choices[0].finish_reason) == (400, "length")
+    assert reply.choices[0].message.content.startswith("x1")
 
 
 @pytest.mark.parametrize(

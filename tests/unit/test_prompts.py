@@ -163,7 +163,7 @@ def test_instructions_survive_a_template_that_shows_them_only_beside_the_last_qu
 
 
 def test_a_developer_message_is_not_displaced_by_a_late_system_one():
-    template = "{# developer #}{% for m in messages if m.role == 'user' or m == messages[0] %}"
+    template = "{# developer #}{% for m in messages if m.role != 'system' or m == messages[0] %}"
     messages = Message("developer", "A"), user("q"), Message("system", "B")
     assert render(template + TURN + "{% endfor %}", *messages) == "[system:A\n\nB][user:q]"
 

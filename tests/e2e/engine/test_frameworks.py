@@ -1,6 +1,7 @@
 """Agent frameworks, unchanged: each gets a typed answer, and makes a tool round trip.
 
-A model this small rarely chooses to call a tool, so the first call is required.
+A model this small knows neither when to call a tool nor when to stop. So the first call is
+required, and the tool is then withdrawn.
 """
 
 from typing import Literal
@@ -58,7 +59,7 @@ async def test_openai_agents(client, weather, api):
         "forecaster",
         model=api("m", client),
         model_settings=settings,
-        tools=[agents.function_tool(weather)],
+        tools=[agents.function_tool(weather, is_enabled=lambda *_: not weather.asked)],
         output_type=Forecast,
     )
     result = agents.Runner.run_streamed(agent, QUESTION, max_turns=3)
@@ -76,7 +77,7 @@ async def test_pydantic_ai(client, weather, api):
     agent = pydantic_ai.Agent(
         api("m", provider=OpenAIProvider(openai_client=client)),
         model_settings=settings,
-        tools=[weather],
+        tools=[pydantic_ai.Tool(weather, prepare=lambda _, it: None if weather.asked else it)],
         output_type=pydantic_ai.NativeOutput(Forecast),
     )
     result = await agent.run(QUESTION, usage_limits=pydantic_ai.UsageLimits(request_limit=3))
