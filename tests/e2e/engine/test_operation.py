@@ -6,6 +6,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.compatibility import untrue_cells
 from tests.e2e.engine.conftest import MAX_NUM_SEQS
 from tests.e2e.harness import KEY, chat_body, eventually
 from tests.replies import assert_valid_exposition, chat_reply, total
@@ -112,3 +113,7 @@ def test_nothing_listens_beyond_loopback_and_triton_has_no_port(server):
 
 def test_the_frontend_has_not_loaded_torch(server):
     assert "libtorch" not in Path(f"/proc/{server.process.pid}/maps").read_text()
+
+
+def test_the_compatibility_table_is_true(server, engine):
+    assert untrue_cells(server, engine, embedder="minilm") == []

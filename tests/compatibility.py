@@ -1,0 +1,102 @@
+"""The table in docs/openai-compatibility.md, and a request that exercises each of its cells."""
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from tests.unit.toys import json_schema
+
+PATHS = {
+    "chat": "/v1/chat/completions",
+    "completions": "/v1/completions",
+    "responses": "/v1/responses",
+    "embeddings": "/v1/embeddings",
+}
+_MINIMAL = {
+    "chat": {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2},
+    "completions": {"prompt": "Hi", "max_tokens": 2},
+    "responses": {"input": "Hi", "max_output_tokens": 2},
+    "embeddings": {"input": "Hi"},
+}
+_TOOLS = {
+    "chat": [{"type": "function", "function": {"name": "f"}}],
+    "responses": [{"type": "function", "name": "f"}],
+}
+# Values that ask for something. Any field that is not here gets the string "x".
+_VALUES = {
+    "messages": [{"role": "user", "content": "x"}],
+    "stream_options": {
+        "include_usage": True,
+    },
+    "logit_bias": {"5": 1},
+    "stop": "e",
+    "response_format": json_schema({"const": "long enough to be cut"}),
+    "structured_outputs": {"regex": "x{99}"},
+    "guided_json": {"const": "long enough to be cut"},
+    "guided_regex": "x{99}",
+    "guided_choice": ["long enough to be cut"],
+    "guided_grammar": 'root ::= "long enough to be cut"',
+    "text": {"format": {"type": "json_schema", "schema": {"const": "long enough to be cut"}}},
+    "tool_choice": "required",
+    "parallel_tool_calls": False,
+    "reasoning_effort": "high",
+    "reasoning": {"effort": "high"},
+    "chat_template_kwargs": {"enable_thinking": True},
+    "encoding_format": "base64",
+    "metadata": {"a": "b"},
+    **dict.fromkeys(["max_tokens", "max_completion_tokens", "max_output_tokens", "min_tokens"], 1),
+    **dict.fromkeys(["n", "seed", "top_k", "top_logprobs", "dimensions", "best_of"], 2),
+    **dict.fromkeys(["stream", "echo", "ignore_eos", "store", "background"], True),
+    **dict.fromkeys(["temperature", "top_p", "min_p"], 0.5),
+    **dict.fromkeys(["presence_penalty", "frequency_penalty", "repetition_penalty"], 0.5),
+}
+
+
+class Cell(NamedTuple):
+    route: str
+    field: str
+    verdicts: dict[str, str]
+
+    def __str__(self):
+        return f"{self.route}-{self.field}"
+
+    def bodies(self, model):
+        """A request without the field, and the same with it."""
+        base = {"model": model, **_MINIMAL[self.route]} | {
+            "stream_options": {"stream": True},
+            "top_logprobs": {"logprobs": True} if self.route == "chat" else {},
+            "max_completion_tokens": {"max_tokens": None},
+            "tool_choice": {"tools": _TOOLS.get(self.route)},
+            "parallel_tool_calls": {"tools": _TOOLS.get(self.route)},
+        }.get(self.field, {})
+        particular = {"model": model, "tools": _TOOLS.get(self.route), "logprobs": True}
+        if self.route == "completions":
+            particular["logprobs"] = 1
+        return base, base | {self.field: (_VALUES | particular).get(self.field, "x")}
+
+
+def _read_table():
+    page = (Path(__file__).parents[1] / "docs/openai-compatibility.md").read_text()
+    table = page[page.index("| Field |") :].partition("\n\n")[0]
+    header, _, *rows = (
+        [cell.strip() for cell in row.split("|")[1:-1]] for row in table.split("\n")
+    )
+    for fields, routes, *verdicts, _ in rows:
+        for field in re.findall("`(.+?)`", fields):
+            for route in routes.split(", "):
+                yield Cell(route, field, dict(zip(header[2:-1], verdicts, strict=True)))
+
+
+CELLS = list(_read_table())
+
+
+def untrue_cells(server, engine, embedder):
+    """The cells of an engine's column that a running server, with SmolLM2 as `m`, contradicts."""
+    untrue = []
+    for cell in CELLS:
+        model = embedder if cell.route == "embeddings" else "m"
+        response = server.http.post(PATHS[cell.route], json=cell.bodies(model)[1])
+        expected = 200 if cell.verdicts[engine] in ("yes", "inert") else 400
+        if response.status_code != expected:
+            untrue.append((str(cell), response.text))
+    return untrue

@@ -1,0 +1,56 @@
+"""The compatibility table is complete, and its words mean what they say."""
+
+import re
+
+import pytest
+from openai.types import completion_create_params, embedding_create_params
+from openai.types.chat import completion_create_params as chat_create_params
+from openai.types.responses import response_create_params
+
+from llmserve.api.chat import ChatBody
+from llmserve.api.completions import CompletionBody
+from llmserve.api.embeddings import EmbeddingBody
+from llmserve.api.responses.request import ResponsesBody
+from tests.compatibility import CELLS, PATHS
+from tests.replies import error_reply
+from tests.unit.conftest import Api
+from tests.unit.toys import THINKER, toy_card
+
+
+@pytest.mark.parametrize(
+    ("route", "ours", "openais"),
+    [
+        ("chat", ChatBody, chat_create_params.CompletionCreateParamsStreaming),
+        ("completions", CompletionBody, completion_create_params.CompletionCreateParamsStreaming),
+        ("responses", ResponsesBody, response_create_params.ResponseCreateParamsStreaming),
+        ("embeddings", EmbeddingBody, embedding_create_params.EmbeddingCreateParams),
+    ],
+)
+def test_every_field_has_one_row(route, ours, openais):
+    listed = [cell.field for cell in CELLS if cell.route == route]
+    assert sorted(listed) == sorted({*ours.model_fields, *openais.__annotations__})
+
+
+async def test_yes_has_an_effect_inert_has_none_and_no_is_named():
+    generator, embedder = Api(toy_card(THINKER)), Api(toy_card(embedding_size=3))
+
+    async def effect(api, route, body):
+        api.backend.requests.clear()
+        response = await api.post(PATHS[route], json=body)
+        assert response.status_code == 200, response.text
+        reply = re.sub(r'"(id|created|created_at|completed_at)":[^,}]*', "", response.text)
+        # A response repeats its settings, which proves nothing about their effect.
+        shown = response.headers["content-type"] if route == "responses" else reply
+        return list(api.backend.requests), shown
+
+    for cell in CELLS:
+        api = embedder if cell.route == "embeddings" else generator
+        without, with_it = cell.bodies("toy")
+        if cell.verdicts["transformers"] == "no":
+            error = error_reply(await api.post(PATHS[cell.route], json=with_it), 400)
+            assert (error.param, error.code) == (cell.field, "unsupported_parameter")
+        elif cell.field != "model":
+            changed = await effect(api, cell.route, with_it) != await effect(
+                api, cell.route, without
+            )
+            assert changed == (cell.verdicts["transformers"] != "inert"), cell
