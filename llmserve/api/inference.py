@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, TypeVar
 
 from fastapi import APIRouter, Response
@@ -14,12 +15,13 @@ from llmserve.api.exchange import Exchange
 from llmserve.api.responses.request import ResponsesBody
 from llmserve.api.tokens import DetokenizeBody, TokenizeBody
 from llmserve.api.wire import ModelBody, parse
-from llmserve.generation.errors import InvalidRequest
+from llmserve.generation.errors import InvalidRequest, Unavailable
 from llmserve.metrics.frontend import FrontendMetrics, RequestMeter
 from llmserve.serving.catalog import Catalog
 from llmserve.serving.embedding import embed
 from llmserve.serving.model import ServedModel
 
+_QUICK_TO_PARSE = 64 * 2**10
 _COMPILE_SECONDS = 10
 # Threads of their own, so that slow schemas hold up no request that has none.
 _compilers = ThreadPoolExecutor(4, "compiler")
@@ -39,7 +41,8 @@ def inference_routes(
         handle: Callable[[Exchange, _Body, ServedModel], Awaitable[None]],
     ) -> None:
         async def answer(exchange: Exchange, raw: bytes) -> None:
-            body = parse(raw, shape, ignore_unknown=ignore_unknown)
+            read = partial(parse, raw, shape, ignore_unknown=ignore_unknown)
+            body = await asyncio.to_thread(read) if len(raw) > _QUICK_TO_PARSE else read()
             model = catalog.get(body.model)
             exchange.meter.identify(model.name)
             await handle(exchange, body, model)
@@ -61,10 +64,13 @@ async def _generate(
     exchange: Exchange, body: ChatBody | CompletionBody | ResponsesBody, model: ServedModel
 ) -> None:
     if body.has_constraints:
+        compiling = _compilers.submit(body.prepare, model)
         try:
             async with asyncio.timeout(_COMPILE_SECONDS):
-                job, encoder = await asyncio.wrap_future(_compilers.submit(body.prepare, model))
+                job, encoder = await asyncio.wrap_future(compiling)
         except TimeoutError as error:
+            if compiling.cancel():  # It never started, so the fault is not this request's.
+                raise Unavailable("The server is busy compiling other schemas.") from error
             message = f"The schemas or grammar did not compile within {_COMPILE_SECONDS} seconds."
             raise InvalidRequest(message) from error
     else:

@@ -34,7 +34,11 @@ class CallParser:
 
     def __init__(self, form: ToolFormat, names: Collection[str], *, after_text: bool) -> None:
         self._trigger = form.trigger if after_text else None
-        self._first = {_squeezed(form.opening + name + form.middle): name for name in names}
+        self._first = {
+            _squeezed(opening + name + form.middle): name
+            for opening in (form.opening, *form.other_openings)
+            for name in names
+        }
         self._later = {_squeezed(form.between + name + form.middle): name for name in names}
         self._closing = _squeezed(form.closing)
         self._state: Callable[[], bool] = self._before_trigger if self._trigger else self._at_start

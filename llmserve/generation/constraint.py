@@ -62,9 +62,13 @@ def _arguments(tool: Tool, vocabulary: Vocabulary) -> Constraint:
         raise InvalidRequest(f"'{tool.param}' must describe an object.", param=tool.param)
     # These narrow only the grammar. A function has no use for arguments that it did not name.
     schema["type"] = "object"
-    named = schema.get("properties")
-    if named is not None and schema.keys().isdisjoint(_OPENS_AN_OBJECT):
-        schema["additionalProperties"] = not named.keys() >= set(schema.get("required", ()))
+    if (named := schema.get("properties")) is not None:
+        required = set(schema.get("required", ()))
+        if schema.keys().isdisjoint(_OPENS_AN_OBJECT):
+            schema["additionalProperties"] = not named.keys() >= required
+        # The grammar fixes their order. Models start with the required ones, and would so forfeit
+        # any optional one that was listed earlier.
+        schema["properties"] = dict(sorted(named.items(), key=lambda item: item[0] not in required))
     return Constraint(schema_rule(checked, vocabulary, strict=tool.strict), checked.verify)
 
 
@@ -77,7 +81,7 @@ def _pattern(wanted: Format, vocabulary: Vocabulary) -> Constraint:
         elif wanted.kind == "regex":
             lark = f"start: {grammar.regex_rule(wanted.source)}"
         else:
-            lark = f"start: {grammar.choice_rule(json.loads(wanted.source))}"
+            lark = grammar.choice_grammar(json.loads(wanted.source))
         if fault := grammar.fault_in(lark, vocabulary):
             raise ValueError(fault)
     except ValueError as error:

@@ -121,6 +121,11 @@ class ChoiceDecoder:
                     self._say(text)
                 case CallBegun(name):
                     self._show(self._stops.flush())
+                    self._verify_last_call()  # Clients may run a call as soon as the next begins.
+                    if self._calls and not self._shape.parallel_calls:
+                        raise OutputRejected(
+                            "The model made more than one call.", param="parallel_tool_calls"
+                        )
                     call_id = f"call_{secrets.token_hex(12)}"
                     self._events.append(CallStart(self._choice, len(self._calls), call_id, name))
                     self._calls.append((name, []))
@@ -146,14 +151,16 @@ class ChoiceDecoder:
 
     def _verify(self) -> None:
         shape = self._shape
-        for name, arguments in self._calls:
-            shape.tools[name].verify("".join(arguments))
-        if len(self._calls) > 1 and not shape.parallel_calls:
-            raise OutputRejected("The model made more than one call.", param="parallel_tool_calls")
+        self._verify_last_call()
         if not self._calls and shape.call_required:
             raise OutputRejected("The model made no tool call.", param="tool_choice")
         if not self._calls and shape.answer:
             shape.answer.verify("".join(self._text))
+
+    def _verify_last_call(self) -> None:
+        if self._calls:
+            name, arguments = self._calls[-1]
+            self._shape.tools[name].verify("".join(arguments))
 
     def _echo(self, scores: list[Score] | None) -> None:
         first, *rest = self._request.prompt

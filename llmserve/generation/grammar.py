@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from llguidance import LLMatcher, regex_to_lark
+from llguidance import LLMatcher, LLParserLimits, regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
 from llmserve.generation.vocabulary import Vocabulary
@@ -19,7 +19,7 @@ _BOUNDED_WHITESPACE = {
 }
 
 _GRAMMAR_QUOTE = re.compile(
-    r"^at \d+\(\d+\): (failed to compile JSON schema: )?|\n +\d+ \| .*|\n +\| .*"
+    r"^at \d+\(\d+\): (failed to compile JSON schema: )?|\n +\d+ \| .*|\n[ |]*\^.*"
 )
 _LONGEST_FAULT = 600
 
@@ -34,8 +34,9 @@ def regex_rule(pattern: str) -> str:
     return f"/{regex_to_lark(pattern, 'dw')}/"
 
 
-def choice_rule(choices: Sequence[str]) -> str:
-    return " | ".join(map(literal, choices))
+def choice_grammar(choices: Sequence[str]) -> str:
+    # As one terminal: a rule can have only 2,000 alternatives.
+    return f"start: CHOICE\nCHOICE: {' | '.join(map(literal, choices))}"
 
 
 def literal(text: str) -> str:
@@ -52,16 +53,21 @@ def as_lark(grammar: str) -> str:
 
 def fault_in(grammar: str, vocabulary: Vocabulary) -> str | None:
     """Why `grammar` cannot be enforced, if it cannot."""
-    is_error, messages = LLMatcher.validate_grammar_with_warnings(
-        LLMatcher.grammar_from_lark(grammar), vocabulary.for_grammars
-    )
-    if not is_error:
+    matcher = matcher_for(grammar, vocabulary)
+    matcher.compute_bitmask()  # Some faults show only when decoding starts.
+    if not matcher.is_error():
         return None
     # llguidance quotes the grammar around a fault, and that is ours rather than the client's.
-    return " ".join(_GRAMMAR_QUOTE.sub("", messages[0]).split())[:_LONGEST_FAULT]
+    return " ".join(_GRAMMAR_QUOTE.sub("", matcher.get_error()).split())[:_LONGEST_FAULT]
 
 
 def matches(grammar: str, text: str, vocabulary: Vocabulary) -> bool:
-    tokenizer = vocabulary.for_grammars
-    matcher = LLMatcher(tokenizer, LLMatcher.grammar_from_lark(grammar), log_level=0)
-    return matcher.consume_tokens(tokenizer.greedy_tokenize(text)) and matcher.is_accepting()
+    matcher = matcher_for(grammar, vocabulary)
+    tokens = vocabulary.for_grammars.greedy_tokenize(text)
+    return matcher.consume_tokens(tokens) and matcher.is_accepting()
+
+
+def matcher_for(grammar: str, vocabulary: Vocabulary) -> LLMatcher:
+    limits = LLParserLimits(verbose_errors=False)
+    lark = LLMatcher.grammar_from_lark(grammar)
+    return LLMatcher(vocabulary.for_grammars, lark, log_level=0, limits=limits)

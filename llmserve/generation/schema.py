@@ -1,5 +1,7 @@
 """Checking a client's JSON Schema, and checking output against the whole of it."""
 
+import math
+import re
 from typing import Any
 
 import jsonschema_rs
@@ -20,7 +22,10 @@ from llmserve.generation.subschemas import (
 LARGEST_SCHEMA = 2 * 2**20
 _DEEPEST_SCHEMA = 100
 _MOST_CHECKS_PER_VALUE = 10**7
+_MOST_CHECKS_TO_EXPLAIN = 5000
 _QUOTED_CHARACTERS = 300
+# JavaScript reads `[\w-.]` as having a plain dash. Rust's regexes want it escaped.
+_DASH_AFTER_CLASS = re.compile(r"((?<!\\)\\[dsw])-")
 
 _DRAFTS = {
     "2020-12": "https://json-schema.org/draft/2020-12/schema",
@@ -44,7 +49,7 @@ class CheckedSchema:
         except (ValueError, jsonschema_rs.ReferencingError) as error:
             raise self._invalid(*self._locate(error)) from error
         try:
-            too_costly = _checks(self.schema, self.schema, {}) > _MOST_CHECKS_PER_VALUE
+            too_costly = _checks(self.schema, self.schema, math.inf, {}) > _MOST_CHECKS_PER_VALUE
         except RecursionError:
             too_costly = True
         if too_costly:
@@ -52,18 +57,22 @@ class CheckedSchema:
 
     def verify(self, text: str) -> None:
         try:
-            self._validator.validate(msgspec.json.decode(text))
-        except jsonschema_rs.ValidationError as error:
-            keyword = error.schema_path[-1] if error.schema_path else "false"
-            where = json_path(tuple(error.instance_path))
-            reason = (
-                f"breaks the schema's '{keyword}' at {where}: {error.message[:_QUOTED_CHARACTERS]}"
-            )
-            raise OutputRejected(f"The model's output {reason}", param=self.param) from error
+            value = msgspec.json.decode(text)
+            if self._validator.is_valid(value):
+                return
+            reason = self._explain(value)
         except (ValueError, msgspec.MsgspecError, RecursionError) as error:
-            raise OutputRejected(
-                f"The model's output is not JSON: {error}", param=self.param
-            ) from error
+            reason = f"cannot be read as JSON: {error}"
+        raise OutputRejected(f"The model's output {reason}", param=self.param)
+
+    def _explain(self, value: Any) -> str:
+        # Explaining visits every branch of every union, which in a recursive one is exponential.
+        if _checks(self.schema, self.schema, _depth(value), {}) > _MOST_CHECKS_TO_EXPLAIN:
+            return "breaks the schema inside an 'anyOf' or 'oneOf', too deep to say where."
+        error = next(self._validator.iter_errors(value))
+        keyword = error.schema_path[-1] if error.schema_path else "false"
+        where = json_path(tuple(error.instance_path))
+        return f"breaks the schema's '{keyword}' at {where}: {error.message[:_QUOTED_CHARACTERS]}"
 
     def _parse(self, text: str) -> Schema:
         if len(text) > LARGEST_SCHEMA:
@@ -72,12 +81,11 @@ class CheckedSchema:
             schema: Schema = msgspec.json.decode(text, type=dict)
         except (msgspec.MsgspecError, RecursionError) as error:
             raise self._invalid((), f"it is not a JSON object: {error}") from error
-        level: list[Any] = [schema]
-        for _ in range(_DEEPEST_SCHEMA):
-            inner = (each.values() if isinstance(each, dict) else each for each in level)
-            level = [item for items in inner for item in items if isinstance(item, dict | list)]
-        if level:
+        if _depth(schema) > _DEEPEST_SCHEMA:
             raise self._invalid((), f"it is nested more than {_DEEPEST_SCHEMA} deep")
+        for _, node in walk(schema, unused=True):
+            if isinstance(pattern := node.get("pattern"), str):
+                node["pattern"] = _DASH_AFTER_CLASS.sub(r"\1\\-", pattern)
         return schema
 
     @staticmethod
@@ -111,13 +119,27 @@ def _is_valid_schema(schema: Schema) -> bool:
         return False
 
 
-def _checks(root: Schema, node: Schema, known: dict[int, int]) -> int:
-    """How many subschemas one value might be checked against. A few references can double it."""
-    if id(node) not in known:
-        known[id(node)] = 1  # Recursion counts once.
+def _depth(value: Any) -> int:
+    depth, level = 0, [value]
+    while level := [each for each in level if isinstance(each, dict | list)]:
+        depth += 1
+        level = [
+            item for each in level for item in (each.values() if isinstance(each, dict) else each)
+        ]
+    return depth
+
+
+def _checks(root: Schema, node: Schema, depth: float, known: dict[tuple[int, float], int]) -> int:
+    """How many subschemas a value `depth` levels down might be checked against.
+
+    A few references can double it. At infinite depth, recursion counts once.
+    """
+    key = id(node), depth
+    if key not in known:
+        known[key] = 1
         here = [*children(node, IN_PLACE), *filter(None, [referent(root, node)])]
-        below = [_checks(root, child, known) for _, child in children(node, NESTED)]
-        known[id(node)] += sum(_checks(root, child, known) for _, child in here) + max(
-            below, default=0
+        below = children(node, NESTED) if depth else ()
+        known[key] += sum(_checks(root, child, depth, known) for _, child in here) + max(
+            (_checks(root, child, depth - 1, known) for _, child in below), default=0
         )
-    return known[id(node)]
+    return known[key]

@@ -23,6 +23,11 @@ _ANNOTATIONS = (
     *("contentEncoding", "contentMediaType", "contentSchema", "deprecated", "x-guidance"),
     *("$dynamicAnchor", "$recursiveAnchor", "$vocabulary"),
 )
+# To an earlier draft these are unknown words, which assert nothing.
+_SINCE_2019 = (
+    *("dependentRequired", "dependentSchemas", "minContains", "maxContains"),
+    *("unevaluatedItems", "unevaluatedProperties"),
+)
 # Enforceable only in some forms or combinations. Given up in this order, until the rest compiles.
 _FRAGILE = (
     ("oneOf",),
@@ -31,6 +36,7 @@ _FRAGILE = (
     ("multipleOf",),
     ("maxLength", "maxItems"),
     ("pattern", "format", "minLength", "minItems"),
+    ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"),
 )
 
 # The formats that JSON Schema defines. Any other, such as `int32`, is only an annotation.
@@ -47,11 +53,15 @@ def schema_rule(checked: CheckedSchema, vocabulary: Vocabulary, *, strict: bool)
     """A rule that accepts at least what the schema does. If `strict`, exactly that, or an error."""
     schema = copy.deepcopy(checked.schema)
     _remove(schema, _asserts_nothing)
+    if "draft-0" in schema["$schema"]:
+        _remove(schema, _is_one_of(_SINCE_2019))
     given_up = _remove(schema, _is_beyond_grammars)
     rule = json_rule(schema)
     fault = fault_in(f"start: {rule}", vocabulary)
     for keywords in _FRAGILE:
-        if fault and (removed := _remove(schema, _is_one_of(keywords))):
+        if not fault or fault.startswith("Unsatisfiable"):
+            break
+        if removed := _remove(schema, _is_one_of(keywords)):
             given_up = removed  # The last to go is the one that was in the way.
             rule = json_rule(schema, one_of_as_any_of=True)
             fault = fault_in(f"start: {rule}", vocabulary)

@@ -77,9 +77,10 @@ class _GrammarWriter:
             text = self._free(form.trigger, not_starting=openers)
             before_calls = self._text_up_to("TEXT", form.trigger, text)
             return f"TEXT? | {before_calls} after_trigger"
-        for name in self._shape.tools:
-            head = "".join((form.opening + name + form.middle).split())
-            openers.append("".join(rf"\s*{re.escape(char)}" for char in head))
+        # A call that is spaced in some other way goes unconstrained, but is parsed and verified.
+        openers += [
+            _spaces_optional(form.opening + name + form.middle) for name in self._shape.tools
+        ]
         return self._rule("TEXT", self._free(not_starting=openers)) + "?"
 
     def _calls(self) -> str:
@@ -105,13 +106,15 @@ class _GrammarWriter:
         markers = self._shape.tool_format.markers
         parts = re.split(f"({'|'.join(map(re.escape, markers))})", text) if markers else [text]
         return " ".join(
-            self._marker(part) if part in markers else _with_optional_spaces(part)
+            self._marker(part) if part in markers else regex_rule(_spaces_optional(part))
             for part in parts
             if part
         )
 
     def _marker(self, text: str) -> str:
-        return self._control(text) or literal(text)
+        """As its token or spelled out: a prompt of our own making shows it spelled out."""
+        control = self._control(text)
+        return f"({control} | {literal(text)})" if control else literal(text)
 
     def _control(self, text: str) -> str | None:
         """The token for `text`, if it is one that llguidance does not let text match."""
@@ -121,9 +124,9 @@ class _GrammarWriter:
 
     def _text_up_to(self, name: str, marker: str, text: str) -> str:
         self._rule(name, text)
-        if control := self._control(marker):
-            return f"{name}? {control}"
-        return self._rule(f"{name}_AND_MARKER", f"{name}? {literal(marker)}")
+        spelled = self._rule(f"{name}_AND_MARKER", f"{name}? {literal(marker)}")
+        control = self._control(marker)
+        return f"({name}? {control} | {spelled})" if control else spelled
 
     @staticmethod
     def _free(without: str | None = None, not_starting: Sequence[str] = ()) -> str:
@@ -135,17 +138,14 @@ class _GrammarWriter:
         return name
 
 
-def _with_optional_spaces(text: str) -> str:
-    return regex_rule(" ?".join(map(_escape, text.split(" "))))
+def _spaces_optional(text: str) -> str:
+    """A pattern for `text`, with or without each of its spaces."""
+    return re.escape(text).replace("\\\n", r"\n").replace("\\ ", " ?")
 
 
 def _as_json_lexemes(text: str) -> str:
     """Cut as a JSON answer is, so that neither commits the lexer before the two differ."""
     lexemes = _JSON_LEXEME.findall(text)
     return " ".join(
-        _with_optional_spaces(each) if " " in each else literal(each) for each in lexemes
+        regex_rule(_spaces_optional(each)) if " " in each else literal(each) for each in lexemes
     )
-
-
-def _escape(text: str) -> str:
-    return re.escape(text).replace("\\\n", r"\n")

@@ -47,6 +47,8 @@ class ToolFormat:
     closing: str
     markers: tuple[str, ...] = ()
     """The parts of those that a tokenizer may have single tokens for."""
+    other_openings: tuple[str, ...] = ()
+    """What such models also write. Parsed, but never asked for."""
 
     @property
     def trigger(self) -> str | None:
@@ -65,7 +67,13 @@ HERMES = ToolFormat(
     closing="}\n</tool_call>",
     markers=("<tool_call>", "</tool_call>"),
 )
-LLAMA3 = ToolFormat('{"name": "', '", "parameters": ', '}; {"name": "', "}")
+LLAMA3 = ToolFormat(
+    '{"name": "',
+    '", "parameters": ',
+    '}; {"name": "',
+    "}",
+    other_openings=('{"type": "function", "name": "',),
+)
 MISTRAL = ToolFormat(
     '[TOOL_CALLS] [{"name": "', '", "arguments": ', '}, {"name": "', "}]", ("[TOOL_CALLS]",)
 )

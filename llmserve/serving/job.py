@@ -10,7 +10,6 @@ from llmserve.generation.card import unsupported_field
 from llmserve.generation.constraint import Constraint, Format
 from llmserve.generation.decoder import Decoding
 from llmserve.generation.errors import ContextExceeded, InvalidRequest, Unsupported
-from llmserve.generation.grammar import fault_in
 from llmserve.generation.request import Image, Request, conflict_in
 from llmserve.generation.shape import Shape, grammar_for
 from llmserve.generation.tools import Tool
@@ -128,7 +127,7 @@ def check_token_ids(model: ServedModel, tokens: list[int], param: str) -> None:
 def _checked_grammar(model: ServedModel, shape: Shape, options: Options) -> str | None:
     grammar = grammar_for(shape, model.vocabulary)
     # Each part has been checked alone, but the limits on a grammar's size apply to the whole.
-    if grammar and shape.tools and (fault := fault_in(grammar, model.vocabulary)):
+    if grammar and shape.tools and (fault := model.fault_in(grammar)):
         raise InvalidRequest(f"These 'tools' cannot be enforced together: {fault}", param="tools")
     if grammar and options.echo:
         raise Unsupported("echo", "the prompt would break the reply's constraint")

@@ -7,11 +7,15 @@ from functools import lru_cache, partial
 from typing import Self
 
 from llmserve.backends.base import Backend
-from llmserve.generation.constraint import compile_constraint
+from llmserve.generation.constraint import Constraint, Format, compile_constraint
+from llmserve.generation.grammar import fault_in
 from llmserve.generation.template import ChatTemplate
+from llmserve.generation.tools import Tool
 from llmserve.generation.vocabulary import Vocabulary
 
-_CACHED_CONSTRAINTS = 256
+# Room for every tool of the largest request, without room for as many of the largest schemas.
+_SMALL_SOURCE = 16 * 2**10
+_CACHED_SMALL, _CACHED_LARGE = 1024, 32
 
 
 @dataclass(frozen=True)
@@ -33,15 +37,21 @@ class ServedModel:
         self.adapter: str | None = None
         self.created = int(time.time())
         self.vocabulary = Vocabulary(card)
-        self.compile = lru_cache(_CACHED_CONSTRAINTS)(
-            partial(compile_constraint, vocabulary=self.vocabulary)
-        )
+        compiler = partial(compile_constraint, vocabulary=self.vocabulary)
+        self._compile_small = lru_cache(_CACHED_SMALL)(compiler)
+        self._compile_large = lru_cache(_CACHED_LARGE)(compiler)
+        self.fault_in = lru_cache(_CACHED_LARGE)(partial(fault_in, vocabulary=self.vocabulary))
         self.template = None
         if not card.embedding_size:
             self.vocabulary.for_grammars  # noqa: B018 (built now, not under the first request)
             if card.tokenizer.chat_template:
                 parser = self.prompting.tool_call_parser
                 self.template = ChatTemplate(card.tokenizer, self.vocabulary, parser)
+
+    def compile(self, wanted: Format | Tool) -> Constraint:
+        source = wanted.parameters if isinstance(wanted, Tool) else wanted.source
+        is_small = len(source) + len(wanted.description or "") <= _SMALL_SOURCE
+        return (self._compile_small if is_small else self._compile_large)(wanted)
 
     def with_adapter(self, adapter: str) -> Self:
         adapted = copy.copy(self)

@@ -211,7 +211,7 @@ def _grammar(encoded: str, vocabulary: Vocabulary) -> str:
         case {"regex": pattern, **rest} if not rest:
             lark = f"start: {grammar.regex_rule(pattern)}"
         case {"choice": choices, **rest} if choices and not rest:
-            lark = f"start: {grammar.choice_rule(choices)}"
+            lark = grammar.choice_grammar(choices)
         case {"grammar": text, **rest} if not rest:
             lark = grammar.as_lark(text)
         case _:

@@ -86,6 +86,13 @@ async def test_a_failure_in_mid_stream_makes_the_sdk_raise(api):
         [_ async for _ in await api.openai.responses.create(model="toy", input="Hi", stream=True)]
 
 
+async def test_a_call_that_fails_verification_is_never_announced_as_done(api):
+    api.backend.replies = [HERMES.spell([("weather", '{"city": 1}'), ("weather", "{}")])]
+    events = response_events(await api.respond(tools=[WEATHER], stream=True))
+    assert not [event for event in events if event.type.endswith(".done")]
+    assert [item.status for item in events[-1].response.output] == ["incomplete"]
+
+
 async def test_a_request_shaped_like_codexs(api):
     namespace = {"type": "namespace", "name": "sky", "description": "Above.", "tools": [WEATHER]}
     api.backend.replies = [HERMES.spell([("sky.weather", "{}")])]

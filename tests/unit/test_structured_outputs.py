@@ -8,6 +8,7 @@ import pydantic
 import pytest
 
 from llmserve.api import inference
+from llmserve.generation.constraint import Format
 from llmserve.serving.model import Prompting
 from tests.replies import chat_reply, error_object, error_reply, sse_data
 from tests.unit.conftest import Api
@@ -50,11 +51,24 @@ class Owner(pydantic.BaseModel):
         (DRAFT_4, "1.5", "1"),
         (ZOD, '{"a": ["x", 1]}', '{"a": ["x", 2]}'),
         (Owner.model_json_schema(), '{"pet": {"kind": "cat"}}', '{"pet": {"kind": "dog"}}'),
+        ({"type": "integer", "minimum": 1 - 2**53, "maximum": 2**53 - 1}, "-5", str(2**53)),
+        ({"type": "string", "pattern": r"^[\w-.]+$"}, '"a-.b"', '"a b"'),
         ({"type": "integer", "format": "int32", "$defs": {"unused": UNIQUE}}, "1", '"1"'),
         ({"properties": {"not": {"const": {"if": 1}}}}, '{"not": {"if": 1}}', '{"not": {}}'),
         ({"type": "array", "x-guidance": {"whitespace_flexible": True}}, "[1, 2]", "[1,  2]"),
     ],
-    ids=["required", "recursive", "draft4", "zod", "pydantic", "inert", "keywords", "whitespace"],
+    ids=[
+        "required",
+        "recursive",
+        "draft4",
+        "zod",
+        "pydantic",
+        "safe",
+        "dash",
+        "inert",
+        "keywords",
+        "whitespace",
+    ],
 )
 async def test_what_the_grammar_enforces(api, schema, good, bad):
     api.backend.replies = [good]
@@ -71,6 +85,12 @@ def nested(schema):
 @pytest.mark.parametrize(
     ("schema", "keyword", "good", "bad"),
     [
+        (
+            {"type": "integer", "maximum": 2**63 - 1, "minimum": -(2**63)},
+            "maximum",
+            "1",
+            str(2**63),
+        ),
         (UNIQUE, "uniqueItems", "[1, 2]", "[1, 1]"),
         ({"type": "integer", "not": {"const": 1}}, "not", "2", "1"),
         ({"type": "string", "pattern": "^(?!a)"}, "pattern", '"b"', '"a"'),
@@ -182,10 +202,11 @@ def deep(levels):
         ({"properties": {"a b": {"minimum": "1"}}}, "at $.properties['a b'].minimum"),
         ({"type": "integer", "minimum": 2, "maximum": 1}, "Unsatisfiable"),
         ({"description": "x" * 2**21}, "above the limit"),
+        ({"$ref": "#"}, "cannot be used"),
         (deep(60), "nested more than"),
         (doubling(40), "expand too far"),
     ],
-    ids=["pattern", "type", "ref", "quoted", "empty", "large", "deep", "exponential"],
+    ids=["pattern", "type", "ref", "quoted", "empty", "large", "circular", "deep", "exponential"],
 )
 async def test_a_bad_schema_is_refused_before_any_token(api, schema, message):
     error = error_reply(await api.chat(response_format=json_schema(schema), stream=True), 400)
@@ -215,17 +236,37 @@ async def test_a_slow_compilation_times_out_and_holds_up_nobody(api, monkeypatch
     monkeypatch.setattr(inference, "_COMPILE_SECONDS", 0.01)
     monkeypatch.setattr(api.catalog.get("toy"), "compile", lambda _: release.wait())
     try:
-        for _ in range(12):  # More than there are threads of any kind.
-            assert "did not compile" in error_reply(await api.chat(guided_regex="a"), 400).message
+        statuses = [(await api.chat(guided_regex="a")).status_code for _ in range(12)]
+        assert statuses == [400] * 4 + [503] * 8  # Those that were only waiting are not to blame.
         chat_reply(await api.chat())
     finally:
         release.set()
 
 
-async def test_a_schema_is_compiled_once(api):
-    for _ in range(3):
-        await api.chat(response_format=json_schema(TREE), max_tokens=1)
-    assert api.catalog.get("toy").compile.cache_info().misses == 1
+@pytest.mark.parametrize("size", [1, 20_000])
+def test_a_schema_is_compiled_once(api, size):
+    model, source = api.catalog.get("toy"), json.dumps({"description": "x" * size})
+    assert model.compile(Format("json", source, "p")) is model.compile(Format("json", source, "p"))
+
+
+async def test_thousands_of_choices(api):
+    api.backend.replies = ["label 2999"]
+    chat_reply(await api.chat(guided_choice=["", *(f"label {n}" for n in range(3000))]))
+    assert (api.allows("label 2999"), api.allows(""), api.allows("label 3000")) == (
+        True,
+        True,
+        False,
+    )
+
+
+async def test_a_fault_deep_in_a_recursive_union_is_rejected_without_exploring_it(api):
+    kinds = [
+        {"properties": {"kind": {"const": n}, "a": {"$ref": "#"}}, "type": "object"}
+        for n in range(5)
+    ]
+    api.backend.replies = ['{"kind": 4, "a": ' * 30 + "[1, 1]" + "}" * 30]
+    response = await api.chat(guided_json={"anyOf": [*kinds, UNIQUE]}, temperature=0)
+    assert "too deep to say where" in error_reply(response, 422).message
 
 
 @pytest.mark.parametrize("shown", [True, False])

@@ -95,6 +95,32 @@ async def test_text_may_come_before_calls(api):
     assert not api.allows(HERMES.spell([("unknown", "{}")]))
 
 
+async def test_the_call_that_the_generic_prompt_shows_can_be_copied(tokenizer):
+    api = Api(toy_card("{# <tool_call><function= </tool_call> #}" + CHATML, tokenizer))
+    await api.chat(tools=[WEATHER])
+    assert api.allows(api.backend.vocabulary.shield("Wait. " + HERMES.spell([OSLO])))
+
+
+@pytest.mark.parametrize(
+    "head",
+    [
+        '{\n  "name": "weather",\n  "parameters": ',
+        '{"type": "function", "name": "weather", "parameters": ',
+    ],
+)
+async def test_llamas_other_spellings_of_a_call(head):
+    api = Api(prompting=Prompting("llama3"))
+    assert calls_in((await choice_for(api, head + OSLO[1] + "}")).message) == [OSLO]
+
+
+async def test_an_optional_argument_can_follow_the_required_ones(api):
+    parameters = {"properties": {"unit": {}, "city": {}}, "required": ["city"]}
+    await api.chat(
+        tools=[{"type": "function", "function": {"name": "f", "parameters": parameters}}]
+    )
+    assert api.allows(HERMES.spell([("f", '{"city": 1, "unit": 2}')]))
+
+
 async def test_llamas_tag_may_come_before_a_call():
     api = Api(toy_card(tokenizer=byte_tokenizer(MARKERS)), Prompting("llama3"))
     assert calls_in((await choice_for(api, "<|python_tag|>" + LLAMA3.spell([OSLO]))).message) == [

@@ -73,11 +73,12 @@ class ResponseEncoder:
         return self._about_response(self._response["status"])
 
     def failure(self, error: ServingError) -> bytes:
-        ended = self._end("incomplete")
+        if self._open:  # It is never announced as done: agents act on that.
+            self._open["status"] = "incomplete"
         failure = {"code": "server_error", "message": error.message}
         self._response |= {"status": "failed", "error": failure}
         # SDKs raise on a top-level `error`; without it, a failure would pass for the stream's end.
-        return ended + self._sse("failed", response=self._response, **error_body(error))
+        return self._sse("failed", response=self._response, **error_body(error))
 
     def _continue(self, kind: str) -> bytes:
         if self._open and self._open["type"] == kind:

@@ -6,6 +6,7 @@ import torch
 from llguidance import LLMatcher
 
 from llmserve.generation.delta import Delta, failed
+from llmserve.generation.grammar import matcher_for
 from llmserve.generation.request import Request, Sampling
 from llmserve.generation.vocabulary import Vocabulary
 from llmserve.worker.engines.transformers.scoring import score
@@ -56,8 +57,7 @@ class Sampler:
 
     def _grammar(self) -> LLMatcher | None:
         if self._matcher is None and self._request.grammar is not None:
-            grammar = LLMatcher.grammar_from_lark(self._request.grammar)
-            self._matcher = LLMatcher(self._vocabulary.for_grammars, grammar, log_level=0)
+            self._matcher = matcher_for(self._request.grammar, self._vocabulary)
         return self._matcher
 
     def _penalise(self, scores: torch.Tensor) -> torch.Tensor:
