@@ -7,8 +7,8 @@ from msgspec import Struct
 
 from llmserve.generation.request import Request, Sampling
 
-Feature = Literal["grammar", "logprobs", "logit_bias", "penalties"]
-ALL_FEATURES: tuple[Feature, ...] = get_args(Feature)
+Feature = Literal["grammar", "logprobs", "prompt_logprobs", "logit_bias", "penalties"]
+ALL_FEATURES: frozenset[Feature] = frozenset(get_args(Feature))
 
 
 class TokenizerCard(Struct, frozen=True):
@@ -45,6 +45,7 @@ def unsupported_field(request: Request, card: ModelCard) -> str | None:
     needs: list[tuple[str, bool, Feature]] = [
         ("structured_outputs", request.grammar is not None, "grammar"),
         ("logprobs", request.logprobs is not None, "logprobs"),
+        ("echo", request.score_prompt, "prompt_logprobs"),
         ("logit_bias", bool(sampling.logit_bias), "logit_bias"),
         ("repetition_penalty", sampling.repetition_penalty != 1, "penalties"),
         ("presence_penalty", sampling.presence_penalty != 0, "penalties"),

@@ -9,7 +9,7 @@ FinishReason = Literal["stop", "length", "cancelled"]
 
 
 class Score(Struct, array_like=True, gc=False):
-    """The model's log probabilities at one position, before temperature, penalties and masks."""
+    """The model's log probabilities at one position, before temperature and penalties."""
 
     logprob: float
     likeliest: list[tuple[int, float]]

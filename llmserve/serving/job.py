@@ -85,7 +85,9 @@ def prepare(
             adapter=model.adapter,
         )
         if name := unsupported_field(request, model.card):
-            raise Unsupported(name, f"the {model.card.engine} engine cannot honour it")
+            raise Unsupported(
+                name, f"the {model.card.engine} engine cannot honour it for this model"
+            )
         if conflict := conflict_in(request):
             raise Unsupported(*conflict)
         requests += [reseeded(request, choice) for choice in range(options.n)]

@@ -7,7 +7,7 @@ import zlib
 import msgspec
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
 
-from llmserve.generation.card import ModelCard, TokenizerCard
+from llmserve.generation.card import ALL_FEATURES, ModelCard, TokenizerCard
 from llmserve.generation.delta import Delta, Prefill, Score
 from llmserve.generation.request import Sampling
 from llmserve.generation.vocabulary import Vocabulary
@@ -49,7 +49,7 @@ def toy_card(template=CHATML, tokenizer=None, **changes):
         vocab_size=tokenizer.get_vocab_size(),
         end_tokens=[END],
         defaults=Sampling(),
-        features=frozenset({"grammar", "logprobs", "logit_bias", "penalties"}),
+        features=ALL_FEATURES,
         tokenizer=TokenizerCard(
             zlib.compress(tokenizer.to_str().encode()),
             {"bos_token": "<s>", "eos_token": "<|end|>"},

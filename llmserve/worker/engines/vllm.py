@@ -86,7 +86,8 @@ class VllmEngine:
             generation_config=generation_config | config.override_generation_config,
             context_length=config.max_model_len,
             vocab_size=config.get_vocab_size(),
-            features=ALL_FEATURES,
+            # With LoRA on, scoring a prompt beside any other request crashes vLLM (seen in 0.32).
+            features=ALL_FEATURES - {"prompt_logprobs"} if adapters else ALL_FEATURES,
             adapters=tuple(adapters),
             embedding_size=config.embedding_size if embeds else None,
         )

@@ -1,8 +1,5 @@
 """These tests run on a real engine and a real model: transformers, or vLLM with `--engine vllm`."""
 
-import copy
-
-import peft
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -27,21 +24,32 @@ def engine(pytestconfig):
 
 
 @pytest.fixture(scope="package")
-def server(pytestconfig, engine, reference, tmp_path_factory):
-    """A chat model `m` with the adapter `tuned`, and the embedding model `minilm`."""
-    repository = tmp_path_factory.mktemp("repository")
-    python = pytestconfig.getoption("engine_python")
-    common = {"dtype": "float32", "enforce_eager": True}
-    limits = {"max_num_seqs": MAX_NUM_SEQS, "max_model_len": 2048}
-    write_model(repository / "m", {"model": MODEL} | common | limits, "auto", python)
-    write_model(repository / "minilm", {"model": EMBEDDER} | common, "auto", python)
-    reference.tuned.save_pretrained(repository / "m/1/adapter")
-    (repository / "m/1/multi_lora.json").write_text('{"tuned": "adapter"}')
+def package(pytestconfig):
+    def write(folder, model, **arguments):
+        common = {"model": model, "dtype": "float32", "enforce_eager": True}
+        write_model(folder, common | arguments, "auto", pytestconfig.getoption("engine_python"))
 
+    return write
+
+
+@pytest.fixture(scope="package")
+def server(engine, package, tmp_path_factory):
+    """The chat model `m`, and the embedding model `minilm`."""
+    repository = tmp_path_factory.mktemp("repository")
+    package(repository / "m", MODEL, max_num_seqs=MAX_NUM_SEQS, max_model_len=2048)
+    package(repository / "minilm", EMBEDDER)
     with Server("--model-repository", repository, env=VLLM_ENVIRONMENT) as server:
         assert server.output.count(f"loading on the {engine} engine") == 2  # What `auto` chose.
         assert "Not serving" not in server.output
         yield server
+
+
+@pytest.fixture(autouse=True)
+def server_log(server):
+    """What the server printed during a test, for pytest to show if that fails."""
+    before = len(server.output)
+    yield
+    print(server.output[before:])
 
 
 class Reference:
@@ -50,10 +58,6 @@ class Reference:
     def __init__(self):
         self.tokenizer = AutoTokenizer.from_pretrained(MODEL)
         self.model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-        torch.manual_seed(0)
-        layers = ["q_proj", "v_proj", "down_proj"]
-        lora = peft.LoraConfig(r=8, lora_alpha=16, target_modules=layers, init_lora_weights=False)
-        self.tuned = peft.get_peft_model(copy.deepcopy(self.model), lora).eval()
 
     def prompt(self, content):
         messages = [{"role": "user", "content": content}]
