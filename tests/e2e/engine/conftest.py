@@ -78,10 +78,8 @@ class Reference:
         return self.tokenizer.decode(tokens, skip_special_tokens=True)
 
     @torch.no_grad()
-    def logprobs(self, tokens, *, tuned=False):
-        return (
-            (self.tuned if tuned else self.model)(torch.tensor([tokens])).logits[0].log_softmax(-1)
-        )
+    def logprobs(self, tokens, model=None):
+        return (model or self.model)(torch.tensor([tokens])).logits[0].log_softmax(-1)
 
 
 @pytest.fixture(scope="package")

@@ -118,7 +118,8 @@ def test_the_grammar_for_auto_leaves_text_alone(server, reference):
     fields = {"messages": [{"role": "user", "content": "Hello"}], "tools": [WEATHER]}
     prompt = server.http.post("/tokenize", json={"model": "m"} | fields).json()["tokens"]
     greedy = {"temperature": 0, "max_tokens": 8}
-    free = server.openai.completions.create(model="m", prompt=prompt, **greedy).choices[0].text
+    raw = server.http.post("/v1/completions", json={"model": "m", "prompt": prompt} | greedy)
+    free = raw.json()["choices"][0]["text"]
     assert only_choice(server.chat(**fields, **greedy)).message.content == free != ""
 
 

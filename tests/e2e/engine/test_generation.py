@@ -89,29 +89,26 @@ def test_log_probabilities_are_the_models_own(server, reference):
     assert logprobs == pytest.approx(expected.values.tolist(), abs=1e-3)
 
 
-def test_an_adapter_and_its_base_share_a_batch_and_score_as_peft_does(server, reference):
-    prompt = reference.prompt("Explain tides. " * 70)  # Longer than is scored at once.
-    body = {"prompt": prompt, "echo": True, "logprobs": 1, "max_tokens": 4, "temperature": 0}
-    with ThreadPoolExecutor() as pool:
-        replies = pool.map(
-            lambda name: server.http.post("/v1/completions", json=body | {"model": name}).json(),
-            ["m", "tuned"],
-        )
-    found = [reply["choices"][0]["logprobs"]["token_logprobs"] for reply in replies]
-    for tuned, (first, *scores) in enumerate(found):
-        tokens = list(prompt)
-        for _ in range(4):
-            logprobs = reference.logprobs(tokens, tuned=tuned)
-            tokens.append(int(logprobs[-1].argmax()))
-        expected = [float(logprobs[at, token]) for at, token in enumerate(tokens[1:])]
-        assert (first, scores) == (None, pytest.approx(expected, abs=5e-3))
-    assert found[0][-4:] != pytest.approx(found[1][-4:], abs=5e-2)
+def test_echo_scores_the_prompt_as_transformers_does(server, reference):
+    prompt = reference.prompt("Explain tides. " * 90)  # Longer than is scored at once.
+    body = {
+        "model": "m",
+        "prompt": [prompt, prompt[:5]],
+        "echo": True,
+        "logprobs": 1,
+        "max_tokens": 0,
+    }
+    long, short = server.http.post("/v1/completions", json=body).json()["choices"]
+    logprobs = reference.logprobs(prompt)
+    expected = [float(logprobs[at, token]) for at, token in enumerate(prompt[1:])]
+    assert long["logprobs"]["token_logprobs"] == pytest.approx([None, *expected], abs=5e-3)
+    assert short["logprobs"]["token_logprobs"] == pytest.approx([None, *expected[:4]], abs=5e-3)
 
 
 def test_the_sdk_lists_chats_and_streams(server):
     client = server.openai
     listed = {model.id: model.max_model_len for model in client.models.list()}
-    assert listed == {"m": 2048, "tuned": 2048, "minilm": 256}
+    assert listed == {"m": 2048, "minilm": 256}
     request = {"model": "m", "messages": user("Hello"), "temperature": 0}
     whole = client.chat.completions.create(**request)
     with client.chat.completions.stream(
