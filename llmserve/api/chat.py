@@ -89,7 +89,8 @@ class ChatEncoder(ChunkEncoder):
             "created": int(time.time()),
             "model": body.model,
         }
-        super().__init__(envelope, body.stream_options.include_usage)
+        include_usage = body.stream_options.include_usage
+        super().__init__(envelope, include_usage, **({"usage": None} if include_usage else {}))
 
     def whole(self, events: list[Event], usage: Usage) -> dict[str, Any]:
         encoded = [

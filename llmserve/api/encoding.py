@@ -31,12 +31,11 @@ class Encoder(Protocol):
 class ChunkEncoder:
     """The stream that chat and completions share: chunks, then perhaps usage, then `[DONE]`."""
 
-    def __init__(self, envelope: dict[str, Any], include_usage: bool) -> None:
+    def __init__(self, envelope: dict[str, Any], include_usage: bool, **constant: Any) -> None:
         self._envelope = envelope
         self._include_usage = include_usage
         # All but the choice is the same in every chunk, so it is encoded once.
-        constant = envelope | ({"usage": None} if include_usage else {})
-        self._chunk_start = b"data: " + _encode(constant)[:-1] + b',"choices":['
+        self._chunk_start = b"data: " + _encode(envelope | constant)[:-1] + b',"choices":['
 
     def chunk(self, choice: dict[str, Any]) -> bytes:
         return self._chunk_start + _encode(choice) + b"]}\n\n"

@@ -13,7 +13,7 @@ from llmserve.cli.logs import configure_logging
 def serve(
     context: Context,
     models: Annotated[
-        list[str] | None, Argument(metavar="[MODEL]...", help="Hugging Face ids or folders.")
+        list[str] | None, Argument(metavar="MODEL", help="Hugging Face ids or folders.")
     ] = None,
     model_repository: Annotated[
         Path | None, Option(metavar="DIR", help="Serve a Triton repository instead of MODELs.")

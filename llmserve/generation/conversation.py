@@ -3,13 +3,14 @@
 import hashlib
 import json
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
+from itertools import groupby
 from typing import Any, Literal
 
 from llmserve.generation.request import Image
-from llmserve.generation.tools import ToolFormat
+from llmserve.generation.tools import ToolFormat, report
 
 Role = Literal["developer", "system", "user", "assistant", "tool"]
 _INSTRUCTING = ("system", "developer")
@@ -61,7 +62,7 @@ def adapt(messages: Sequence[Message], dialect: Dialect, calls: ToolFormat) -> l
     """Say everything in `messages` using only what `dialect` has, so that nothing is dropped."""
     turns = [_plain_roles(message, dialect) for message in messages]
     if not dialect.tool_history:
-        turns = _join_results((_tools_as_text(turn, calls) for turn in turns), turns)
+        turns = list(_tools_as_text(turns, calls))
     elif not dialect.parallel_calls:
         turns = _one_call_per_turn(turns)
     if dialect.repeated_roles and not dialect.text_with_calls:
@@ -141,28 +142,21 @@ def _plain_roles(message: Message, dialect: Dialect) -> Message:
     return message
 
 
-def _tools_as_text(message: Message, form: ToolFormat) -> Message:
-    if message.role == "tool":
-        return Message("user", f"<tool_response>\n{message.content}\n</tool_response>")
-    if not message.tool_calls:
-        return message
+def _tools_as_text(turns: Sequence[Message], form: ToolFormat) -> Iterator[Message]:
+    for are_results, run in groupby(turns, key=lambda turn: turn.role == "tool"):
+        if are_results:
+            yield Message("user", report(result.content for result in run))
+        else:
+            yield from (_calls_as_text(turn, form) if turn.tool_calls else turn for turn in run)
+
+
+def _calls_as_text(message: Message, form: ToolFormat) -> Message:
     calls = form.spell(
         (call.name, json.dumps(_function(call)["arguments"], ensure_ascii=False))
         for call in message.tool_calls
     )
     content = f"{message.content}\n{calls}" if message.content else calls
     return replace(message, content=content, tool_calls=())
-
-
-def _join_results(rewritten: Iterable[Message], originals: Sequence[Message]) -> list[Message]:
-    """The results of parallel calls make one turn."""
-    turns: list[Message] = []
-    for index, turn in enumerate(rewritten):
-        if index and originals[index].role == originals[index - 1].role == "tool":
-            turns[-1] = _joined(turns[-1], turn)
-        else:
-            turns.append(turn)
-    return turns
 
 
 def _one_call_per_turn(turns: Sequence[Message]) -> list[Message]:

@@ -99,13 +99,19 @@ def describe(tools: Sequence[Tool], form: ToolFormat) -> str:
     """Instructions for a model whose template has no place for tools."""
     listing = (json.dumps(tool.spell()["function"], ensure_ascii=False) for tool in tools)
     example = form.spell([("FUNCTION_NAME", '{"PARAMETER": "VALUE"}')])
+    start = f"start your reply with {form.trigger}," if form.trigger else "reply with a call,"
     return "\n".join(
         [
-            "You can call these functions:",
-            *listing,
+            "You are an assistant that can call tools.",
+            *("<tools>", *listing, "</tools>"),
             "",
-            "To call one, reply in this form, and its result will be sent to you:",
+            f"When a tool can answer the user, do not answer yourself: {start} like this:",
             example,
-            "If no function is needed, or you already have its result, answer in the usual way.",
         ]
     )
+
+
+def report(results: Iterable[str]) -> str:
+    """Results, for such a model. Small ones imitate tags, and call again unless they are told."""
+    returned = (f"The tool returned: {result}\n\n" for result in results)
+    return "".join(returned) + "If that is enough, answer my question in plain words."

@@ -63,6 +63,7 @@ async def test_a_stream_adds_up_to_the_whole_reply(api):
     offsets = [offset for choice in choices for offset in choice["logprobs"]["text_offset"]]
     assert offsets == whole.choices[0].logprobs.text_offset == [0, 1, 2, 2]
     assert [choice["finish_reason"] for choice in choices] == [None] * 4 + ["stop"]
+    assert not any("usage" in chunk for chunk in chunks)  # Here the schema allows no null.
     assert last["usage"] == whole.usage.model_dump(exclude_none=True)
 
 

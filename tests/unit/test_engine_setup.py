@@ -77,3 +77,12 @@ def test_sampling_defaults_come_from_the_generation_config():
     config = {"temperature": 0.6, "top_k": 20, "top_p": None, "max_new_tokens": 5}
     assert sampling_defaults(config) == Sampling(temperature=0.6, top_k=20)
     assert sampling_defaults(config | {"do_sample": False}).greedy
+
+
+def test_text_where_vllm_wants_a_flag_or_a_number():
+    types = {"trust_remote_code": bool, "max_model_len": int | None, "revision": str | None}
+    given = {"trust_remote_code": "False", "max_model_len": "64", "revision": "1"}
+    expected = {"trust_remote_code": False, "max_model_len": 64, "revision": "1"}
+    assert ModelSpec("m", given).with_types(types) == expected
+    with pytest.raises(LoadError, match="trust_remote_code"):
+        ModelSpec("m", {"trust_remote_code": "no"}).with_types(types)

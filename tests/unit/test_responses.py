@@ -68,7 +68,7 @@ async def test_output_items_can_be_sent_back_as_one_turn(api):
     result = {"type": "function_call_output", "call_id": output[-1].call_id, "output": "-3"}
     items = [{"role": "user", "content": "Oslo?"}, *(item.model_dump() for item in output), result]
     assert response_reply(await api.respond(input=items, tools=[WEATHER])).output_text == "Cold."
-    assert f"assistant\nWait.\n{CALL}<|end|><|start|>user\n<tool_response>\n-3\n" in api.prompt
+    assert f"assistant\nWait.\n{CALL}<|end|><|start|>user\nThe tool returned: -3\n" in api.prompt
 
 
 async def test_text_format_is_enforced(api):

@@ -218,7 +218,7 @@ async def test_the_sdks_own_reply_can_be_sent_back(api):
     result = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "-3"}
     chat_reply(await api.chat(messages=[*messages, message.model_dump(), result], tools=tools))
     assert HERMES.spell([OSLO]) in api.prompt
-    assert "<tool_response>\n-3\n</tool_response>" in api.prompt
+    assert "The tool returned: -3\n" in api.prompt
 
 
 THINKING_API = Api(toy_card(THINKER))

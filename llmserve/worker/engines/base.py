@@ -2,6 +2,7 @@
 
 import difflib
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol, Self, TypeVar
@@ -71,6 +72,18 @@ class ModelSpec:
                 raise LoadError(
                     f"the {engine} engine cannot honour '{key}' in model.json: {advice}"
                 )
+
+    def with_types(self, types: Mapping[str, object]) -> dict[str, Any]:
+        """The arguments, for a reader that checks nothing, and would take "false" for true."""
+        arguments = dict(self.arguments)
+        for key, value in self.arguments.items():
+            for kind in (bool, int, float):
+                if isinstance(value, str) and types[key] in (kind, kind | None):
+                    try:
+                        arguments[key] = msgspec.convert(value, kind, strict=False)
+                    except msgspec.ValidationError as error:
+                        raise LoadError(f"'{key}' in model.json: {error}") from error
+        return arguments
 
     def parse(self, engine: str, options: type[_Options]) -> _Options:
         self.refuse_unknown(engine, list(options.__struct_fields__))

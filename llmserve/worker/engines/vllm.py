@@ -33,7 +33,8 @@ def finds_device() -> bool:
 
 
 async def load(spec: ModelSpec) -> Engine:
-    spec.refuse_unknown("vllm", [field.name for field in dataclasses.fields(AsyncEngineArgs)])
+    types = {field.name: field.type for field in dataclasses.fields(AsyncEngineArgs)}
+    spec.refuse_unknown("vllm", list(types))
     if not finds_device():
         raise LoadError("vLLM finds no device that it was built for: try --engine transformers")
     # A forked worker would inherit the relay's socket, and hide this process's death from it.
@@ -41,7 +42,9 @@ async def load(spec: ModelSpec) -> Engine:
     if spec.arguments.keys().isdisjoint(_MULTI_NODE_KEYS):
         os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    arguments = AsyncEngineArgs(**_with_guidance(spec.arguments), enable_lora=bool(spec.adapters))
+    arguments = AsyncEngineArgs(
+        **_with_guidance(spec.with_types(types)), enable_lora=bool(spec.adapters)
+    )
     llm = AsyncLLM.from_engine_args(arguments)
     tasks = await llm.get_supported_tasks()
     if "generate" not in tasks and "embed" not in tasks:

@@ -114,6 +114,29 @@ def test_a_strict_call_keeps_to_its_enum_and_round_trips(server):
     assert type(typed.choices[0].message.parsed) is Poem
 
 
+def test_under_auto_the_model_calls_a_tool_and_then_answers(server):
+    def tool(name, description, **types):
+        properties = {name: {"type": kind} for name, kind in types.items()}
+        parameters = {"type": "object", "properties": properties, "required": list(types)}
+        function = {"name": name, "description": description, "parameters": parameters}
+        return {"type": "function", "function": function}
+
+    tools = [
+        tool("get_weather", "Current weather in a city", city="string"),
+        tool("add", "Add two numbers", a="number", b="number"),
+    ]
+    messages = [{"role": "user", "content": "Is it raining in Lima right now?"}]
+    fields = {"tools": tools, "temperature": 0, "parallel_tool_calls": False, "max_tokens": 60}
+    message = only_choice(server.chat(messages=messages, **fields)).message
+    (call,) = message.tool_calls
+    assert (call.function.name, call.function.arguments) == ("get_weather", '{"city": "Lima"}')
+
+    result = {"role": "tool", "tool_call_id": call.id, "content": '{"sky": "clear"}'}
+    answer = only_choice(server.chat(messages=[*messages, message.model_dump(), result], **fields))
+    assert answer.finish_reason == "stop"
+    assert "clear" in answer.message.content
+
+
 def test_the_grammar_for_auto_leaves_text_alone(server, reference):
     fields = {"messages": [{"role": "user", "content": "Hello"}], "tools": [WEATHER]}
     prompt = server.http.post("/tokenize", json={"model": "m"} | fields).json()["tokens"]
