@@ -2,6 +2,9 @@ import gc
 
 from hypothesis import settings
 
+# Or much of the time goes on scanning torch's and the SDK's objects.
+gc.set_threshold(100_000)
+
 settings.register_profile(
     "seeded", derandomize=True, max_examples=100, deadline=None, database=None
 )
@@ -19,4 +22,4 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_finish():
-    gc.freeze()  # Or much of the time goes on scanning torch's and the SDK's objects.
+    gc.freeze()

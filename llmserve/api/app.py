@@ -3,13 +3,13 @@
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
-from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
 from llmserve.api.access import RequireKey
 from llmserve.api.errors import error_response
-from llmserve.api.inference import inference_routes
+from llmserve.api.inference import add_inference_routes
 from llmserve.generation.errors import InvalidRequest, ServingError, Unavailable
 from llmserve.metrics.frontend import FrontendMetrics
 from llmserve.serving.catalog import Catalog
@@ -29,9 +29,9 @@ def create_app(
     ignore_unknown_fields: bool = False,
 ) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
-    app.include_router(inference_routes(catalog, metrics, ignore_unknown=ignore_unknown_fields))
-    app.include_router(_model_routes(catalog))
-    app.include_router(_operator_routes(catalog, scrape))
+    add_inference_routes(app, catalog, metrics, ignore_unknown=ignore_unknown_fields)
+    _add_model_routes(app, catalog)
+    _add_operator_routes(app, catalog, scrape)
 
     @app.exception_handler(ServingError)
     async def serving_error(_: Request, error: ServingError) -> Response:
@@ -50,9 +50,7 @@ def create_app(
     return app
 
 
-def _model_routes(catalog: Catalog) -> APIRouter:
-    router = APIRouter()
-
+def _add_model_routes(app: FastAPI, catalog: Catalog) -> None:
     def describe(name: str, model: ServedModel) -> dict[str, Any]:
         parent = {"parent": model.card.names[0]} if model.adapter else {}
         return {
@@ -64,35 +62,31 @@ def _model_routes(catalog: Catalog) -> APIRouter:
             **parent,
         }
 
-    @router.get("/v1/models")
+    @app.get("/v1/models")
     async def models() -> Response:
         catalog.require_loaded()
         listed = [describe(name, model) for name, model in catalog.listed.items()]
         return JSONResponse({"object": "list", "data": listed})
 
-    @router.get("/v1/models/{name:path}")
+    @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
         return JSONResponse(describe(name, catalog.get(name)))
 
-    return router
 
-
-def _operator_routes(catalog: Catalog, scrape: Callable[[], Awaitable[str]]) -> APIRouter:
-    router = APIRouter()
-
-    @router.get("/metrics")
+def _add_operator_routes(
+    app: FastAPI, catalog: Catalog, scrape: Callable[[], Awaitable[str]]
+) -> None:
+    @app.get("/metrics")
     async def metrics() -> Response:
         return Response(await scrape(), media_type=_PROMETHEUS_TEXT)
 
-    @router.get("/health/live")
+    @app.get("/health/live")
     async def live() -> Response:
         return JSONResponse({"status": "live"})
 
-    @router.get("/health/ready")
+    @app.get("/health/ready")
     async def ready() -> Response:
         catalog.require_loaded()
         if not await catalog.is_ready():
             raise Unavailable("No model can serve.")
         return JSONResponse({"status": "ready"})
-
-    return router

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeVar
 
-from fastapi import APIRouter, Response
+from fastapi import FastAPI, Response
 
 from llmserve.api.chat import ChatBody
 from llmserve.api.completions import CompletionBody
@@ -29,11 +29,9 @@ _compilers = ThreadPoolExecutor(4, "compiler")
 _Body = TypeVar("_Body", bound=ModelBody)
 
 
-def inference_routes(
-    catalog: Catalog, metrics: FrontendMetrics, *, ignore_unknown: bool
-) -> APIRouter:
-    router = APIRouter()
-
+def add_inference_routes(
+    app: FastAPI, catalog: Catalog, metrics: FrontendMetrics, *, ignore_unknown: bool
+) -> None:
     def add(
         path: str,
         route: str,
@@ -47,7 +45,7 @@ def inference_routes(
             exchange.meter.identify(model.name)
             await handle(exchange, body, model)
 
-        @router.post(path, name=route)
+        @app.post(path, name=route)
         async def endpoint() -> Response:
             return Exchange(RequestMeter(metrics, route), answer)
 
@@ -57,7 +55,6 @@ def inference_routes(
     add("/v1/embeddings", "embeddings", EmbeddingBody, _embed)
     add("/tokenize", "tokenize", TokenizeBody, _convert)
     add("/detokenize", "detokenize", DetokenizeBody, _convert)
-    return router
 
 
 async def _generate(

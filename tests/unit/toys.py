@@ -40,8 +40,10 @@ def byte_tokenizer(special=(), ordinary=()):
     return tokenizer
 
 
-def toy_card(template=CHATML, tokenizer=None, **changes):
-    tokenizer = tokenizer or byte_tokenizer()
+_PLAIN = byte_tokenizer()
+
+
+def toy_card(template=CHATML, tokenizer=_PLAIN, **changes):
     card = ModelCard(
         names=["toy"],
         engine="scripted",
