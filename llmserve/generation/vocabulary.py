@@ -35,9 +35,12 @@ class Vocabulary:
             for token in self._added.values()
             if len(token.content.strip()) > 1 and (token.special or token.content in template)
         }
-        # Looks ahead rather than consuming, so that overlapping control tokens are all found.
-        any_control = "|".join(map(re.escape, sorted(self._controls))) or "(?!)"
-        self._control_start = re.compile(f"(?={any_control})(.)", re.DOTALL)
+        # Looks ahead rather than consuming, so that overlapping control tokens are all found. The
+        # first test spares most characters the second, which can have thousands of alternatives.
+        first = "".join({re.escape(control[0]) for control in self._controls})
+        whole = "|".join(map(re.escape, self._controls))
+        pattern = f"(?=[{first}])(?={whole})(.)" if self._controls else "((?!))"
+        self._control_start = re.compile(pattern, re.DOTALL)
 
     def shield(self, text: str) -> str:
         """Mark `text` so that `encode_rendered` spells any control token in it as plain text."""
