@@ -31,7 +31,13 @@ _STREAM_HEADERS = [
 class Exchange(Response):
     """Does its work while it is being sent, which is the only time a disconnect can be seen."""
 
-    def __init__(self, meter: RequestMeter, answer: Callable[["Exchange", bytes], Awaitable[None]]):
+    def __init__(
+        self,
+        meter: RequestMeter,
+        answer: Callable[["Exchange", bytes], Awaitable[None]],
+        largest_body: int,
+    ) -> None:
+        self._largest_body = largest_body
         self.meter = meter
         self.background = None
         self._answer = answer
@@ -42,7 +48,7 @@ class Exchange(Response):
         self._send = send
         outcome = "disconnected"
         try:
-            body = await read_body(Request(scope, receive))
+            body = await read_body(Request(scope, receive), self._largest_body)
             await self._while_connected(self._answer(self, body), receive)
             outcome = "success"
         except ClientDisconnect:

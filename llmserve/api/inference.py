@@ -12,9 +12,10 @@ from llmserve.api.chat import ChatBody
 from llmserve.api.completions import CompletionBody
 from llmserve.api.embeddings import EmbeddingBody
 from llmserve.api.exchange import Exchange
+from llmserve.api.openapi import describe_bodies
 from llmserve.api.responses.request import ResponsesBody
 from llmserve.api.tokens import DetokenizeBody, TokenizeBody
-from llmserve.api.wire import ModelBody, parse
+from llmserve.api.wire import ModelBody, Reading, parse
 from llmserve.generation.errors import InvalidRequest, Unavailable
 from llmserve.metrics.frontend import FrontendMetrics, RequestMeter
 from llmserve.serving.catalog import Catalog
@@ -30,8 +31,10 @@ _Body = TypeVar("_Body", bound=ModelBody)
 
 
 def add_inference_routes(
-    app: FastAPI, catalog: Catalog, metrics: FrontendMetrics, *, ignore_unknown: bool
+    app: FastAPI, catalog: Catalog, metrics: FrontendMetrics, reading: Reading
 ) -> None:
+    shapes: dict[str, type[ModelBody]] = {}
+
     def add(
         path: str,
         route: str,
@@ -39,7 +42,7 @@ def add_inference_routes(
         handle: Callable[[Exchange, _Body, ServedModel], Awaitable[None]],
     ) -> None:
         async def answer(exchange: Exchange, raw: bytes) -> None:
-            read = partial(parse, raw, shape, ignore_unknown=ignore_unknown)
+            read = partial(parse, raw, shape, ignore_unknown=reading.ignore_unknown_fields)
             body = await asyncio.to_thread(read) if len(raw) > _QUICK_TO_PARSE else read()
             model = catalog.get(body.model)
             exchange.meter.identify(model.name)
@@ -47,7 +50,9 @@ def add_inference_routes(
 
         @app.post(path, name=route)
         async def endpoint() -> Response:
-            return Exchange(RequestMeter(metrics, route), answer)
+            return Exchange(RequestMeter(metrics, route), answer, reading.largest_body)
+
+        shapes[path] = shape
 
     add("/v1/chat/completions", "chat", ChatBody, _generate)
     add("/v1/completions", "completions", CompletionBody, _generate)
@@ -55,6 +60,7 @@ def add_inference_routes(
     add("/v1/embeddings", "embeddings", EmbeddingBody, _embed)
     add("/tokenize", "tokenize", TokenizeBody, _convert)
     add("/detokenize", "detokenize", DetokenizeBody, _convert)
+    describe_bodies(app, shapes)
 
 
 async def _generate(

@@ -1,6 +1,7 @@
 """Reading a request body into a wire type, with errors that name the field."""
 
 import re
+from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, TypeVar
 
 import msgspec
@@ -18,7 +19,6 @@ from starlette.requests import Request
 from llmserve.api.faults import explain
 from llmserve.generation.errors import BodyTooLarge, InvalidRequest
 
-_LARGEST_BODY = 64 * 2**20
 # What clients and gateways add to follow a request.
 _TRACING_FIELD = re.compile(
     r"(x[-_]|litellm_)[\w-]+|(request|trace|span|session|correlation)_id|trace(parent|state)"
@@ -29,6 +29,14 @@ _TRACING_FIELD = re.compile(
 Integer = Annotated[
     int, BeforeValidator(lambda v: int(v) if isinstance(v, float) and v.is_integer() else v)
 ]
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The operator's choices about request bodies."""
+
+    ignore_unknown_fields: bool = False
+    largest_body: int = 64 * 2**20
 
 
 class Wire(BaseModel):
@@ -73,12 +81,12 @@ def refusal(reason: str) -> PydanticCustomError:
     return PydanticCustomError("unsupported", "{reason}", {"reason": reason})
 
 
-async def read_body(request: Request) -> bytes:
+async def read_body(request: Request, limit: int) -> bytes:
     body = bytearray()
     async for chunk in request.stream():
         body += chunk
-        if len(body) > _LARGEST_BODY:
-            raise BodyTooLarge(f"The request body is above the limit of {_LARGEST_BODY} bytes.")
+        if len(body) > limit:
+            raise BodyTooLarge(f"The request body is above the limit of {limit} bytes.")
     return bytes(body)
 
 

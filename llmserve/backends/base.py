@@ -7,8 +7,17 @@ from llmserve.generation.delta import Cancel, Emit
 from llmserve.generation.request import Request
 
 
+class CannotServe(Exception):
+    """Why a model that Triton has loaded gets no requests. Safe to tell a client."""
+
+
 class Backend(Protocol):
     card: ModelCard
+    is_outdated: bool
+    """The model was reloaded as something that `card` does not describe."""
+
+    @property
+    def is_idle(self) -> bool: ...
 
     def start(self, request: Request, emit: Emit) -> Cancel:
         """Unless it is cancelled, every sequence ends in a finish or a failure."""

@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import logging
 import secrets
+import zlib
 from dataclasses import dataclass
 from typing import Self
 
@@ -14,10 +15,11 @@ from llmserve.backends.frames import FrameSorter
 from llmserve.generation.card import ModelCard
 from llmserve.generation.delta import Cancel, Delta, Emit, failed
 from llmserve.generation.request import Request
-from llmserve.triton.client import InferStream, Response, TritonClient
+from llmserve.triton.base import ModelVersion, Response, Stream, Triton, infer
 from llmserve.triton.errors import TritonError
+from llmserve.triton.tensors import Signature, Tensor
 from llmserve.worker.messages import ROLL_CALL_SECONDS, Abort, Call, Describe, Frame, Generate, Ping
-from llmserve.worker.wire import ENGINE_STOPPED, REQUEST_TENSOR, RESPONSE_TENSOR
+from llmserve.worker.wire import ENGINE_STOPPED, MODEL_CHANGED, REQUEST_TENSOR, RESPONSE_TENSOR
 
 log = logging.getLogger("llmserve")
 
@@ -38,27 +40,42 @@ class _Generation:
 
 
 class StepBackend:
-    def __init__(self, triton: TritonClient, model: str, card: ModelCard) -> None:
-        self.card = card
+    def __init__(self, triton: Triton, model: ModelVersion, description: bytes) -> None:
+        self.card = msgspec.msgpack.decode(description, type=ModelCard)
+        self.is_outdated = False
+        self._checksum = zlib.crc32(description)
         self._triton = triton
         self._model = model
         self._ids = itertools.count(1)
-        self._readers: dict[InferStream, asyncio.Task[None]] = {}
+        self._readers: dict[Stream, asyncio.Task[None]] = {}
         self._open_channel()
         self._watchdog = asyncio.create_task(self._watch())
 
     @staticmethod
-    async def serves(triton: TritonClient, model: str) -> bool:
-        return REQUEST_TENSOR in await triton.input_names(model)
+    def fits(signature: Signature) -> bool:
+        return signature.takes(REQUEST_TENSOR) and signature.required <= {REQUEST_TENSOR}
+
+    @staticmethod
+    async def answers(triton: Triton, model: ModelVersion) -> bool:
+        """Triton goes on calling a model ready after its engine or its stub has died."""
+        with contextlib.suppress(TritonError, TimeoutError):
+            async with asyncio.timeout(_PING_SECONDS):
+                await infer(triton, model, _tensors(Ping()))
+                return True
+        return False
 
     @classmethod
-    async def connect(cls, triton: TritonClient, model: str) -> Self:
-        outputs = await triton.infer(model, _tensors(Describe()))
-        return cls(triton, model, msgspec.msgpack.decode(outputs[RESPONSE_TENSOR], type=ModelCard))
+    async def connect(cls, triton: Triton, model: ModelVersion) -> Self:
+        outputs = await infer(triton, model, _tensors(Describe()))
+        return cls(triton, model, outputs[RESPONSE_TENSOR].content)
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._generations
 
     def start(self, request: Request, emit: Emit) -> Cancel:
         id_ = next(self._ids)
-        self._send(str(id_), Generate(self._channel, id_, request))
+        self._send(str(id_), Generate(self._channel, id_, request, self._checksum))
         generation = self._generations[id_] = _Generation(emit)
 
         def cancel() -> None:
@@ -70,12 +87,7 @@ class StepBackend:
         return cancel
 
     async def is_ready(self) -> bool:
-        # Triton goes on calling a model ready after its engine or its stub has died.
-        with contextlib.suppress(TritonError, TimeoutError):
-            async with asyncio.timeout(_PING_SECONDS):
-                await self._triton.infer(self._model, _tensors(Ping()))
-                return True
-        return False
+        return await self.answers(self._triton, self._model)
 
     def close(self) -> None:
         self._watchdog.cancel()
@@ -85,7 +97,7 @@ class StepBackend:
         self._channel = secrets.token_hex(8)
         self._sorter = FrameSorter()
         self._generations: dict[int, _Generation] = {}
-        self._stream: InferStream | None = None
+        self._stream: Stream | None = None
 
     def _reset(self, reason: str) -> None:
         """After a lost frame no later one can be trusted, so everything on the channel fails."""
@@ -106,17 +118,17 @@ class StepBackend:
             asyncio.get_running_loop().call_later(_STREAM_SECONDS, self._retire, stream)
         self._stream.send(request_id, _tensors(call))
 
-    def _retire(self, stream: InferStream) -> None:
+    def _retire(self, stream: Stream) -> None:
         stream.finish_sending()
         if self._stream is stream:
             self._stream = None
 
-    async def _read(self, stream: InferStream) -> None:
+    async def _read(self, stream: Stream) -> None:
         try:
             async for response in stream:
                 self._receive(response)
         except Exception as error:
-            log.error("%s: lost the stream from Triton: %s", self._model, error)
+            log.error("%s: lost the stream from Triton: %s", self._model.name, error)
             self._reset("The connection to Triton was lost.")
         else:
             self._readers.pop(stream, None)
@@ -128,7 +140,8 @@ class StepBackend:
             if response.request_id:
                 self._deliver(int(response.request_id), self._failure(response.error))
         elif RESPONSE_TENSOR in response.outputs:
-            for frame in self._sorter.add(_frames.decode(response.outputs[RESPONSE_TENSOR])):
+            content = response.outputs[RESPONSE_TENSOR].content
+            for frame in self._sorter.add(_frames.decode(content)):
                 for id_, delta in frame.deltas:
                     self._deliver(id_, delta)
                 for id_ in frame.roll_call or ():
@@ -143,9 +156,10 @@ class StepBackend:
                 generation.emit(delta)
 
     def _failure(self, error: str) -> Delta:
-        if error == ENGINE_STOPPED:
+        self.is_outdated |= error == MODEL_CHANGED
+        if error in (ENGINE_STOPPED, MODEL_CHANGED):
             return failed("unavailable", error)
-        log.error("%s: Triton refused a request: %s", self._model, error)
+        log.error("%s: Triton refused a request: %s", self._model.name, error)
         return failed("unavailable", "Triton could not run the model.")
 
     async def _watch(self) -> None:
@@ -155,12 +169,13 @@ class StepBackend:
             for generation in generations.values():
                 generation.missed_roll_calls += 1
             if any(each.missed_roll_calls > _MISSED_ROLL_CALLS for each in generations.values()):
-                log.error("%s: the engine has stopped answering", self._model)
+                log.error("%s: the engine has stopped answering", self._model.name)
                 self._reset("The model's engine has stopped answering.")
             # An abort can overtake its request, on another stream or through another instance.
             elif cancelled := [id_ for id_, each in generations.items() if not each.emit]:
                 self._send("", Abort(self._channel, cancelled))
 
 
-def _tensors(call: Call) -> dict[str, bytes]:
-    return {REQUEST_TENSOR: msgspec.msgpack.encode(call)}
+def _tensors(call: Call) -> dict[str, Tensor]:
+    content = msgspec.msgpack.encode(call)
+    return {REQUEST_TENSOR: Tensor("UINT8", (len(content),), content)}

@@ -16,20 +16,20 @@ _BACKLOG = 2048
 _KEEP_ALIVE_SECONDS = 75
 
 
-def listen(host: str, port: int) -> socket.socket:
+def listen(host: str, port: int, flag: str = "--port") -> socket.socket:
     """Called before anything slow, so that a taken port is reported at once."""
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         return socket.create_server(address, family=family, backlog=_BACKLOG)
     except (OSError, UnicodeError) as error:
         if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
-            advice = "stop what is using it, or choose another with --port"
+            advice = f"stop what is using it, or choose another with {flag}"
             raise UsageError(f"port {port} is taken: {advice}") from error
         raise UsageError(f"cannot listen on {host}:{port} ({error}): check --host") from error
 
 
-def is_loopback(listener: socket.socket) -> bool:
-    return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+def address_of(listener: socket.socket) -> str:
+    return str(listener.getsockname()[0])
 
 
 def url_of(listener: socket.socket) -> str:
@@ -40,14 +40,14 @@ def url_of(listener: socket.socket) -> str:
 
 
 class HttpServer(uvicorn.Server):
-    def __init__(self, app: ASGIApp, *, shutdown_seconds: int, verbose: bool) -> None:
+    def __init__(self, app: ASGIApp, *, shutdown_seconds: int, log_level: str) -> None:
         config = uvicorn.Config(
             app,
             http="httptools",
             ws="none",
             lifespan="off",
-            log_level="info" if verbose else "warning",
-            access_log=verbose,
+            log_level=log_level,
+            access_log=log_level in ("trace", "debug", "info"),
             server_header=False,
             backlog=_BACKLOG,
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,

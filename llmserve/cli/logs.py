@@ -6,7 +6,7 @@ import os
 
 def configure_logging(level: str) -> None:
     log = logging.getLogger("llmserve")
-    log.addHandler(logging.StreamHandler())
+    log.handlers = [logging.StreamHandler()]
     log.setLevel(level.upper())
     log.propagate = False
     # Or transformers warns that torch is missing, which the frontend never needs.

@@ -5,8 +5,11 @@ from typing import Annotated
 import typer
 
 from llmserve import __version__
+from llmserve.cli.doctor import doctor
 from llmserve.cli.install_triton import install_triton
-from llmserve.cli.serve import serve
+from llmserve.cli.package import package
+from llmserve.cli.serve import ServeCommand, serve
+from llmserve.cli.triton import triton
 
 app = typer.Typer(
     add_completion=False,
@@ -14,8 +17,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command()(serve)
-app.command()(install_triton)
+app.command(cls=ServeCommand)(serve)
+for command in (triton, package, doctor, install_triton):
+    app.command()(command)
 
 
 def _show_version(wanted: bool) -> None:

@@ -1,33 +1,87 @@
-"""The repository that `serve` gives Triton: the user's own, or one written for their MODELs."""
+"""Writing repositories: for `package`, and for the MODELs of `serve`."""
 
+from collections.abc import Callable, Mapping
+from dataclasses import fields
 from pathlib import Path
+from typing import Any
+
+import typer
 
 from llmserve.cli.errors import UsageError
-from llmserve.cli.settings import Settings
-from llmserve.repository.source import resolve_source
-from llmserve.repository.writer import folder_name, write_model
+from llmserve.cli.layers import key_values
+from llmserve.cli.settings import Settings, interpreter_at
+from llmserve.doctor.examination import examine_models
+from llmserve.doctor.machine import Machine
+from llmserve.repository.layout import folder_name
+from llmserve.repository.recipes.model_json import model_json_recipe
+from llmserve.repository.recipes.order import Order
+from llmserve.repository.recipes.tensorrt_llm import tensorrt_llm_recipe
+from llmserve.repository.releases import checked_release
+from llmserve.repository.source import refuse_cloud
+from llmserve.repository.writer import Recipe, add_version, version_policy
+from llmserve.triton.installation import find
 
 
-def prepare_repository(settings: Settings, scratch: Path) -> Path:
-    if settings.model_repository:
-        return _checked(settings.model_repository)
-    repository = scratch / "models"
+def package_models(settings: Settings, repository: Path) -> None:
     revision = settings.engine_args.get("revision")
-    for given, name in zip(
-        settings.models, settings.served_model_name or settings.models, strict=True
-    ):
-        source = resolve_source(given, None if revision is None else str(revision))
-        folder = repository / folder_name(name)
-        if folder.exists():
+    names = settings.served_model_name or settings.models
+    for source, name in zip(settings.models, names, strict=True):
+        if (repository / folder_name(name)).exists():
             raise UsageError(f"two models would be called '{name}': use --served-model-name")
-        arguments = {"model": source, "served_model_name": name, **settings.engine_args}
-        write_model(folder, arguments, settings.engine, settings.engine_python)
-    return repository
+        order = Order(
+            source,
+            name,
+            revision=None if revision is None else str(revision),
+            engine_arg=settings.engine_args,
+            engine_python=settings.engine_python,
+            max_batch_size=settings.max_batch_size,
+        )
+        add_version(repository, name, model_json_recipe(settings.engine, order))
 
 
-def _checked(repository: Path) -> Path:
-    if not repository.is_dir():
-        raise UsageError(f"the model repository {repository} is not a folder")
-    if (repository / "config.pbtxt").exists():
-        raise UsageError(f"{repository} is one model: give the folder that holds it")
-    return repository.resolve()
+def run_package(flags: Mapping[str, Any]) -> None:
+    refuse_cloud(flags["model_repository"])
+    policy = version_policy(flags["version_policy"]) if flags["version_policy"] else None
+    order = _order(flags)
+    recipe = _recipe(flags["kind"], order)
+    if flags["dry_run"]:
+        for missing in recipe.missing:
+            typer.echo(f"# This machine lacks {missing}.")
+        heading = "# In the new version's folder:" if recipe.steps else "# No command is needed."
+        typer.echo("\n".join([heading, *map(str, recipe.steps)]))
+        return
+    written = add_version(Path(flags["model_repository"]).expanduser(), order.name, recipe, policy)
+    typer.echo(f"Wrote {written}")
+    # Not errors: the model may be meant for another machine.
+    machine = Machine.detect(find()).but(order.triton_release)
+    for finding in examine_models([written.parent], machine):
+        typer.echo(f"warning: {finding}", err=True)
+
+
+def _recipe(kind: str, order: Order) -> Recipe:
+    if kind == "tensorrt-llm":
+        return tensorrt_llm_recipe(order)
+    if kind in ("vllm", "transformers"):
+        return model_json_recipe(kind, order)
+    raise UsageError(f"there is no KIND '{kind}': use vllm, transformers or tensorrt-llm")
+
+
+def _order(flags: Mapping[str, Any]) -> Order:
+    if not flags["name"].strip():
+        raise UsageError("--name is empty")
+    if flags["backend"] not in (None, "llmserve", "stock"):
+        raise UsageError("--backend must be llmserve or stock")
+    given = {each.name: flags[each.name] for each in fields(Order) if flags[each.name]}
+    readers: dict[str, Callable[[Any], object]] = {
+        "adapter": lambda pairs: key_values(pairs, "--adapter"),
+        "engine_arg": lambda pairs: key_values(pairs, "--engine-arg", as_json=True),
+        "engine_python": lambda path: interpreter_at(Path(path)),
+        "triton_release": checked_release,
+        "calibration_data": Path,
+        "toolchain": Path,
+    }
+    try:
+        given |= {name: read(given[name]) for name, read in readers.items() if name in given}
+    except ValueError as error:
+        raise UsageError(str(error)) from error
+    return Order(**given)

@@ -1,113 +1,155 @@
 """`llmserve serve`: starting everything, and stopping it in the reverse order."""
 
-import asyncio
 import contextlib
 import logging
-import signal
 import socket
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager
 from pathlib import Path
-from typing import Any
 
-import uvloop
-from starlette.types import ASGIApp
-
+from llmserve.api.access import Access
 from llmserve.api.app import create_app
-from llmserve.cli.listener import HttpServer, is_loopback, listen, url_of
-from llmserve.cli.packaging import prepare_repository
-from llmserve.cli.settings import Settings
+from llmserve.api.wire import Reading
+from llmserve.cli.errors import UsageError
+from llmserve.cli.examining import checked_repository
+from llmserve.cli.lifetime import answering, in_background, interruptible, run_until_signalled
+from llmserve.cli.listener import address_of, listen, url_of
+from llmserve.cli.own_triton import Connection, OwnTriton, listing
+from llmserve.cli.packaging import package_models
+from llmserve.cli.settings import Settings, is_loopback
 from llmserve.cli.welcome import welcome
 from llmserve.metrics.frontend import FrontendMetrics
-from llmserve.metrics.sources import Scraper
+from llmserve.metrics.sources import Scraper, http_source
+from llmserve.repository.profile import Profile
 from llmserve.serving.catalog import Catalog
-from llmserve.serving.loading import load_models
+from llmserve.serving.control import ModelControl
+from llmserve.serving.discovery import Discovery
+from llmserve.serving.loading import load_all
 from llmserve.serving.model import Prompting
-from llmserve.triton.installation import Installation, find_or_install
-from llmserve.triton.process import TritonProcess, scratch_dir
-from llmserve.worker.staging import stage_backend
+from llmserve.serving.profiles import Profiles
+from llmserve.triton.client import Tls, TritonClient
+from llmserve.triton.embedded import require_bindings
+from llmserve.triton.installation import find_or_install
+from llmserve.triton.process import scratch_dir
 
 log = logging.getLogger("llmserve")
 
-_DRAIN_SECONDS = 3
+_PROMPTING = {
+    *("tool_call_parser", "reasoning_parser", "schema_in_prompt"),
+    *("default_max_tokens", "max_tool_call_parse_bytes"),
+}
 
 
 def run_server(settings: Settings) -> None:
-    # Until the event loop takes over, SIGTERM unwinds as Ctrl-C does.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     with (
-        contextlib.suppress(KeyboardInterrupt),
+        interruptible(),
         listen(settings.host, settings.port) as listener,
         scratch_dir() as scratch,
     ):
-        if not settings.api_key and not is_loopback(listener):
+        if not (
+            settings.api_key or settings.openai_restricted_api or is_loopback(address_of(listener))
+        ):
             log.warning(
                 "WARNING: anyone who can reach %s can use it. Set --api-key.", settings.host
             )
-        repository = prepare_repository(settings, scratch)
-        serving = _serve(settings, listener, find_or_install(), scratch, repository)
-        uvloop.run(_until_signalled(serving))
+        if settings.backend:
+            log.info("--backend has no effect: each model's contract is told from its tensors")
+        profiles = _profiles(settings, _repository(settings, scratch))
+        if profiles.repository and not settings.triton_url:
+            if settings.in_process:
+                require_bindings(frontends=settings.enable_kserve_frontends)
+            installation = find_or_install()
+            ports = settings.kserve_ports(address_of(listener), is_bundled=installation.is_bundled)
+            own = OwnTriton(settings, installation, scratch, profiles.repository, ports, profiles)
+            connecting = own.run(in_process=settings.in_process)
+        else:
+            connecting = _remote(settings)
+        run_until_signalled(_serve(settings, listener, connecting, profiles))
 
 
 async def _serve(
     settings: Settings,
     listener: socket.socket,
-    installation: Installation,
-    scratch: Path,
-    repository: Path,
+    connecting: AbstractAsyncContextManager[Connection],
+    profiles: Profiles,
 ) -> None:
-    verbose = settings.log_level == "debug"
-    triton = TritonProcess(installation, scratch)
-    engines_dir = scratch / "engines"
-    engines_dir.mkdir()
-    stage_backend(triton.backends_dir, engines_dir, installation.environment, settings.log_level)
-
-    catalog = Catalog()
-    metrics = FrontendMetrics()
-    scraper = Scraper(metrics, triton.metrics_socket, engines_dir)
-    app = create_app(
-        catalog,
-        metrics,
-        scraper.scrape,
-        api_keys=settings.api_key,
-        public_metrics=settings.public_metrics,
-        ignore_unknown_fields=settings.ignore_unknown_fields,
+    prompting = Prompting(**settings.model_dump(include=_PROMPTING))
+    verbosity = settings.uvicorn_log_level or (
+        "info" if settings.log_level == "debug" else "warning"
     )
-    log.info("Starting Triton")
-    async with (
-        contextlib.aclosing(scraper),
-        triton.run(repository, verbose=verbose) as client,
-        _answering(app, listener, catalog, verbose),
+    async with connecting as connection:
+        catalog, metrics = Catalog(settings.lora_separator), FrontendMetrics()
+        discovery = Discovery(connection.triton, catalog, profiles, prompting)
+        control = ModelControl(connection.triton, catalog, discovery, connection.fault_in)
+        app = create_app(
+            catalog,
+            metrics,
+            Scraper(metrics.expose, connection.metrics, connection.engines_dir).scrape,
+            _access(settings),
+            Reading(settings.ignore_unknown_fields, settings.http_max_input_size),
+            control if settings.model_control_mode == "explicit" else None,
+        )
+        async with answering(app, listener, verbosity, discovery.close):
+            await _load(settings, connection, discovery, catalog)
+            print(welcome(url_of(listener), catalog, keyed=bool(settings.api_key)), flush=True)
+            async with in_background(discovery.follow()):
+                raise await connection.death()
+
+
+async def _load(
+    settings: Settings, connection: Connection, discovery: Discovery, catalog: Catalog
+) -> None:
+    faults = await load_all(connection.triton, connection.to_load)
+    discovery.unloadable = connection.unloadable | faults
+    await discovery.try_refresh()
+    # A remote Triton's models, and those of explicit mode, may come later.
+    is_final = not settings.triton_url and (connection.to_load or discovery.faults)
+    if (
+        is_final
+        and not catalog.listed
+        and (discovery.faults or not settings.enable_kserve_frontends)
     ):
-        prompting = Prompting(settings.tool_call_parser, settings.schema_in_prompt)
-        await load_models(client, repository, catalog, prompting)
-        print(welcome(url_of(listener), catalog, keyed=bool(settings.api_key)), flush=True)
-        raise await triton.death()
+        raise UsageError(listing(discovery.faults) or "no model in the repository generates text")
+    for name, fault in discovery.faults.items():
+        log.warning("Not serving %s: %s", name, fault)
 
 
 @contextlib.asynccontextmanager
-async def _answering(
-    app: ASGIApp, listener: socket.socket, catalog: Catalog, verbose: bool
-) -> AsyncIterator[None]:
-    server = HttpServer(app, shutdown_seconds=_DRAIN_SECONDS + 1, verbose=verbose)
-    serving = asyncio.create_task(server.serve([listener]))
-    try:
-        yield
-    finally:
-        server.should_exit = True
-        await asyncio.wait([serving], timeout=_DRAIN_SECONDS)
-        catalog.close()  # Replies that are still running end in an error, not in silence.
-        await serving
+async def _remote(settings: Settings) -> AsyncIterator[Connection]:
+    files = (settings.triton_ca, settings.triton_client_key, settings.triton_client_cert)
+    tls = None
+    if settings.triton_tls or any(files):
+        tls = Tls(*(file.read_bytes() if file else None for file in files))
+    async with contextlib.AsyncExitStack() as stack:
+        client = TritonClient(settings.triton_url[0], tls, settings.triton_header)
+        stack.push_async_callback(client.aclose)
+        metrics = None
+        for url in settings.triton_metrics_url:
+            metrics = await stack.enter_async_context(http_source(url))
+        to_load = settings.load_model
+        if to_load == ["*"]:
+            to_load = sorted({row.name for row in await client.index()})
+        yield Connection(client, metrics, to_load=to_load)
 
 
-async def _until_signalled(work: Coroutine[Any, Any, None]) -> None:
-    task = asyncio.create_task(work)
+def _repository(settings: Settings, scratch: Path) -> Path | None:
+    if settings.models:
+        package_models(settings, scratch / "models")
+        return scratch / "models"
+    return checked_repository(settings.model_repository) if settings.model_repository else None
 
-    def stop() -> None:
-        if not task.cancelling():  # A second Ctrl-C must not interrupt the cleaning up.
-            log.info("Stopping")
-            task.cancel()
 
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stop)
-    with contextlib.suppress(asyncio.CancelledError):
-        await task
+def _profiles(settings: Settings, repository: Path | None) -> Profiles:
+    for_all = Profile(
+        tokenizer=settings.tokenizer,
+        chat_template=settings.chat_template,
+        context_length=settings.context_length,
+    )
+    return Profiles(for_all, settings.profiles, repository)
+
+
+def _access(settings: Settings) -> Access:
+    restricted = {
+        api: (name, value) for apis, name, value in settings.openai_restricted_api for api in apis
+    }
+    return Access(settings.api_key, settings.public_metrics, restricted)

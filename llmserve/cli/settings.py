@@ -1,169 +1,221 @@
-"""The settings of `serve`, from flags, `LLMSERVE_*` variables and a file, in that order."""
+"""What `serve` and `triton` can be told, and which settings go together."""
 
-import difflib
-import json
+import ipaddress
+import logging
+import re
 import shutil
-from collections.abc import Callable, Mapping
+from collections import Counter
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-import yaml
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
     Field,
+    FilePath,
     JsonValue,
-    ValidationError,
     field_validator,
     model_validator,
 )
 
 from llmserve.cli.errors import UsageError
+from llmserve.repository.errors import RepositoryError
+from llmserve.repository.profile import Names, Profile, ReasoningParser, ToolCallParser
+from llmserve.repository.source import refuse_cloud
+from llmserve.triton.launch import Ports
 
-_Names = Annotated[
-    list[Annotated[str, Field(min_length=1)]],
-    BeforeValidator(lambda given: given if isinstance(given, list | tuple) else [given]),
-]
-_PACKAGING = ("engine", "engine_args", "engine_python", "served_model_name")
+log = logging.getLogger("llmserve")
+
+_Port = Annotated[int, Field(ge=0, le=65535)]
+_FixedPort = Annotated[int, Field(ge=1, le=65535)]
+_Positive = Annotated[int, Field(gt=0)]
+_Text = Annotated[str, Field(min_length=1)]
+_Api = Literal["inference", "model-repository", "metrics", "health"]
+
+_ONLY_FOR_MODELS = ("engine_args", "served_model_name", "max_batch_size")
+_ONLY_FOR_OWN_TRITON = (
+    *("engine", "engine_python", "gpu", "in_process", "expose_triton"),
+    *("enable_kserve_frontends", "tritonserver_log_verbose_level"),
+)
+_ONLY_FOR_REMOTE_TRITON = (
+    *("triton_metrics_url", "triton_header"),
+    *("triton_tls", "triton_ca", "triton_client_cert", "triton_client_key"),
+)
 
 
-class Settings(BaseModel):
+def _not_in_the_cloud(given: Any) -> Any:
+    try:
+        refuse_cloud(str(given))
+    except RepositoryError as error:
+        raise ValueError(str(error)) from error
+    return given
+
+
+def _grpc_address(given: str) -> str:
+    address = given.removeprefix("grpc://").removesuffix("/")
+    if not re.fullmatch(r"unix:.+|(\[[0-9a-fA-F:.]+\]|[\w.-]+):[0-9]{1,5}", address):
+        raise ValueError("expected the HOST:PORT of Triton's gRPC, such as 127.0.0.1:8001")
+    return address
+
+
+def _http_url(given: str) -> str:
+    url = given if "://" in given else f"http://{given}"
+    if not (parts := re.fullmatch(r"(https?://[^/\s]+)(/\S*)?", url)):
+        raise ValueError("expected a URL, such as http://127.0.0.1:8002/metrics")
+    return parts[1] + ("/metrics" if parts[2] in (None, "/") else parts[2])
+
+
+_HeaderName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]+$")]
+_HeaderValue = Annotated[str, Field(pattern=r"^[!-~]([ -~]*[!-~])?$")]
+_Apis = Annotated[list[_Api], BeforeValidator(lambda v: v.split(",") if isinstance(v, str) else v)]
+
+
+class TritonSettings(BaseModel):
+    """For a Triton of our own."""
+
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    models: _Names = []
-    model_repository: Path | None = None
+    model_repository: Annotated[Path, BeforeValidator(_not_in_the_cloud)] | None = None
+    model_control_mode: Literal["none", "explicit"] = "none"
+    load_model: Names = []
     engine: Literal["auto", "vllm", "transformers", "synthetic"] = "auto"
-    engine_args: dict[str, JsonValue] = {}
     engine_python: Path | None = None
-    served_model_name: _Names = []
-    host: Annotated[str, Field(min_length=1)] = "127.0.0.1"
-    port: Annotated[int, Field(ge=0, le=65535)] = 9000
-    api_key: _Names = Field([], repr=False)
-    public_metrics: bool = False
-    tool_call_parser: Literal["auto", "hermes", "llama3", "mistral", "generic"] = "auto"
-    schema_in_prompt: bool = True
-    ignore_unknown_fields: bool = False
+    gpu: bool | None = None
+    host: _Text = "127.0.0.1"
+    expose_triton: bool = False
     log_level: Literal["debug", "info", "warning", "error"] = "info"
+    tritonserver_log_verbose_level: Annotated[int, Field(ge=0)] = 0
+
+    @property
+    def default_parameters(self) -> dict[str, str]:
+        """For the models on our backend whose config.pbtxt does not set them."""
+        given = self.model_fields_set & {"engine", "engine_python"}
+        return {name: str(getattr(self, name)) for name in given}
 
     @field_validator("engine_python")
     @classmethod
     def _find_interpreter(cls, given: Path | None) -> Path | None:
-        if given is None:
+        return given and interpreter_at(given)
+
+    @model_validator(mode="after")
+    def _loading_is_explicit(self) -> Self:
+        if self.load_model and self.model_control_mode != "explicit":
+            raise ValueError("--load-model needs --model-control-mode explicit")
+        if "*" in self.load_model and len(self.load_model) > 1:
+            raise ValueError("--load-model '*' loads every model, so give no other")
+        return self
+
+
+class ReplicaSettings(TritonSettings):
+    grpc_port: _FixedPort = 8001
+    metrics_port: _Port = 8002
+
+    def ports(self, address: str, *, is_bundled: bool) -> Ports:
+        if is_bundled and not (is_loopback(address) or self.expose_triton):
+            raise UsageError(
+                "the bundled Triton is an old build, and its gRPC takes no keys:"
+                f" add --expose-triton to let it listen on {address}"
+            )
+        return Ports(address, self.grpc_port)
+
+    @model_validator(mode="after")
+    def _has_models(self) -> Self:
+        if not self.model_repository:
+            raise ValueError("give --model-repository")
+        return self
+
+
+class Settings(TritonSettings):
+    models: Names = []
+    engine_args: dict[str, JsonValue] = {}
+    served_model_name: Names = []
+    max_batch_size: _Positive | None = None
+
+    in_process: bool = False
+    enable_kserve_frontends: bool = False
+    kserve_http_port: _FixedPort = 8000
+    kserve_grpc_port: _FixedPort = 8001
+
+    triton_url: Annotated[Names, AfterValidator(lambda urls: list(map(_grpc_address, urls)))] = []
+    triton_metrics_url: Annotated[Names, AfterValidator(lambda u: list(map(_http_url, u)))] = []
+    triton_header: dict[_HeaderName, _HeaderValue] = Field({}, repr=False)
+    triton_tls: bool = False
+    triton_ca: FilePath | None = None
+    triton_client_cert: FilePath | None = None
+    triton_client_key: FilePath | None = None
+
+    profiles: dict[str, Profile] = {}
+    tokenizer: _Text | None = None
+    chat_template: FilePath | None = None
+    context_length: _Positive | None = None
+    tool_call_parser: ToolCallParser = "auto"
+    reasoning_parser: ReasoningParser = "auto"
+    schema_in_prompt: bool = True
+    default_max_tokens: _Positive | None = None
+    max_tool_call_parse_bytes: _Positive | None = None
+    lora_separator: str | None = None
+    backend: Literal["vllm", "tensorrtllm"] | None = None
+
+    port: _Port = 9000
+    api_key: Names = Field([], repr=False)
+    public_metrics: bool = False
+    openai_restricted_api: list[tuple[_Apis, _HeaderName, _HeaderValue]] = Field([], repr=False)
+    ignore_unknown_fields: bool = False
+    http_max_input_size: _Positive = 64 * 2**20
+    uvicorn_log_level: Literal["trace", "debug", "info", "warning", "error", "critical"] | None = (
+        None
+    )
+
+    def kserve_ports(self, address: str, *, is_bundled: bool) -> Ports | None:
+        if not self.enable_kserve_frontends:
             return None
-        if not (found := shutil.which(given.expanduser())):
-            raise ValueError(f"{given} is not an executable")
-        return Path(found).absolute()  # Not resolved: that would leave a virtual environment.
+        is_guarded = self.api_key or self.openai_restricted_api or is_bundled
+        if is_guarded and not (self.expose_triton or is_loopback(address)):
+            address = "127.0.0.1"
+            log.warning("Triton's ports take no keys, so stay on loopback: see --expose-triton")
+        return Ports(address, self.kserve_grpc_port, self.kserve_http_port)
 
     @model_validator(mode="after")
     def _one_source_of_models(self) -> Self:
-        if bool(self.models) == bool(self.model_repository):
+        if bool(self.models) == bool(self.model_repository or self.triton_url):
             raise ValueError(
-                "give either a MODEL, such as a Hugging Face id, or --model-repository"
+                "give either a MODEL, such as a Hugging Face id, --model-repository or --triton-url"
             )
-        if self.model_repository:
-            for name in self.model_fields_set.intersection(_PACKAGING):
-                raise ValueError(
-                    f"'{name}' applies only to MODELs: in a repository, each model's config.pbtxt"
-                    " and model.json say this"
-                )
+        if not self.models:
+            self._refuse(_ONLY_FOR_MODELS, "only to MODELs: in a repository, model.json says this")
+        if self.triton_url:
+            self._refuse(_ONLY_FOR_OWN_TRITON, "only to a Triton that llmserve starts")
+        else:
+            self._refuse(_ONLY_FOR_REMOTE_TRITON, "only with --triton-url")
+        if len(self.triton_url) > 1 or len(self.triton_metrics_url) > 1:
+            raise ValueError("several replicas are not supported: give one --triton-url")
+        return self
+
+    @model_validator(mode="after")
+    def _are_consistent(self) -> Self:
         if self.served_model_name and len(self.served_model_name) != len(self.models):
             raise ValueError("give --served-model-name once for each MODEL")
         if "model" in self.engine_args:
             raise ValueError("give the model as MODEL, not as an engine argument")
+        if bool(self.triton_client_cert) != bool(self.triton_client_key):
+            raise ValueError("give --triton-client-cert and --triton-client-key together")
+        restricted = Counter(api for apis, _, _ in self.openai_restricted_api for api in apis)
+        for api in (api for api, count in restricted.items() if count > 1):
+            raise ValueError(f"--openai-restricted-api names '{api}' more than once")
         return self
 
-
-def load_settings(
-    flags: Mapping[str, Any], environment: Mapping[str, str], file: Path | None
-) -> Settings:
-    variables = {
-        name: environment.get(f"LLMSERVE_{name.upper()}") for name in Settings.model_fields
-    }
-    layers: list[tuple[Callable[[str], str], Mapping[str, Any]]] = [
-        (lambda name: f"'{name}' in {file}", _read_file(file) if file else {}),
-        (lambda name: f"LLMSERVE_{name.upper()}", variables),
-        (_flag, flags),
-    ]
-    given: dict[str, Any] = {}
-    origins: dict[str, str] = {}
-    for origin, layer in layers:
-        values = {name: value for name, value in layer.items() if value not in (None, (), [])}
-        if values.keys() & {"models", "model_repository"}:  # Either one overrides both.
-            given.pop("models", None)
-            given.pop("model_repository", None)
-        if "engine_args" in values:  # These add up, key by key.
-            arguments = _engine_arguments(values["engine_args"], origin("engine_args"))
-            values["engine_args"] = given.get("engine_args", {}) | arguments
-        given |= values
-        origins |= {name: origin(name) for name in values}
-    try:
-        return Settings.model_validate(given)
-    except ValidationError as error:
-        fault = error.errors()[0]
-        reason = fault["msg"].removeprefix("Value error, ")
-        where = f"{origins[str(fault['loc'][0])]}: " if fault["loc"] else ""
-        raise UsageError(f"{where}{reason}") from error
+    def _refuse(self, names: tuple[str, ...], applies: str) -> None:
+        for name in sorted(self.model_fields_set.intersection(names)):
+            raise ValueError(f"'{name}' applies {applies}")
 
 
-def _flag(name: str) -> str:
-    return {"models": "MODEL", "engine_args": "--engine-arg"}.get(
-        name, f"--{name.replace('_', '-')}"
-    )
+def is_loopback(address: str) -> bool:
+    return ipaddress.ip_address(address).is_loopback
 
 
-def _engine_arguments(given: Any, origin: str) -> dict[str, Any]:
-    if isinstance(given, str):
-        given = _json_or_text(given)
-    if isinstance(given, dict):
-        return given
-    if not isinstance(given, list | tuple):
-        raise UsageError(f"{origin}: expected an object of keys and values")
-    pairs = [str(pair).partition("=") for pair in given]
-    if not all(key and equals for key, equals, _ in pairs):
-        raise UsageError(f"{origin}: expected KEY=VALUE")
-    return {key.replace("-", "_"): _json_or_text(value) for key, _, value in pairs}
-
-
-def _json_or_text(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except ValueError:
-        return text
-
-
-class _StrictLoader(yaml.SafeLoader):
-    """PyYAML lets the later of two equal keys win in silence."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
-        keys = [key.value for key, _ in node.value]
-        for index, (key, _) in enumerate(node.value):
-            if key.value in keys[:index]:
-                raise yaml.MarkedYAMLError(
-                    None, None, f"'{key.value}' is set twice", key.start_mark
-                )
-        return super().construct_mapping(node, deep)
-
-
-def _read_file(file: Path) -> dict[str, Any]:
-    try:
-        document = yaml.load(file.read_bytes(), _StrictLoader)
-    except OSError as error:
-        raise UsageError(f"cannot read {file}: {error.strerror}") from error
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UsageError(f"{file}{line}: {error.problem}") from error
-    except yaml.YAMLError as error:
-        raise UsageError(f"{file} is not UTF-8 or UTF-16 text: save it as UTF-8") from error
-    if not isinstance(document, dict | None):
-        raise UsageError(f"{file} must hold settings, one `name: value` to a line")
-    values = {str(name).replace("-", "_"): value for name, value in (document or {}).items()}
-    for name in values.keys() - Settings.model_fields.keys():
-        close = difflib.get_close_matches(name.lower(), Settings.model_fields, n=1)
-        advice = f": did you mean '{close[0]}'?" if close else ""
-        raise UsageError(f"{file} has the unknown setting '{name}'{advice}")
-    if values.get("api_key", "") in (None, []):
-        raise UsageError(f"'api_key' in {file} is empty: give a key, or remove the line")
-    if isinstance(repository := values.get("model_repository"), str):
-        values["model_repository"] = file.parent / Path(repository).expanduser()
-    return values
+def interpreter_at(given: Path) -> Path:
+    if not (found := shutil.which(given.expanduser())):
+        raise ValueError(f"{given} is not an executable")
+    return Path(found).absolute()  # Not resolved: that would leave a virtual environment.

@@ -5,10 +5,23 @@ import shlex
 from typing import Any
 
 from llmserve.serving.catalog import Catalog
+from llmserve.serving.model import ServedModel
 
 
 def welcome(url: str, catalog: Catalog, *, keyed: bool) -> str:
-    name, model = next(iter(catalog.listed.items()))
+    # The key itself is never printed: this output may be a log.
+    advice = " With your key in LLMSERVE_API_KEY:" if keyed else ""
+    key = ' -H "Authorization: Bearer $LLMSERVE_API_KEY"' if keyed else ""
+    route, request = (
+        _example(*next(iter(catalog.listed.items()))) if catalog.listed else ("models", "")
+    )
+    return (
+        f"\nServing {', '.join(catalog.listed) or 'no model yet'} at {url}/v1\n\n"
+        f"Try it.{advice}\n\n  curl {url}/v1/{route}{key}{request}\n"
+    )
+
+
+def _example(name: str, model: ServedModel) -> tuple[str, str]:
     body: dict[str, Any]
     if model.card.embedding_size:
         route, body = "embeddings", {"input": "Hello"}
@@ -18,10 +31,4 @@ def welcome(url: str, catalog: Catalog, *, keyed: bool) -> str:
     else:
         route, body = "completions", {"prompt": "Once upon a time"}
     data = shlex.quote(json.dumps({"model": name, **body}))
-    # The key itself is never printed: this output may be a log.
-    advice = " With your key in LLMSERVE_API_KEY:" if keyed else ""
-    key = ' -H "Authorization: Bearer $LLMSERVE_API_KEY"' if keyed else ""
-    return (
-        f"\nServing {', '.join(catalog.listed)} at {url}/v1\n\nTry it.{advice}\n\n"
-        f"  curl {url}/v1/{route}{key} -H 'Content-Type: application/json' -d {data}\n"
-    )
+    return route, f" -H 'Content-Type: application/json' -d {data}"

@@ -7,8 +7,38 @@ from msgspec import Struct
 
 from llmserve.generation.request import Request, Sampling
 
-Feature = Literal["grammar", "logprobs", "prompt_logprobs", "logit_bias", "penalties"]
+Feature = Literal[
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "seed",
+    "min_tokens",
+    "ignore_eos",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+    "logit_bias",
+    "logprobs",
+    "top_logprobs",
+    "prompt_logprobs",
+    "tools",  # Its replies are a model's own, and so can hold calls.
+    "grammar",  # It enforces `Request.grammar`, and so everything that a reply can be held to.
+    "guide",  # It enforces `Request.guide`.
+    "special_tokens",  # Its replies can show them.
+]
 ALL_FEATURES: frozenset[Feature] = frozenset(get_args(Feature))
+SAMPLING_FEATURES = ALL_FEATURES.intersection(Sampling.__struct_fields__)
+
+_NEUTRAL = Sampling()
+
+
+class TextInput(Struct, frozen=True):
+    """How a backend that takes text encodes it."""
+
+    adds_special_tokens: bool = True
+    allows_control_text: bool = False
+    """Whether a message may spell a control token, which the backend then takes for one."""
 
 
 class TokenizerCard(Struct, frozen=True):
@@ -37,18 +67,24 @@ class ModelCard(Struct, frozen=True):
     takes_images: bool = False
     embedding_size: int | None = None
     """Set if the model embeds text instead of continuing it."""
+    text_input: TextInput | None = None
+    """Set if the backend takes no token ids."""
 
 
 def unsupported_field(request: Request, card: ModelCard) -> str | None:
     """The first field of `request` that needs a feature which the model lacks."""
-    sampling = request.sampling
-    needs: list[tuple[str, bool, Feature]] = [
-        ("structured_outputs", request.grammar is not None, "grammar"),
+    lacking = ALL_FEATURES - card.features
+    if not lacking:
+        return None
+    needs: list[tuple[str, object, Feature]] = [
+        ("structured_outputs", request.grammar, "grammar"),
+        ("structured_outputs", request.guide, "guide"),
         ("logprobs", request.logprobs is not None, "logprobs"),
+        ("top_logprobs", request.logprobs, "top_logprobs"),
         ("echo", request.score_prompt, "prompt_logprobs"),
-        ("logit_bias", bool(sampling.logit_bias), "logit_bias"),
-        ("repetition_penalty", sampling.repetition_penalty != 1, "penalties"),
-        ("presence_penalty", sampling.presence_penalty != 0, "penalties"),
-        ("frequency_penalty", sampling.frequency_penalty != 0, "penalties"),
+        *(
+            (name, getattr(request.sampling, name) != getattr(_NEUTRAL, name), name)
+            for name in sorted(SAMPLING_FEATURES & lacking)
+        ),
     ]
-    return next((name for name, used, need in needs if used and need not in card.features), None)
+    return next((name for name, used, need in needs if used and need in lacking), None)

@@ -9,6 +9,7 @@ from llmserve.generation import grammar
 from llmserve.generation.errors import InvalidRequest, OutputRejected
 from llmserve.generation.schema import LARGEST_SCHEMA, CheckedSchema
 from llmserve.generation.schema_grammar import schema_rule
+from llmserve.generation.subschemas import Schema
 from llmserve.generation.tools import Tool
 from llmserve.generation.vocabulary import Vocabulary
 
@@ -43,15 +44,22 @@ class Constraint:
     """The right-hand side of a Lark rule. It may accept more than `verify` does."""
     verify: Callable[[str], None]
     """Raises `OutputRejected`."""
+    wanted: Format | Tool
+    schema: Schema | None = None
+    """What `rule` enforces, if that is JSON."""
 
 
 def compile_constraint(wanted: Format | Tool, vocabulary: Vocabulary) -> Constraint:
     if isinstance(wanted, Tool):
         return _arguments(wanted, vocabulary)
     if wanted.kind == "json":
-        checked = CheckedSchema(wanted.source, wanted.param)
-        return Constraint(schema_rule(checked, vocabulary, strict=wanted.strict), checked.verify)
+        return _json(CheckedSchema(wanted.source, wanted.param), wanted, vocabulary)
     return _pattern(wanted, vocabulary)
+
+
+def _json(checked: CheckedSchema, wanted: Format | Tool, vocabulary: Vocabulary) -> Constraint:
+    rule, schema = schema_rule(checked, vocabulary, strict=wanted.strict)
+    return Constraint(rule, checked.verify, wanted, schema)
 
 
 def _arguments(tool: Tool, vocabulary: Vocabulary) -> Constraint:
@@ -69,7 +77,7 @@ def _arguments(tool: Tool, vocabulary: Vocabulary) -> Constraint:
         # The grammar fixes their order. Models start with the required ones, and would so forfeit
         # any optional one that was listed earlier.
         schema["properties"] = dict(sorted(named.items(), key=lambda item: item[0] not in required))
-    return Constraint(schema_rule(checked, vocabulary, strict=tool.strict), checked.verify)
+    return _json(checked, tool, vocabulary)
 
 
 def _pattern(wanted: Format, vocabulary: Vocabulary) -> Constraint:
@@ -92,4 +100,4 @@ def _pattern(wanted: Format, vocabulary: Vocabulary) -> Constraint:
             message = f"The model's output does not match '{wanted.param}'."
             raise OutputRejected(message, param=wanted.param)
 
-    return Constraint(f"%lark {{\n{lark}\n}}", verify)
+    return Constraint(f"%lark {{\n{lark}\n}}", verify, wanted)

@@ -1,11 +1,12 @@
 """One choice's deltas to its events: tokens, then thought or reply, then text or calls."""
 
 import secrets
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from llmserve.generation.call_parser import CallArguments, CallBegun, CallParser, Content, Piece
-from llmserve.generation.delta import Delta, Score
+from llmserve.generation.delta import Delta, Passage, Score
 from llmserve.generation.detokenizer import Detokenizer
 from llmserve.generation.errors import OutputRejected
 from llmserve.generation.events import (
@@ -39,6 +40,8 @@ class Decoding:
     """Each choice's prompt, if it is to be repeated."""
     prompt_only: bool = False
     """An engine cannot generate no tokens, so for `max_tokens: 0` its one token is dropped."""
+    most_tool_bytes: int | None = None
+    """Where a reply that may call tools is cut."""
 
 
 class ChoiceDecoder:
@@ -55,6 +58,7 @@ class ChoiceDecoder:
         self._parser = None
         if shape.tools:
             self._parser = CallParser(shape.tool_format, shape.tools, after_text=not shape.answer)
+        self._bytes_left = how.most_tool_bytes or sys.maxsize
         self._stops = StopFilter(how.stops)
         self._echo_due = bool(how.echoes)
         self._text: list[str] = []
@@ -69,6 +73,8 @@ class ChoiceDecoder:
         if self._how.prompt_only:
             self._finish("length")
             return
+        if delta.passage:
+            self._read_passage(delta.passage)
         for position, token in enumerate(delta.tokens):
             self.tokens += 1
             if delta.finish == "stop" and position == len(delta.tokens) - 1:
@@ -78,17 +84,29 @@ class ChoiceDecoder:
             if delta.scores:
                 self._attach(self._spell(token, delta.scores[position]), since=count)
             if self._stops.stopped:
-                self._finish("stop")
-                return
-        if delta.finish:
+                break
+        if self._stops.stopped:
+            self._finish("stop")
+        elif delta.finish or self._bytes_left < 0:
             self._flush(cut_short=delta.finish != "stop")
             self._finish("stop" if delta.finish == "stop" or self._stops.stopped else "length")
 
-    def _read(self, text: str) -> None:
+    def _read_passage(self, passage: Passage) -> None:
+        text = passage.text
+        if self._request.special_tokens:
+            text = self._how.vocabulary.spoken_part(text, self._shape.markers)
+        self.tokens += passage.tokens
+        self._read(text, passage.tokens)
+
+    def _read(self, text: str, tokens: int = 1) -> None:
         if self._splitter:
             was_thinking = self._splitter.is_thinking
             thought, text = self._splitter.feed(text)
-            self.reasoning_tokens += was_thinking or self._splitter.is_thinking
+            if tokens > 1 and text:  # Part of a passage.
+                tokens = tokens * len(thought) // (len(thought) + len(text))
+            self.reasoning_tokens += tokens * bool(
+                thought or was_thinking or self._splitter.is_thinking
+            )
             self._think(thought)
         self._reply(text)
 
@@ -108,6 +126,7 @@ class ChoiceDecoder:
 
     def _reply(self, text: str) -> None:
         if self._parser:
+            self._bytes_left -= len(text.encode())
             self._take(self._parser.feed(text))
         else:
             self._say(text)

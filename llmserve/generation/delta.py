@@ -34,6 +34,11 @@ class Prefill(Struct, omit_defaults=True):
     """Little-endian float32."""
 
 
+class Passage(Struct, array_like=True, gc=False):
+    text: str
+    tokens: int
+
+
 class Delta(Struct, array_like=True, omit_defaults=True, gc=False):
     """The progress of one sequence. A `stop` finish comes with its end token last in `tokens`."""
 
@@ -42,6 +47,8 @@ class Delta(Struct, array_like=True, omit_defaults=True, gc=False):
     scores: list[Score] | None = None
     failure: Failure | None = None
     prefill: Prefill | None = None
+    passage: Passage | None = None
+    """In place of `tokens`, from a backend that answers in text."""
 
     @property
     def is_last(self) -> bool:

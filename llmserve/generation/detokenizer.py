@@ -14,7 +14,7 @@ class Detokenizer:
     def __init__(self, vocabulary: Vocabulary, markers: Iterable[str] = ()) -> None:
         self._piece = vocabulary.piece
         self._unspoken = vocabulary.unspoken
-        if spoken := set(map(vocabulary.added_token, markers)) & self._unspoken:
+        if spoken := vocabulary.special_among(markers):
             self._unspoken -= spoken
         self._utf8 = _Utf8Decoder(errors="replace")
 

@@ -19,8 +19,13 @@ class Thinking:
         return None if tail.endswith(self.end) else replace(self, begun=tail.endswith(self.start))
 
 
-def thinking_for(template: str) -> Thinking | None:
-    known = (Thinking("<think>", "</think>"), Thinking("[THINK]", "[/THINK]"))
+_BY_PARSER = {"think": Thinking("<think>", "</think>"), "mistral": Thinking("[THINK]", "[/THINK]")}
+
+
+def thinking_for(template: str, parser: str = "auto") -> Thinking | None:
+    if parser != "auto":
+        return _BY_PARSER.get(parser)
+    known = _BY_PARSER.values()
     return next((each for each in known if each.start in template or each.end in template), None)
 
 

@@ -1,5 +1,7 @@
 """What an engine is asked to do. By here, every default is resolved and every range checked."""
 
+from typing import Literal
+
 from msgspec import Struct
 
 # Below this, dividing logits by the temperature overflows; the limit is greedy decoding anyway.
@@ -31,6 +33,14 @@ class Image(Struct, frozen=True):
     low_detail: bool = False
 
 
+class Guide(Struct, frozen=True):
+    """One plain constraint on a whole reply, for engines that cannot read our grammars."""
+
+    kind: Literal["json", "regex", "choice", "grammar"]
+    source: str
+    """A schema or a list of choices as JSON text, a pattern, or a grammar in GBNF."""
+
+
 class Request(Struct, frozen=True, omit_defaults=True):
     """One sequence to generate."""
 
@@ -50,6 +60,15 @@ class Request(Struct, frozen=True, omit_defaults=True):
     adapter: str | None = None
     embed: bool = False
     """Answer with the prompt's embedding, and no tokens."""
+    text: str | None = None
+    """For a backend that takes text: what it will encode to `prompt`."""
+    guide: Guide | None = None
+    special_tokens: bool = False
+    """The reply has markers among the special tokens, which text usually leaves out."""
+
+    @property
+    def is_constrained(self) -> bool:
+        return bool(self.grammar or self.guide)
 
 
 def conflict_in(request: Request) -> tuple[str, str] | None:
@@ -57,6 +76,6 @@ def conflict_in(request: Request) -> tuple[str, str] | None:
     if request.sampling.min_tokens > request.max_tokens:
         return "min_tokens", f"it is above the limit of {request.max_tokens} tokens"
     for name in ("min_tokens", "ignore_eos"):
-        if request.grammar and getattr(request.sampling, name):
+        if request.is_constrained and getattr(request.sampling, name):
             return name, "with a constraint or tools, the grammar decides where a reply ends"
     return None

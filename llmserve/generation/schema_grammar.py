@@ -49,8 +49,13 @@ _KNOWN_FORMATS = (
 _Unwanted = Callable[[str, Any], bool]
 
 
-def schema_rule(checked: CheckedSchema, vocabulary: Vocabulary, *, strict: bool) -> str:
-    """A rule that accepts at least what the schema does. If `strict`, exactly that, or an error."""
+def schema_rule(
+    checked: CheckedSchema, vocabulary: Vocabulary, *, strict: bool
+) -> tuple[str, Schema]:
+    """A rule that accepts at least what the schema does, and the wider schema that it enforces.
+
+    If `strict`, it accepts exactly that, or this raises.
+    """
     schema = copy.deepcopy(checked.schema)
     _remove(schema, _asserts_nothing)
     if "draft-0" in schema["$schema"]:
@@ -69,8 +74,8 @@ def schema_rule(checked: CheckedSchema, vocabulary: Vocabulary, *, strict: bool)
         message = f"The schema in '{checked.param}' cannot be used: {fault}"
         raise InvalidRequest(message, param=checked.param)
     if strict and given_up:
-        raise _not_strict(checked, given_up[0])
-    return rule
+        raise not_strict(checked.param, given_up[0])
+    return rule, schema
 
 
 def _is_one_of(keywords: tuple[str, ...]) -> _Unwanted:
@@ -107,9 +112,9 @@ def _remove(schema: Schema, unwanted: _Unwanted) -> list[Path]:
     return removed
 
 
-def _not_strict(checked: CheckedSchema, path: Path) -> InvalidRequest:
+def not_strict(param: str, path: Path) -> InvalidRequest:
     return InvalidRequest(
-        f"In '{checked.param}', '{path[-1]}' at {json_path(path[:-1])} cannot be enforced during"
+        f"In '{param}', '{path[-1]}' at {json_path(path[:-1])} cannot be enforced during"
         " decoding. Remove it, or set 'strict' to false to have it checked afterwards.",
-        param=checked.param,
+        param=param,
     )

@@ -26,6 +26,8 @@ class Shape:
     tool_format: ToolFormat = HERMES
     call_required: bool = False
     parallel_calls: bool = True
+    must_think: bool = False
+    """The request asked for thinking, so a constraint may not rule it out."""
 
     @property
     def is_constrained(self) -> bool:

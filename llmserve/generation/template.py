@@ -8,7 +8,7 @@ import jinja2
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from llmserve.generation import tools as tool_formats
-from llmserve.generation.card import TokenizerCard
+from llmserve.generation.card import TextInput, TokenizerCard
 from llmserve.generation.conversation import Dialect, Message, ToolCall, adapt, instructed, spell
 from llmserve.generation.errors import InvalidRequest, Unsupported
 from llmserve.generation.reasoning import Thinking, ThoughtSplitter, thinking_for
@@ -31,14 +31,24 @@ class Prompt:
     tokens: list[int]
     images: tuple[Image, ...] = ()
     thinking: Thinking | None = None
+    text: str | None = None
+    """For a backend that takes no ids."""
 
 
 class ChatTemplate:
-    def __init__(self, card: TokenizerCard, vocabulary: Vocabulary, tool_parser: str) -> None:
+    def __init__(
+        self,
+        card: TokenizerCard,
+        vocabulary: Vocabulary,
+        tool_parser: str,
+        reasoning_parser: str = "auto",
+        text_input: TextInput | None = None,
+    ) -> None:
         self._source = source = card.chat_template or ""
         self._special_tokens = card.special_tokens
         self._vocabulary = vocabulary
-        self._thinking = thinking_for(source)
+        self._text_input = text_input
+        self._thinking = thinking_for(source, reasoning_parser)
         names = {text for _, kind, text in jinja2.Environment().lex(source) if kind == "name"}
         self._variables = {name for name in names - _RESERVED if not name.endswith("_token")}
 
@@ -69,26 +79,34 @@ class ChatTemplate:
         messages: Sequence[Message],
         tools: Sequence[Tool] = (),
         variables: Mapping[str, Any] | None = None,
+        param: str = "messages",
     ) -> Prompt:
-        extra = dict(variables or {})
+        extra, messages = dict(variables or {}), list(map(self._thought_apart, messages))
+        if self._text_input and not self._text_input.allows_control_text:
+            # Before our own words are added, which may name a marker and mean it.
+            given = [extra, [t.spell() for t in tools], [spell(m, Dialect()) for m in messages]]
+            if self._shield(given) != given:
+                reason = "its text spells a control token, which this backend would take for one"
+                raise Unsupported(param, reason)
         if tools and self._dialect.tools:
             extra["tools"] = [tool.spell() for tool in tools]
         elif tools:
             messages = instructed(messages, tool_formats.describe(tools, self.tool_format))
-        turns = adapt(list(map(self._thought_apart, messages)), self._dialect, self.tool_format)
+        turns = adapt(messages, self._dialect, self.tool_format)
         conversation = [spell(turn, self._dialect) for turn in turns]
         try:
             text = self._render(self._shield(conversation), self._shield(extra))
         except Exception as error:  # A template is a program, and can raise anything.
             reason = unshield(str(error))
             raise InvalidRequest(
-                f"The model's chat template refused these messages: {reason}", param="messages"
+                f"The model's chat template refused these messages: {reason}", param=param
             ) from error
-        return Prompt(
-            self._vocabulary.encode_rendered(text),
-            tuple(image for turn in turns for _, image in turn.images),
-            self._thinking.after(text) if self._thinking else None,
-        )
+        images = tuple(image for turn in turns for _, image in turn.images)
+        thinking = self._thinking.after(text) if self._thinking else None
+        if not self._text_input:
+            return Prompt(self._vocabulary.encode_rendered(text), images, thinking)
+        text, tokens = self._vocabulary.as_text(unshield(text), self._text_input)
+        return Prompt(tokens, images, thinking, text)
 
     def _thought_apart(self, message: Message) -> Message:
         """Some clients keep past thinking in the text, where its markers would be shielded."""

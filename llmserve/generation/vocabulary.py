@@ -3,12 +3,13 @@
 import json
 import re
 import secrets
+from collections.abc import Collection, Iterable
 from functools import cached_property
 
 from llguidance import LLTokenizer
 from tokenizers import Tokenizer
 
-from llmserve.generation.card import ModelCard
+from llmserve.generation.card import ModelCard, TextInput
 
 # Put inside a control token's text so that the tokenizer does not recognise it, then removed by
 # the tokenizer's normaliser, which runs later. Plain ASCII, so that a template's `tojson` keeps it.
@@ -58,6 +59,23 @@ class Vocabulary:
             return tokens[1:]
         return tokens
 
+    def as_text(self, text: str, how: TextInput, *, raw: bool = False) -> tuple[str, list[int]]:
+        """What to send so that a backend's prompt has no second BOS, and the ids that it makes.
+
+        A `raw` prompt is owed the BOS that the tokenizer adds, whether or not the backend adds it.
+        """
+        if self.bos is not None and self._adds_bos:
+            bos = self._tokenizer.id_to_token(self.bos) or ""
+            if how.adds_special_tokens:
+                text = text.removeprefix(bos)
+            elif raw:
+                text = bos + text.removeprefix(bos)
+        return text, _encode(self._tokenizer, text, add_special_tokens=how.adds_special_tokens)
+
+    def start_of(self, text: str, tokens: int) -> str:
+        """As much of a longer `text` as this many tokens spell."""
+        return text[: self._tokenizer.encode(text, add_special_tokens=False).offsets[tokens][0]]
+
     def decode(self, tokens: list[int]) -> str:
         """As the tokenizer itself would, control tokens included."""
         return str(self._tokenizer.decode(tokens, skip_special_tokens=False))
@@ -84,6 +102,19 @@ class Vocabulary:
         """Tokens that are left out of a reply's text."""
         special = {token for token, added in self._added.items() if added.special}
         return frozenset(special.union(self.end_tokens))
+
+    def special_among(self, markers: Iterable[str]) -> set[int]:
+        return set(self.unspoken.intersection(map(self.added_token, markers)))
+
+    def spoken_part(self, text: str, markers: Collection[str]) -> str:
+        """For text that was decoded with its special tokens, each of which arrives whole."""
+        return self._unspoken_text.sub(lambda found: found[0] * (found[0] in markers), text)
+
+    @cached_property
+    def _unspoken_text(self) -> re.Pattern[str]:
+        texts = (self.piece(token).decode(errors="replace") for token in self.unspoken)
+        longest_first = sorted(filter(None, texts), key=len, reverse=True)
+        return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
     @cached_property
     def for_grammars(self) -> LLTokenizer:

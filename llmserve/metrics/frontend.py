@@ -7,7 +7,7 @@ readiness pings as requests, and leaves generation out of its durations.
 import time
 
 import prometheus_client
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from prometheus_client import CollectorRegistry, Counter, Histogram
 
 _SHORT = (0.001, 0.005, 0.01, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 5, 10)
 _LONG = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
@@ -39,12 +39,6 @@ class FrontendMetrics:
         )
         self.duration = histogram(
             "request_duration_seconds", "From a successful request's arrival to its end.", _LONG
-        )
-        self.source_up = Gauge(
-            "llmserve_metrics_source_up",
-            "Whether this scrape could read the source.",
-            ["source"],
-            registry=registry,
         )
 
     def expose(self) -> str:

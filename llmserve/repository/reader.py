@@ -1,14 +1,94 @@
-"""What can be told about a model from its files, when its engine cannot say."""
+"""A model's folder in a repository."""
 
+import codecs
 import contextlib
 import json
+import re
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Self
+
+import yaml
+from google.protobuf import text_format
+from tritonclient.grpc.model_config_pb2 import ModelConfig
+
+from llmserve.repository.errors import RepositoryError
+from llmserve.repository.layout import CONFIG
+
+_BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+_STRING_OR_COMMENT = re.compile(r""""(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'|#.*""")
+PLACEHOLDER = re.compile(r"\$\{\w+\}")
 
 
-def public_names(folder: Path) -> list[str]:
-    names = [folder.name]
-    for path in folder.glob("*/model.json"):
-        with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-            given = json.loads(path.read_bytes())["served_model_name"]
-            names += map(str, given if isinstance(given, list) else [given])
-    return names
+@dataclass(frozen=True)
+class StoredModel:
+    folder: Path
+    config: ModelConfig
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        has_config = (folder / CONFIG).exists()  # Some backends work theirs out.
+        return cls(folder, read_config(folder / CONFIG) if has_config else ModelConfig())
+
+    @property
+    def name(self) -> str:
+        return self.folder.name
+
+    @property
+    def served_folders(self) -> list[Path]:
+        """Those of the versions that its policy loads, oldest first."""
+        policy, versions = self.config.version_policy, versions_in(self.folder)
+        if policy.HasField("specific"):
+            versions = [version for version in versions if version in policy.specific.versions]
+        elif not policy.HasField("all"):
+            versions = versions[-(policy.latest.num_versions or 1) :]
+        return [self.folder / str(version) for version in versions]
+
+
+def model_folders(repository: Path) -> list[Path]:
+    return sorted(p for p in repository.iterdir() if p.is_dir() and not p.name.startswith("."))
+
+
+def versions_in(folder: Path) -> list[int]:
+    names = (path.name for path in folder.iterdir() if path.is_dir())
+    return sorted(int(name) for name in names if re.fullmatch(r"0|[1-9][0-9]*", name))
+
+
+def read_config(path: Path) -> ModelConfig:
+    text = read_plain_utf8(path)
+    if unfilled := PLACEHOLDER.findall(_STRING_OR_COMMENT.sub("", text)):
+        raise RepositoryError(
+            f"{path.name} still has the placeholders {', '.join(dict.fromkeys(unfilled))}:"
+            " fill them in, or write the model with `llmserve package`"
+        )
+    try:
+        return text_format.Parse(text, ModelConfig())
+    except text_format.ParseError as error:
+        where = f"line {error.GetLine()}: " if error.GetLine() else ""
+        reason = re.sub(r"^\d+:\d+ : ", "", str(error))
+        raise RepositoryError(f"{path.name}, {where}{reason}") from error
+
+
+def read_plain_utf8(path: Path) -> str:
+    """For a file that Triton or a stock backend reads, and neither knows other encodings."""
+    try:
+        content = path.read_bytes()
+        if content.startswith(_BYTE_ORDER_MARKS):
+            raise RepositoryError(
+                f"{path.name} starts with a byte order mark (BOM), as Windows editors write:"
+                " save it as UTF-8 without one"
+            )
+        return content.decode()
+    except OSError as error:
+        raise RepositoryError(f"cannot read {path.name}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise RepositoryError(f"{path.name} is not UTF-8 text: save it as UTF-8") from error
+
+
+def settings_in(path: Path) -> dict[str, Any]:
+    """A JSON or YAML object, or nothing. Saying what is wrong with one is the doctor's job."""
+    with contextlib.suppress(OSError, ValueError, yaml.YAMLError):
+        content = (yaml.safe_load if path.suffix == ".yaml" else json.loads)(path.read_bytes())
+        if isinstance(content, dict):
+            return content
+    return {}

@@ -1,14 +1,18 @@
-"""Checking what a user named as a model, before anything slow has started."""
+"""What a user named as a model: a folder, or a Hugging Face id."""
 
+import shutil
 from pathlib import Path
 
-from huggingface_hub import errors, hf_hub_download
+from huggingface_hub import errors, hf_hub_download, snapshot_download
 
 from llmserve.repository.errors import RepositoryError
+
+_SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt", "*.py"]
 
 
 def resolve_source(given: str, revision: str | None = None) -> str:
     """A folder's absolute path, or a Hugging Face id that exists."""
+    refuse_cloud(given)
     folder = Path(given).expanduser()
     if folder.is_dir():
         if not (folder / "config.json").is_file():
@@ -19,6 +23,8 @@ def resolve_source(given: str, revision: str | None = None) -> str:
         return str(folder.resolve())
     try:
         hf_hub_download(given, "config.json", revision=revision)
+    except errors.RevisionNotFoundError as error:
+        raise RepositoryError(f"'{given}' has no revision '{revision}'") from error
     except errors.HFValidationError as error:
         raise RepositoryError(
             f"'{given}' is neither a folder nor a Hugging Face id such as owner/name"
@@ -28,8 +34,46 @@ def resolve_source(given: str, revision: str | None = None) -> str:
             f"'{given}' is gated: accept its terms on Hugging Face, and set HF_TOKEN"
         ) from error
     except Exception as error:  # The hub lets its HTTP library's errors through too.
+        at = f" at revision '{revision}'" if revision else ""
         raise RepositoryError(
-            f"cannot find the model '{given}' as a folder or on Hugging Face:"
+            f"cannot find the model '{given}'{at} as a folder or on Hugging Face:"
             " check its spelling and the network, and set HF_TOKEN if it is private"
         ) from error
     return given
+
+
+def refuse_cloud(given: str) -> None:
+    scheme, is_url, _ = given.partition("://")
+    if is_url:
+        raise RepositoryError(
+            f"{scheme}:// is not supported: copy or mount it as a folder, or run Triton on it"
+            " and use --triton-url"
+        )
+
+
+def file_of(source: str, name: str, revision: str | None = None) -> Path | None:
+    if Path(source).is_dir():
+        return Path(source, name) if Path(source, name).is_file() else None
+    try:
+        return Path(hf_hub_download(source, name, revision=revision))
+    except (OSError, errors.EntryNotFoundError, errors.HFValidationError):
+        return None
+
+
+def copy_source(source: str, revision: str | None, target: Path) -> None:
+    """From the hub, one format of the weights. Links are followed: a cache's would dangle."""
+    if Path(source).is_dir():
+        shutil.copytree(source, target, ignore=shutil.ignore_patterns(".*"))
+        return
+    for weights in ("*.safetensors", "*model*.bin"):
+        try:
+            snapshot_download(
+                source, revision=revision, local_dir=target, allow_patterns=[*_SMALL_FILES, weights]
+            )
+        except Exception as error:
+            reason = " ".join(str(error).split())
+            raise RepositoryError(f"cannot download '{source}': {reason}") from error
+        shutil.rmtree(target / ".cache", ignore_errors=True)
+        if any(target.glob(weights)):
+            return
+    raise RepositoryError(f"'{source}' has no weights in safetensors or PyTorch's format")

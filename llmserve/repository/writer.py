@@ -1,29 +1,149 @@
-"""Writing a model for the llmserve backend into a Triton repository."""
+"""Adding a version to a repository: whole or not at all, and over nothing."""
 
-import json
+import contextlib
+import fcntl
+import logging
+import os
 import re
-from collections.abc import Mapping
+import secrets
+import shutil
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from google.protobuf import text_format
-from tritonclient.grpc.model_config_pb2 import ModelConfig, ModelInstanceGroup
+from tritonclient.grpc.model_config_pb2 import ModelConfig, ModelVersionPolicy
+
+from llmserve.repository.errors import RepositoryError
+from llmserve.repository.inspection import inspect
+from llmserve.repository.layout import CONFIG, family_of, folder_name, newest_of_each_family
+from llmserve.repository.reader import StoredModel, model_folders, versions_in
+from llmserve.repository.steps import Step
+
+log = logging.getLogger("llmserve")
 
 
-def folder_name(public_name: str) -> str:
-    """Triton names a model after its folder, which cannot hold the slash of `owner/name`."""
-    return re.sub(r"[^A-Za-z0-9_.-]", "_", public_name.replace("/", "--")).lstrip(".-") or "model"
+class Contents(NamedTuple):
+    config: ModelConfig
+    files: Mapping[str, str]
 
 
-def write_model(
-    folder: Path, arguments: Mapping[str, Any], engine: str, engine_python: Path | None
-) -> None:
-    config = ModelConfig(backend="llmserve")
-    # KIND_MODEL leaves the choice of devices to the engine.
-    config.instance_group.add(count=1, kind=ModelInstanceGroup.KIND_MODEL)
-    config.parameters["engine"].string_value = engine
-    if engine_python:
-        config.parameters["engine_python"].string_value = str(engine_python)
-    (folder / "1").mkdir(parents=True)
-    (folder / "config.pbtxt").write_text(text_format.MessageToString(config), encoding="utf-8")
-    (folder / "1/model.json").write_text(json.dumps(arguments, indent=2) + "\n", encoding="utf-8")
+class Recipe(NamedTuple):
+    steps: Sequence[Step]
+    contents: Callable[[Path, Path], Contents]
+    """From the folder that the steps have filled, and the path that it is going to have."""
+    missing: Sequence[str] = ()
+    """What the steps need, and this machine lacks."""
+
+
+def add_version(
+    repository: Path, name: str, recipe: Recipe, policy: ModelVersionPolicy | None = None
+) -> Path:
+    """Returns the new version's folder."""
+    if recipe.missing:
+        raise RepositoryError(
+            f"this machine lacks {', and '.join(recipe.missing)}: run this in NVIDIA's"
+            " tritonserver:YY.MM-trtllm-python-py3 image, or point --toolchain at a checkout"
+        )
+    try:
+        repository.mkdir(parents=True, exist_ok=True)
+        repository = repository.resolve()
+        _check_name(repository, name)
+        with _staging(repository) as staged:
+            for step in recipe.steps:
+                log.info("%s", step)
+                step.run(staged)
+            with _locked(repository):
+                return _publish(staged, repository, folder_name(name), recipe, policy)
+    except OSError as error:
+        raise RepositoryError(f"cannot write the model in {repository}: {error}") from error
+
+
+def version_policy(given: str) -> ModelVersionPolicy:
+    if given == "all":
+        return ModelVersionPolicy(all={})
+    if latest := re.fullmatch(r"latest(?::([1-9][0-9]{0,8}))?", given):
+        return ModelVersionPolicy(latest={"num_versions": int(latest[1] or 1)})
+    if re.fullmatch(r"specific:[0-9]{1,9}(,[0-9]{1,9})*", given):
+        return ModelVersionPolicy(specific={"versions": map(int, re.findall("[0-9]+", given))})
+    raise RepositoryError(f"{given!r} is not a version policy: use latest[:N], all or specific:1,2")
+
+
+def _check_name(repository: Path, name: str) -> None:
+    if (repository / CONFIG).exists():
+        raise RepositoryError(f"{repository} is one model: give the folder that holds it")
+    for folder in model_folders(repository):
+        for version in versions_in(folder):
+            names = inspect({}, folder / str(version)).names
+            is_ours = family_of(folder.name) == folder_name(name)
+            if name in names and not is_ours:
+                raise RepositoryError(f"{folder.name} is already served as '{name}'")
+            if is_ours and names and name not in (*names, folder.name):
+                raise RepositoryError(f"'{name}' would share a folder with '{names[0]}'")
+
+
+def _publish(
+    staged: Path, repository: Path, family: str, recipe: Recipe, policy: ModelVersionPolicy | None
+) -> Path:
+    members = [folder for folder in model_folders(repository) if family_of(folder.name) == family]
+    version = str(1 + max((v for member in members for v in versions_in(member)), default=0))
+    folder = repository / family
+    if members:
+        (newest,) = newest_of_each_family(member.name for member in members)
+        folder = repository / newest
+        existing, contents = (
+            StoredModel.read(folder).config,
+            recipe.contents(staged, folder / version),
+        )
+        if _essence(existing) == _essence(contents.config):
+            if policy is not None and policy != existing.version_policy:
+                raise RepositoryError(
+                    f"{folder / CONFIG} has another version policy, and is never overwritten:"
+                    " edit it, or leave out --version-policy"
+                )
+            _write(staged, contents.files)
+            return staged.rename(folder / version)
+        folder = repository / f"{family}@{version}"
+
+    config, files = recipe.contents(staged, folder / version)
+    if policy is not None:
+        config.version_policy.CopyFrom(policy)
+    _write(staged, files)
+    _write(staged.parent, {CONFIG: text_format.MessageToString(config, as_utf8=True)})
+    staged.rename(staged.with_name(version))
+    return staged.parent.rename(folder) / version
+
+
+def _essence(config: ModelConfig) -> ModelConfig:
+    essence = ModelConfig()
+    essence.CopyFrom(config)
+    essence.ClearField("version_policy")
+    return essence
+
+
+def _write(folder: Path, files: Mapping[str, str]) -> None:
+    for name, text in files.items():
+        (folder / name).write_text(text, encoding="utf-8")
+
+
+@contextlib.contextmanager
+def _staging(repository: Path) -> Iterator[Path]:
+    """Inside the repository, which is often a mount: a rename cannot cross file systems."""
+    model = repository / f".packaging-{secrets.token_hex(4)}"
+    (model / "version").mkdir(parents=True)
+    try:
+        yield model / "version"
+    finally:
+        shutil.rmtree(model, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        # Some network file systems cannot lock a folder. There, a rename still replaces nothing.
+        with contextlib.suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)

@@ -33,10 +33,17 @@ def prepare_chat(model: ServedModel, chat: Chat, options: Options) -> Job:
     answer = constraint_for(model, options.format) if options.format else None
     tools = {tool.name: constraint_for(model, tool) for tool in chat.use.allowed}
     prompt = encode_chat(model, chat, options.format)
+    must_think = chat.effort not in (None, "none") or chat.template_variables.get("enable_thinking")
     shape = Shape(
-        prompt.thinking, answer, tools, template.tool_format, chat.use.required, chat.use.parallel
+        prompt.thinking,
+        answer,
+        tools,
+        template.tool_format,
+        chat.use.required,
+        chat.use.parallel,
+        bool(must_think),
     )
-    return prepare(model, [prompt.tokens], chat.param, options, shape, prompt.images)
+    return prepare(model, [prompt], chat.param, options, shape)
 
 
 def encode_chat(model: ServedModel, chat: Chat, wanted: Format | None = None) -> Prompt:
@@ -54,7 +61,7 @@ def encode_chat(model: ServedModel, chat: Chat, wanted: Format | None = None) ->
         messages = instructed(messages, wanted.describe())
     variables = template.variables(chat.template_variables, chat.effort, chat.effort_param)
     # A model that is shown tools it may not call writes its calls into the text.
-    return template.encode(messages, chat.tools if chat.use.allowed else (), variables)
+    return template.encode(messages, chat.tools if chat.use.allowed else (), variables, chat.param)
 
 
 def _template_of(model: ServedModel) -> ChatTemplate:

@@ -10,8 +10,10 @@ from llmserve.generation.card import unsupported_field
 from llmserve.generation.constraint import Constraint, Format
 from llmserve.generation.decoder import Decoding
 from llmserve.generation.errors import ContextExceeded, InvalidRequest, Unsupported
-from llmserve.generation.request import Image, Request, conflict_in
+from llmserve.generation.guide import guided
+from llmserve.generation.request import Guide, Request, conflict_in
 from llmserve.generation.shape import Shape, grammar_for
+from llmserve.generation.template import Prompt
 from llmserve.generation.tools import Tool
 from llmserve.serving.model import ServedModel
 
@@ -30,6 +32,7 @@ class Options:
     """Applies as far as the context allows. None is all that remains of it."""
     stops: Sequence[str] = ()
     logprobs: int | None = None
+    alternatives_param: str = "logprobs"
     echo: bool = False
     format: Format | None = None
 
@@ -61,38 +64,49 @@ def prepare_completion(
 
 def prepare(
     model: ServedModel,
-    prompts: list[list[int]],
+    prompts: list[Prompt],
     param: str,
     options: Options,
     shape: Shape,
-    images: tuple[Image, ...] = (),
 ) -> Job:
     sampling = msgspec.structs.replace(model.card.defaults, **options.sampling)
     check_token_ids(model, list(sampling.logit_bias or ()), "logit_bias")
-    grammar = _checked_grammar(model, shape, options)
+    shape, grammar, guide = _enforcement(model, shape)
+    if shape.is_constrained and options.echo:
+        raise Unsupported("echo", "the prompt would break the reply's constraint")
+    special_tokens = _has_special_markers(model, shape)
     requests = []
     for prompt in prompts:
-        check_token_ids(model, prompt, param)
+        check_token_ids(model, prompt.tokens, param)
         request = Request(
-            prompt,
-            max(1, _token_limit(model, len(prompt), param, options)),
+            prompt.tokens,
+            max(1, _token_limit(model, len(prompt.tokens), param, options)),
             sampling,
             grammar,
             options.logprobs,
             score_prompt=options.echo and options.logprobs is not None,
-            images=images,
-            fit_context=bool(images) and options.max_tokens is None,
+            images=prompt.images,
+            fit_context=bool(prompt.images) and options.max_tokens is None,
             adapter=model.adapter,
+            text=prompt.text,
+            guide=guide,
+            special_tokens=special_tokens,
         )
         if name := unsupported_field(request, model.card):
+            name = options.alternatives_param if name == "top_logprobs" else name
             raise Unsupported(
                 name, f"the {model.card.engine} engine cannot honour it for this model"
             )
         if conflict := conflict_in(request):
             raise Unsupported(*conflict)
         requests += [reseeded(request, choice) for choice in range(options.n)]
-    prompt_only = options.max_tokens == 0
-    decoding = Decoding(model.vocabulary, shape, options.stops, prompt_only=prompt_only)
+    decoding = Decoding(
+        model.vocabulary,
+        shape,
+        options.stops,
+        prompt_only=options.max_tokens == 0,
+        most_tool_bytes=model.prompting.max_tool_call_parse_bytes,
+    )
     return Job(model, requests, options.n, decoding)
 
 
@@ -110,9 +124,10 @@ def require_generation(model: ServedModel) -> None:
 
 
 def constraint_for(model: ServedModel, wanted: Format | Tool) -> Constraint:
-    if "grammar" not in model.card.features:
-        param = "tools" if isinstance(wanted, Tool) else wanted.param
-        raise Unsupported(param, f"the {model.card.engine} engine cannot enforce it")
+    if isinstance(wanted, Tool) and "tools" not in model.card.features:
+        raise _unenforceable(model, "tools")
+    if isinstance(wanted, Format) and model.card.features.isdisjoint({"grammar", "guide"}):
+        raise _unenforceable(model, wanted.param)
     return model.compile(wanted)
 
 
@@ -126,23 +141,51 @@ def check_token_ids(model: ServedModel, tokens: list[int], param: str) -> None:
         raise InvalidRequest(message, param=param)
 
 
-def _checked_grammar(model: ServedModel, shape: Shape, options: Options) -> str | None:
+def _enforcement(model: ServedModel, shape: Shape) -> tuple[Shape, str | None, Guide | None]:
+    """A grammar where the backend reads ours. Else a guide, which can change the shape."""
+    if "grammar" not in model.card.features:
+        if shape.call_required and "guide" not in model.card.features:
+            raise _unenforceable(model, "tool_choice")
+        shape, guide = guided(shape)
+        return shape, None, guide
     grammar = grammar_for(shape, model.vocabulary)
     # Each part has been checked alone, but the limits on a grammar's size apply to the whole.
     if grammar and shape.tools and (fault := model.fault_in(grammar)):
         raise InvalidRequest(f"These 'tools' cannot be enforced together: {fault}", param="tools")
-    if grammar and options.echo:
-        raise Unsupported("echo", "the prompt would break the reply's constraint")
-    return grammar
+    return shape, grammar, None
 
 
-def _encode(model: ServedModel, prompt: str | list[int]) -> list[int]:
-    tokens = model.vocabulary.encode_raw(prompt) if isinstance(prompt, str) else prompt
+def _unenforceable(model: ServedModel, param: str) -> Unsupported:
+    return Unsupported(param, f"the {model.card.engine} engine cannot enforce it")
+
+
+def _has_special_markers(model: ServedModel, shape: Shape) -> bool:
+    """Only a backend that answers in text has to be told, and may be unable to show them."""
+    if not (model.card.text_input and model.vocabulary.special_among(shape.markers)):
+        return False
+    if "special_tokens" not in model.card.features:
+        calls = shape.tools and model.vocabulary.special_among(shape.tool_format.markers)
+        param, marks = ("tools", "a call") if calls else ("reasoning_effort", "reasoning")
+        raise Unsupported(param, f"this backend leaves out the special tokens that mark {marks}")
+    return True
+
+
+def _encode(model: ServedModel, prompt: str | list[int]) -> Prompt:
+    vocabulary, text_input = model.vocabulary, model.card.text_input
+    if not text_input:
+        text, tokens = None, vocabulary.encode_raw(prompt) if isinstance(prompt, str) else prompt
+    elif isinstance(prompt, str):
+        text, tokens = vocabulary.as_text(prompt, text_input, raw=True)
+    else:
+        check_token_ids(model, prompt, "prompt")
+        text, tokens = vocabulary.as_text(vocabulary.decode(prompt), text_input)
+        if tokens != prompt:
+            raise Unsupported("prompt", "this backend takes text, and no text gives these ids")
     if tokens:
-        return tokens
-    if model.vocabulary.bos is None:
+        return Prompt(tokens, text=text)
+    if vocabulary.bos is None:
         raise InvalidRequest("The prompt is empty.", param="prompt")
-    return [model.vocabulary.bos]
+    return _encode(model, [vocabulary.bos])
 
 
 def _token_limit(model: ServedModel, prompt_tokens: int, param: str, options: Options) -> int:
@@ -156,7 +199,7 @@ def _token_limit(model: ServedModel, prompt_tokens: int, param: str, options: Op
             param=param,
         )
     if options.max_tokens is None:
-        return min(room, options.default_max_tokens or room)
+        return min(room, model.prompting.default_max_tokens or options.default_max_tokens or room)
     if options.max_tokens > room:
         raise ContextExceeded(
             f"{limit} However, you requested {prompt_tokens + options.max_tokens} tokens"

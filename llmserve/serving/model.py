@@ -4,7 +4,9 @@ import copy
 import time
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from typing import Self
+from typing import Any, Self
+
+from msgspec.structs import replace
 
 from llmserve.backends.base import Backend
 from llmserve.generation.constraint import Constraint, Format, compile_constraint
@@ -20,19 +22,28 @@ _CACHED_SMALL, _CACHED_LARGE = 1024, 32
 
 @dataclass(frozen=True)
 class Prompting:
-    """The operator's choices about prompts."""
+    """The operator's choices about prompts and replies."""
 
     tool_call_parser: str = "auto"
     schema_in_prompt: bool = True
+    reasoning_parser: str = "auto"
+    chat_template: str | None = None
+    """In place of the model's own."""
+    default_max_tokens: int | None = None
+    max_tool_call_parse_bytes: int | None = None
 
 
 class ServedModel:
     """Slow to make: do so off the event loop."""
 
-    def __init__(self, backend: Backend, prompting: Prompting | None = None) -> None:
+    def __init__(
+        self, backend: Backend, prompting: Prompting | None = None, **card_changes: Any
+    ) -> None:
         self.backend = backend
-        self.prompting = prompting or Prompting()
-        self.card = card = backend.card
+        self.prompting = prompting = prompting or Prompting()
+        template = prompting.chat_template or backend.card.tokenizer.chat_template
+        tokenizer = replace(backend.card.tokenizer, chat_template=template)
+        self.card = card = replace(backend.card, tokenizer=tokenizer, **card_changes)
         self.name = card.names[0]
         self.adapter: str | None = None
         self.created = int(time.time())
@@ -44,9 +55,20 @@ class ServedModel:
         self.template = None
         if not card.embedding_size:
             self.vocabulary.for_grammars  # noqa: B018 (built now, not under the first request)
-            if card.tokenizer.chat_template:
-                parser = self.prompting.tool_call_parser
-                self.template = ChatTemplate(card.tokenizer, self.vocabulary, parser)
+            if template:
+                parsers = prompting.tool_call_parser, prompting.reasoning_parser
+                self.template = ChatTemplate(tokenizer, self.vocabulary, *parsers, card.text_input)
+
+    @property
+    def capabilities(self) -> list[str]:
+        """What differs between backends about constraints, for clients to look up."""
+        features = frozenset() if self.card.embedding_size else self.card.features
+        whole = ["strict", "bounded_whitespace", "reasoning_before_grammar"]
+        return [
+            *(["tools"] if "tools" in features else []),
+            *(["guided_decoding"] if features & {"guide", "grammar"} else []),
+            *(whole if "grammar" in features else []),
+        ]
 
     def compile(self, wanted: Format | Tool) -> Constraint:
         source = wanted.parameters if isinstance(wanted, Tool) else wanted.source

@@ -97,7 +97,7 @@ class Run:
     def _advance(self, choice: int, delta: Delta) -> None:
         if delta.failure or delta.finish == "cancelled":
             raise error_for(delta)
-        if delta.tokens:
+        if delta.tokens or delta.passage:
             self._meter.token(choice)
         decoder = self._decoders[choice]
         decoder.feed(delta)

@@ -1,57 +1,73 @@
-"""Triton's gRPC API, as far as llmserve needs it."""
+"""A Triton behind gRPC."""
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import grpc
 from tritonclient.grpc import service_pb2, service_pb2_grpc
+from tritonclient.grpc.model_config_pb2 import ModelConfig
 
+from llmserve.triton.base import ModelState, ModelVersion, Response
 from llmserve.triton.errors import TritonError
+from llmserve.triton.tensors import Tensor
 
 _LARGEST_MESSAGE = 2**31 - 1
-_PROBE_SECONDS = 2
+_QUERY_SECONDS = 5
+_CHANNEL_OPTIONS = {
+    "grpc.max_send_message_length": _LARGEST_MESSAGE,
+    "grpc.max_receive_message_length": _LARGEST_MESSAGE,
+    "grpc.initial_reconnect_backoff_ms": 100,
+    "grpc.max_reconnect_backoff_ms": 500,
+    "grpc.enable_http_proxy": 0,
+}
 
 
-@dataclass(frozen=True, slots=True)
-class Response:
-    request_id: str
-    outputs: dict[str, bytes]
-    error: str
+@dataclass(frozen=True)
+class Tls:
+    """Each in PEM. Without an `authority`, the system's are trusted."""
+
+    authority: bytes | None = None
+    key: bytes | None = field(default=None, repr=False)
+    certificate: bytes | None = None
 
 
-class InferStream:
-    """One `ModelStreamInfer` call. Any number of requests share it, and their responses mingle."""
-
-    def __init__(self, stub: Any, model: str) -> None:
+class GrpcStream:
+    def __init__(self, stub: Any, model: ModelVersion, metadata: Sequence[tuple[str, str]]) -> None:
         self._model = model
         self._outbox: asyncio.Queue[Any] = asyncio.Queue()
-        self._call = stub.ModelStreamInfer(self._requests())
+        self._call = stub.ModelStreamInfer(self._requests(), metadata=metadata)
 
-    def send(self, request_id: str, inputs: Mapping[str, bytes]) -> None:
-        """Each input is a one-dimensional UINT8 tensor."""
-        request = service_pb2.ModelInferRequest(model_name=self._model, id=request_id)
-        for name, content in inputs.items():
-            request.inputs.add(name=name, datatype="UINT8", shape=[len(content)])
-            request.raw_input_contents.append(content)
+    def send(
+        self, request_id: str, inputs: Mapping[str, Tensor], outputs: Sequence[str] = ()
+    ) -> None:
+        request = service_pb2.ModelInferRequest(
+            model_name=self._model.name, model_version=self._model.version, id=request_id
+        )
+        for name, tensor in inputs.items():
+            request.inputs.add(name=name, datatype=tensor.datatype, shape=tensor.shape)
+            request.raw_input_contents.append(tensor.content)
+        for name in outputs:
+            request.outputs.add(name=name)
         self._outbox.put_nowait(request)
 
     def finish_sending(self) -> None:
-        """The stream then ends by itself, once its requests have."""
         self._outbox.put_nowait(None)
 
     def cancel(self) -> None:
-        """Cancels every request on the stream."""
         self._call.cancel()
 
     async def __aiter__(self) -> AsyncIterator[Response]:
         with _translated_errors():
             while (message := await self._call.read()) is not grpc.aio.EOF:
                 response = message.infer_response
-                names = (output.name for output in response.outputs)
-                outputs = dict(zip(names, response.raw_output_contents, strict=True))
+                contents = zip(response.outputs, response.raw_output_contents, strict=False)
+                outputs = {
+                    output.name: Tensor(output.datatype, tuple(output.shape), content)
+                    for output, content in contents
+                }
                 yield Response(response.id, outputs, message.error_message)
 
     async def _requests(self) -> AsyncIterator[Any]:
@@ -60,66 +76,56 @@ class InferStream:
 
 
 class TritonClient:
-    def __init__(self, target: str) -> None:
-        options = {
-            "grpc.max_send_message_length": _LARGEST_MESSAGE,
-            "grpc.max_receive_message_length": _LARGEST_MESSAGE,
-            "grpc.initial_reconnect_backoff_ms": 100,
-            "grpc.max_reconnect_backoff_ms": 500,
-            "grpc.enable_http_proxy": 0,
-        }
-        self._channel = grpc.aio.insecure_channel(target, list(options.items()))
+    def __init__(
+        self, target: str, tls: Tls | None = None, restricted: Mapping[str, str] | None = None
+    ) -> None:
+        """`restricted` holds the keys and values of Triton's `--grpc-restricted-protocol`."""
+        options = list(_CHANNEL_OPTIONS.items())
+        if tls:
+            credentials = grpc.ssl_channel_credentials(tls.authority, tls.key, tls.certificate)
+            self._channel = grpc.aio.secure_channel(target, credentials, options)
+        else:
+            self._channel = grpc.aio.insecure_channel(target, options)
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
+        self._metadata = tuple(
+            (f"triton-grpc-protocol-{key.lower()}", value)
+            for key, value in (restricted or {}).items()
+        )
 
     async def is_live(self) -> bool:
-        try:
-            answer = await self._stub.ServerLive(
-                service_pb2.ServerLiveRequest(), timeout=_PROBE_SECONDS
-            )
-        except grpc.RpcError:
-            return False
-        return bool(answer.live)
+        with contextlib.suppress(TritonError):
+            return bool((await self._call("ServerLive")).live)
+        return False
 
-    async def load(self, model: str) -> None:
-        with _translated_errors():
-            request = service_pb2.RepositoryModelLoadRequest(model_name=model)
-            await self._stub.RepositoryModelLoad(request)
+    async def index(self) -> list[ModelState]:
+        rows = (await self._call("RepositoryIndex")).models
+        return [ModelState(row.name, row.version, row.state, row.reason) for row in rows]
 
-    async def unload(self, model: str) -> None:
-        """Returns before the model has gone: see `states`."""
-        with _translated_errors():
-            request = service_pb2.RepositoryModelUnloadRequest(model_name=model)
-            await self._stub.RepositoryModelUnload(request)
+    async def config(self, model: ModelVersion) -> ModelConfig:
+        return (await self._call("ModelConfig", **model._asdict())).config
 
-    async def states(self) -> dict[str, str]:
-        """Every model in the repository, with a state such as `READY` or `UNAVAILABLE`."""
-        with _translated_errors():
-            index = await self._stub.RepositoryIndex(service_pb2.RepositoryIndexRequest())
-        return {model.name: model.state for model in index.models}
+    async def is_ready(self, model: ModelVersion) -> bool:
+        return bool((await self._call("ModelReady", **model._asdict())).ready)
 
-    async def input_names(self, model: str) -> set[str]:
-        with _translated_errors():
-            metadata = await self._stub.ModelMetadata(service_pb2.ModelMetadataRequest(name=model))
-        return {tensor.name for tensor in metadata.inputs}
+    async def load(self, name: str) -> None:
+        await self._call("RepositoryModelLoad", seconds=None, model_name=name)
 
-    def stream(self, model: str) -> InferStream:
-        return InferStream(self._stub, model)
+    async def unload(self, name: str) -> None:
+        await self._call("RepositoryModelUnload", seconds=None, model_name=name)
 
-    async def infer(self, model: str, inputs: Mapping[str, bytes]) -> dict[str, bytes]:
-        """One request with one response. It takes a stream, as decoupled models refuse all else."""
-        stream = self.stream(model)
-        stream.send("", inputs)
-        stream.finish_sending()
-        try:
-            responses = [response async for response in stream]
-        finally:
-            stream.cancel()
-        if not responses or responses[0].error:
-            raise TritonError(responses[0].error if responses else "the model sent no response")
-        return responses[0].outputs
+    def stream(self, model: ModelVersion) -> GrpcStream:
+        return GrpcStream(self._stub, model, self._metadata)
 
     async def aclose(self) -> None:
         await self._channel.close()
+
+    async def _call(
+        self, method: str, seconds: float | None = _QUERY_SECONDS, **fields: str
+    ) -> Any:
+        request = getattr(service_pb2, f"{method}Request")(**fields)
+        with _translated_errors():
+            call = getattr(self._stub, method)
+            return await call(request, timeout=seconds, metadata=self._metadata)
 
 
 @contextlib.contextmanager

@@ -27,20 +27,24 @@ class Installation:
     executable: Path
     environment: dict[str, str] = field(default_factory=dict)
     """Variables that Triton needs, and that nothing else should see."""
+    is_bundled: bool = False
 
     @property
     def backends_dir(self) -> Path:
         return self.executable.parents[1] / "backends"
 
 
-def find_or_install() -> Installation:
+def find() -> Installation | None:
     found = shutil.which("tritonserver") or shutil.which("tritonserver", path=_NVIDIA_IMAGE_BIN)
-    if not found:
+    return Installation(Path(found).resolve()) if found else None
+
+
+def find_or_install() -> Installation:
+    if not (installation := find()):
         return install_bundled()
-    installation = Installation(Path(found).resolve())
     if not (installation.backends_dir / "python").is_dir():
         raise TritonError(
-            f"{found} has no Python backend in {installation.backends_dir}:"
+            f"{installation.executable} has no Python backend in {installation.backends_dir}:"
             " add it, or take this Triton off PATH to use the bundled one"
         )
     return installation
@@ -77,6 +81,7 @@ def install_bundled() -> Installation:
             for name, first in search_paths.items()
         }
         | {"PYTHONPATH": ""},
+        is_bundled=True,
     )
 
 

@@ -1,4 +1,4 @@
-"""A Triton of our own: a child process that listens only on private Unix sockets."""
+"""A Triton of our own, as a child process."""
 
 import asyncio
 import contextlib
@@ -13,9 +13,9 @@ from pathlib import Path
 from llmserve.triton.client import TritonClient
 from llmserve.triton.errors import TritonError
 from llmserve.triton.installation import Installation
+from llmserve.triton.launch import Launch
 
 _KEEPER = Path(__file__).with_name("keeper.py")
-_GRPC_PORT = 8001
 _START_SECONDS = 120
 # A Unix socket's path may be 107 bytes long, and ours add up to 45 to the temporary folder's.
 _LONGEST_TEMP_DIR = 60
@@ -39,37 +39,31 @@ def scratch_dir() -> Iterator[Path]:
 
 
 class TritonProcess:
-    def __init__(self, installation: Installation, scratch: Path) -> None:
-        self.backends_dir = scratch / "backends"
-        self.metrics_socket = scratch / "metrics"
+    def __init__(self, installation: Installation, launch: Launch) -> None:
         self._installation = installation
-        self._scratch = scratch
-        self.backends_dir.mkdir()
-        for backend in installation.backends_dir.iterdir():
-            (self.backends_dir / backend.name).symlink_to(backend)
+        self._launch = launch
 
     @contextlib.asynccontextmanager
-    async def run(self, repository: Path, *, verbose: bool) -> AsyncIterator[TritonClient]:
-        """Start with no model loaded. On leaving, wait until every descendant has gone."""
-        shm_prefix = f"{self._scratch.name}_"
-        plainly_named = self._scratch / "repository"
-        plainly_named.symlink_to(repository)
-        with (self._scratch / "triton.log").open("w+", errors="replace") as self._log:
+    async def run(self) -> AsyncIterator[TritonClient]:
+        """On leaving, waits until every descendant has gone."""
+        launch = self._launch
+        if launch.needs_mpi and not shutil.which("mpirun"):
+            raise TritonError("an engine spans several GPUs, and that needs mpirun on PATH")
+        with (launch.scratch / "triton.log").open("w+", errors="replace") as self._log:
             self._keeper = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-I", "-S", _KEEPER, self._scratch, shm_prefix),
-                *self._command(plainly_named, shm_prefix),
-                cwd=self._scratch,  # The stub imports from its working directory first.
-                env=os.environ | self._installation.environment,
+                *(sys.executable, "-I", "-S", _KEEPER, launch.scratch, launch.shm_prefix),
+                *launch.command(self._installation.executable),
+                cwd=launch.scratch,  # The stub imports from its working directory first.
+                env={**os.environ, **self._installation.environment, **launch.environment},
                 stdin=asyncio.subprocess.PIPE,
                 # Engines write their progress to Triton's stdout. Its own log, which on a CPU is
                 # mostly alarms about CUDA, goes to its stderr.
                 stdout=sys.stderr.fileno(),
-                stderr=sys.stderr.fileno() if verbose else self._log.fileno(),
+                stderr=sys.stderr.fileno() if launch.show_log else self._log.fileno(),
                 start_new_session=True,  # Ctrl-C is for the frontend, which drains first.
             )
             try:
-                client = TritonClient(f"unix:{self._scratch}/grpc:{_GRPC_PORT}")
-                async with contextlib.aclosing(client):
+                async with contextlib.aclosing(TritonClient(launch.grpc_target)) as client:
                     await self._wait_until_live(client)
                     yield client
             finally:
@@ -87,25 +81,13 @@ class TritonProcess:
         return TritonError(f"Triton exited with status {status}: {last_line}")
 
     async def _wait_until_live(self, client: TritonClient) -> None:
-        deadline = asyncio.get_running_loop().time() + _START_SECONDS
-        while not await client.is_live():
-            if self._keeper.returncode is not None:
-                raise await self.death()
-            if asyncio.get_running_loop().time() > deadline:
-                raise TritonError("Triton did not start: see --log-level debug")
-            await asyncio.sleep(0.05)
-
-    def _command(self, repository: Path, shm_prefix: str) -> list[str]:
-        return [
-            str(self._installation.executable),
-            f"--model-repository={repository}",
-            "--model-control-mode=explicit",
-            f"--backend-directory={self.backends_dir}",
-            f"--backend-config=python,shm-region-prefix-name={shm_prefix}",
-            f"--backend-config=llmserve,shm-region-prefix-name={shm_prefix}",
-            "--allow-http=false",
-            f"--grpc-address=unix:{self._scratch}/grpc",
-            f"--grpc-port={_GRPC_PORT}",  # Triton appends it to the socket's name.
-            f"--metrics-address=unix:{self.metrics_socket}",
-            "--exit-timeout-secs=2",
-        ]
+        # A Triton that loads its own models listens only afterwards, however long they take.
+        seconds = _START_SECONDS if self._launch.controlled else None
+        try:
+            async with asyncio.timeout(seconds):
+                while not await client.is_live():
+                    if self._keeper.returncode is not None:
+                        raise await self.death()
+                    await asyncio.sleep(0.05)
+        except TimeoutError as error:
+            raise TritonError("Triton did not start: see --log-level debug") from error

@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+import zlib
 from pathlib import Path
 from typing import assert_never
 
@@ -23,6 +24,8 @@ class Host(asyncio.Protocol):
 
     def __init__(self, engine: Engine, siblings_address: Path) -> None:
         self._engine = engine
+        self._description = msgspec.msgpack.encode(engine.card, order="deterministic")
+        self._checksum = zlib.crc32(self._description)
         self._unpacker = wire.Unpacker()
         self._steps = StepMultiplexer(engine, self._send, asyncio.get_running_loop().call_soon)
         self._stock = StockCalls(engine, self._send)
@@ -60,13 +63,15 @@ class Host(asyncio.Protocol):
             self._send(Kind.ERROR, handle, f"Invalid request: {error}".encode())
             return
         match call:
+            case Generate() if call.card_checksum != self._checksum:
+                self._send(Kind.ERROR, handle, wire.MODEL_CHANGED.encode())
             case Generate():
                 self._steps.generate(handle, call)
             case Abort():
                 self._siblings.tell(call.channel, self._steps.abort(call))
                 self._send(Kind.CLOSE, handle, b"")
             case Describe():
-                self._send(Kind.LAST_REPLY, handle, msgspec.msgpack.encode(self._engine.card))
+                self._send(Kind.LAST_REPLY, handle, self._description)
             case Ping():
                 self._send(Kind.LAST_REPLY, handle, msgspec.msgpack.encode({}))
             case _:

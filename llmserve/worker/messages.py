@@ -21,6 +21,8 @@ class Generate(Struct, tag=True):
     """Names the frontend. Generations on one channel share frames."""
     id: int
     request: Request
+    card_checksum: int = 0
+    """Of the card that the prompt was made by. After a reload, its ids may mean other things."""
 
 
 class Abort(Struct, tag=True):

@@ -6,10 +6,11 @@ import socket
 from pathlib import Path
 
 from llmserve.worker import wire
-from llmserve.worker.engines.base import Engine, LoadError, ModelSpec
+from llmserve.worker.engines.base import Engine
 from llmserve.worker.engines.selection import load_engine
 from llmserve.worker.exposition import serve_metrics
 from llmserve.worker.host import Host
+from llmserve.worker.spec import LoadError, ModelSpec
 
 log = logging.getLogger("llmserve")
 

@@ -55,10 +55,17 @@ class TritonPythonModel:
     def auto_complete_config(config: Any) -> Any:
         inputs = {wire.REQUEST_TENSOR: ("TYPE_UINT8", -1), **_STOCK_INPUTS}
         outputs = {wire.RESPONSE_TENSOR: ("TYPE_UINT8", -1), **_STOCK_OUTPUTS}
-        for name, (kind, length) in inputs.items():
-            config.add_input({"name": name, "data_type": kind, "dims": [length], "optional": True})
-        for name, (kind, length) in outputs.items():
-            config.add_output({"name": name, "data_type": kind, "dims": [length]})
+        declared = {
+            tensor["name"] for side in ("input", "output") for tensor in config.as_dict()[side]
+        }
+        for name, (kind, length) in (inputs | outputs).items():
+            tensor = {"name": name, "data_type": kind, "dims": [length]}
+            if name in declared:
+                continue
+            if name in inputs:
+                config.add_input(tensor | {"optional": True})
+            else:
+                config.add_output(tensor)
         config.set_max_batch_size(0)
         config.set_model_transaction_policy({"decoupled": True})
         return config
@@ -149,7 +156,7 @@ class TritonPythonModel:
 def _start_engine(args: dict[str, str], connection: socket.socket) -> "subprocess.Popen[bytes]":
     host = json.loads((_BACKEND_DIR / "host.json").read_bytes())
     declared = json.loads(args["model_config"]).get("parameters", {})
-    parameters = {key: value["string_value"] for key, value in declared.items()}
+    parameters = host["default_parameters"] | {k: v["string_value"] for k, v in declared.items()}
     launch = wire.Launch(
         socket=connection.fileno(),
         model=args["model_name"],

@@ -4,31 +4,48 @@ import json
 import os
 import shutil
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 _PACKAGE = Path(__file__).parents[1]
 
 
-def stage_backend(
-    backends_dir: Path, sockets_dir: Path, stub_only: Iterable[str], log_level: str
+def stage_backends(
+    backends_dir: Path,
+    installed: Path,
+    sockets_dir: Path,
+    *,
+    stub_only: Iterable[str],
+    log_level: str = "info",
+    default_parameters: Mapping[str, str] = {},
 ) -> None:
-    """Write the backend into `backends_dir`.
+    """Fill `backends_dir` with Triton's `installed` backends, and ours.
 
-    It is a copy, so that the stub and the engine can import llmserve without seeing the rest of
+    Ours is a copy, so that the stub and the engine can import llmserve without seeing the rest of
     this environment. `stub_only` names the variables that are changed for Triton's sake, and which
     engines get back as they are now.
     """
-    backend = backends_dir / "llmserve"
-    for package in ("generation", "worker"):
-        shutil.copytree(_PACKAGE / package, backend / "llmserve" / package)
-    shutil.copy(_PACKAGE / "__init__.py", backend / "llmserve")
-    (backend / "model.py").write_text("from llmserve.worker.relay import TritonPythonModel\n")
     host = {
         "python": sys.executable,
         "working_dir": str(Path.cwd()),
         "sockets_dir": str(sockets_dir),
         "log_level": log_level,
+        "default_parameters": default_parameters,
         "environment": {name: os.environ.get(name) for name in stub_only},
     }
+    backends_dir.mkdir()
+    for backend in installed.iterdir():
+        if backend.name != "llmserve":
+            (backends_dir / backend.name).symlink_to(backend)
+    # Where Triton has no stock vLLM backend, ours serves the models that name it.
+    for backend in (backends_dir / "llmserve", backends_dir / "vllm"):
+        if not backend.exists():
+            _write(backend, host)
+
+
+def _write(backend: Path, host: Mapping[str, object]) -> None:
+    for package in ("generation", "worker"):
+        shutil.copytree(_PACKAGE / package, backend / "llmserve" / package)
+    shutil.copy(_PACKAGE / "__init__.py", backend / "llmserve")
+    (backend / "model.py").write_text("from llmserve.worker.relay import TritonPythonModel\n")
     (backend / "host.json").write_text(json.dumps(host))

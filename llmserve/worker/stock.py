@@ -53,6 +53,7 @@ class _Parameters(Struct, forbid_unknown_fields=True):
     logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None
     structured_outputs: str | None = None
     """JSON text inside the JSON, as on the stock backend."""
+    lora_name: str | None = None
 
 
 class _Structure(Struct, forbid_unknown_fields=True):
@@ -189,7 +190,10 @@ def _request(text: str, given: _Parameters, card: ModelCard, vocabulary: Vocabul
         Sampling(**{name: getattr(given, name) for name in shared}),
         _grammar(given.structured_outputs, vocabulary) if given.structured_outputs else None,
         given.logprobs,
+        adapter=given.lora_name,
     )
+    if request.adapter and request.adapter not in card.adapters:
+        raise ValueError(f"the model has no adapter called {request.adapter!r}")
     if name := unsupported_field(request, card):
         raise ValueError(f"the {card.engine} engine cannot honour `{name}`")
     if conflict := conflict_in(request):

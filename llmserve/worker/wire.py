@@ -12,6 +12,7 @@ REQUEST_TENSOR = "llmserve_request"
 RESPONSE_TENSOR = "llmserve_response"
 
 ENGINE_STOPPED = "The model's engine has stopped."
+MODEL_CHANGED = "The model has just been replaced. Send the request again."
 
 _HEADER = struct.Struct("<BQI")
 

@@ -1,9 +1,11 @@
 """`llmserve serve` as a user runs it: a real process on a loopback port."""
 
 import contextlib
+import json
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -13,6 +15,7 @@ from pathlib import Path
 import httpx
 import openai
 import psutil
+from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from tests.replies import total
 
@@ -38,15 +41,45 @@ def alive(processes):
     return [process for process in processes if is_alive(process)]
 
 
+def write_model(folder, arguments, engine, engine_python=None):
+    """By hand, as `package` would refuse some of what the tests need."""
+    parameters = {"engine": engine} | ({"engine_python": engine_python} if engine_python else {})
+    config = ModelConfig(
+        backend="llmserve",
+        instance_group=[{"count": 1, "kind": "KIND_MODEL"}],
+        parameters={key: {"string_value": value} for key, value in parameters.items()},
+    )
+    (folder / "1").mkdir(parents=True)
+    (folder / "config.pbtxt").write_text(str(config))
+    (folder / "1/model.json").write_text(json.dumps(arguments))
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def clean_environment():
+    return {k: v for k, v in os.environ.items() if not k.startswith(("LLMSERVE_", "TRITON_"))}
+
+
+def llmserve(*arguments):
+    command = [LLMSERVE, *map(str, arguments)]
+    result = subprocess.run(command, env=clean_environment(), capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
 class Server:
+    command = ("serve", "--port", "0", "--api-key", KEY)
+    ready = r" at (http://\S+)/v1\n(?s:.*)  curl .*\n"
+
     def __init__(self, *arguments, executable=LLMSERVE, env=None, cwd=None):
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed on exit)
-        inherited = {k: v for k, v in os.environ.items() if not k.startswith("LLMSERVE_")}
         self.process = subprocess.Popen(
-            [executable, "serve", "--port", "0", "--api-key", KEY, *map(str, arguments)],
+            [executable, *self.command, *map(str, arguments)],
             stdout=self._log,
             stderr=subprocess.STDOUT,
-            env=inherited | (env or {}),
+            env=clean_environment() | (env or {}),
             cwd=cwd,
             start_new_session=True,
         )
@@ -57,12 +90,12 @@ class Server:
 
     def __enter__(self):
         try:
-            eventually(lambda: "  curl " in self.output or self.process.poll() is not None, 600)
+            eventually(lambda: re.search(self.ready, self.output) or self.process.poll(), 600)
             assert self.process.poll() is None, self.output
         except BaseException:
             self.__exit__()
             raise
-        self.url = re.search(r" at (http://\S+)/v1\n", self.output)[1]
+        self.url = re.search(self.ready, self.output)[1]
         headers = {"authorization": f"Bearer {KEY}"}
         self.http = httpx.Client(base_url=self.url, headers=headers, timeout=180)
         self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key=KEY, max_retries=0)
@@ -109,6 +142,11 @@ class Server:
     def stream(self, content="Hi", **fields):
         body = chat_body(content, stream=True, **fields)
         return self.http.stream("POST", "/v1/chat/completions", json=body)
+
+
+class Replica(Server):
+    command = ("triton", "--metrics-port", "0")
+    ready = r"--triton-metrics-url (http://\S+)/metrics\n"
 
 
 def chat_body(content, **fields):

@@ -11,9 +11,8 @@ from pathlib import Path
 import pytest
 from huggingface_hub import snapshot_download
 
-from llmserve.repository.writer import write_model
 from llmserve.triton.installation import install_bundled
-from tests.e2e.harness import KEY, MODEL, SYNTHETIC, Server, alive, eventually
+from tests.e2e.harness import KEY, MODEL, SYNTHETIC, Server, alive, eventually, write_model
 from tests.replies import chat_reply, error_object, error_reply
 
 ROOT = Path(__file__).parents[2]
@@ -150,10 +149,11 @@ def test_a_taken_port():
         (["./no/such/folder"], "neither a folder nor a Hugging Face id"),
         ([f"{MODEL}-typo"], "check its spelling"),
         (["--model-repository", ROOT / "model_repo/smollm2"], "give the folder that holds it"),
+        ([MODEL, "--in-process"], "needs NVIDIA's 'tritonserver' package"),
         ([MODEL, "--engine", "vllm"], 'pip install ".[vllm]"'),
         ([MODEL, "--engine-arg", "gpu_memory_utilization=0.5"], "'gpu_memory_utilization'"),
     ],
-    ids=["folder", "id", "repository", "extra", "argument"],
+    ids=["folder", "id", "repository", "bindings", "extra", "argument"],
 )
 def test_a_mistake_gets_one_line_of_advice(arguments, advice):
     line = Server(*arguments, env={"HF_HUB_OFFLINE": "1"}).failure()

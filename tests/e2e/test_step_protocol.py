@@ -14,14 +14,14 @@ from transformers import PreTrainedTokenizerFast
 
 from llmserve.backends.steps import StepBackend
 from llmserve.generation.request import Request, Sampling
-from llmserve.metrics.frontend import FrontendMetrics
-from llmserve.metrics.sources import Scraper
-from llmserve.repository.writer import write_model
+from llmserve.metrics.sources import Scraper, http_source
+from llmserve.triton.base import ModelVersion
 from llmserve.triton.client import TritonClient
 from llmserve.triton.installation import install_bundled
+from llmserve.triton.launch import Launch
 from llmserve.triton.process import TritonProcess, scratch_dir
-from llmserve.worker.staging import stage_backend
-from tests.e2e.harness import MODEL
+from llmserve.worker.staging import stage_backends
+from tests.e2e.harness import MODEL, write_model
 from tests.replies import total
 
 TEXT = " ".join(f"é{number}" for number in range(40))
@@ -44,7 +44,9 @@ class Triton:
     @contextlib.asynccontextmanager
     async def frontend(self, model):
         async with contextlib.aclosing(TritonClient(self.address)) as client:
-            with contextlib.closing(await StepBackend.connect(client, model)) as backend:
+            with contextlib.closing(
+                await StepBackend.connect(client, ModelVersion(model))
+            ) as backend:
                 yield backend
 
 
@@ -79,12 +81,19 @@ async def triton():
             write_model(scratch / "models" / name, arguments, "synthetic", None)
         config = scratch / "models/two/config.pbtxt"
         config.write_text(config.read_text().replace("count: 1", "count: 2"))
-        process = TritonProcess(installation, scratch)
-        stage_backend(process.backends_dir, scratch, installation.environment, "info")
-        scraper = Scraper(FrontendMetrics(), process.metrics_socket, scratch)
-        async with process.run(scratch / "models", verbose=False) as client:
+        launch = Launch(scratch / "models", scratch / "backends", scratch)
+        stage_backends(
+            launch.backends_dir,
+            installation.backends_dir,
+            scratch,
+            stub_only=installation.environment,
+        )
+        async with (
+            TritonProcess(installation, launch).run() as client,
+            http_source(launch.metrics_socket) as metrics,
+        ):
             await asyncio.gather(client.load("one"), client.load("two"))
-            yield Triton(client, scraper, f"unix:{scratch}/grpc:8001")
+            yield Triton(client, Scraper(triton=metrics, engines_dir=scratch), launch.grpc_target)
             assert await client.is_live()
 
 

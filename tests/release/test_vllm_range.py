@@ -35,9 +35,10 @@ MEMBERS = {
         "served_model_name",
         "structured_outputs_config",
         "enable_lora",
+        "max_loras",
     },
     ("vllm.outputs", "CompletionOutput"): {"token_ids", "logprobs", "finish_reason"},
-    ("vllm.platforms.interface", "Platform"): {"is_unspecified"},
+    ("vllm.platforms.interface", "Platform"): {"is_unspecified", "is_cpu"},
     ("vllm.sampling_params", "RequestOutputKind"): {"DELTA"},
 }
 

@@ -4,6 +4,7 @@ import openai
 import pytest
 from llguidance import LLMatcher
 
+from llmserve.api.access import Access
 from llmserve.api.app import create_app
 from llmserve.metrics.frontend import FrontendMetrics
 from llmserve.serving.catalog import Catalog
@@ -15,7 +16,7 @@ from tests.unit.toys import END, ScriptedBackend, spelled
 class Api(httpx.AsyncClient):
     """The real application over a scripted backend."""
 
-    def __init__(self, card=None, prompting=None, **access):
+    def __init__(self, card=None, prompting=None, reading=None, **access):
         self.backend = ScriptedBackend(card)
         self.catalog = Catalog()
         self.catalog.add(ServedModel(self.backend, prompting))
@@ -25,7 +26,7 @@ class Api(httpx.AsyncClient):
         async def scrape():
             return self.metrics.expose()
 
-        self.app = create_app(self.catalog, self.metrics, scrape, **access)
+        self.app = create_app(self.catalog, self.metrics, scrape, Access(**access), reading)
         super().__init__(transport=httpx.ASGITransport(self.app), base_url="http://test")
 
     async def chat(self, **fields):

@@ -6,7 +6,7 @@ from tests.unit.conftest import Api
 
 @pytest.fixture
 def api():
-    return Api(api_keys=["first", "second"])
+    return Api(keys=["first", "second"])
 
 
 async def test_only_health_is_public(api):
@@ -42,7 +42,7 @@ async def test_the_host_header_cannot_change_the_path(api):
 
 
 async def test_metrics_can_be_made_public():
-    api = Api(api_keys=["key"], public_metrics=True)
+    api = Api(keys=["key"], public_metrics=True)
     assert (await api.get("/metrics")).status_code == 200
 
 

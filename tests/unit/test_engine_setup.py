@@ -3,10 +3,10 @@ import json
 import pytest
 
 from llmserve.generation.request import Sampling
-from llmserve.worker.engines.base import LoadError, ModelSpec
-from llmserve.worker.engines.checkpoint import sampling_defaults
+from llmserve.worker.checkpoint import sampling_defaults
 from llmserve.worker.engines.selection import choose, load_engine
 from llmserve.worker.engines.synthetic import Options
+from llmserve.worker.spec import LoadError, ModelSpec
 
 
 @pytest.mark.parametrize(

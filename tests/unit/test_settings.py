@@ -1,14 +1,18 @@
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 import llmserve
+from llmserve.cli import layers
 from llmserve.cli.errors import UsageError
-from llmserve.cli.settings import load_settings
+from llmserve.cli.settings import ReplicaSettings, Settings
 
 ROOT = Path(__file__).parents[2]
+
+load_settings = partial(layers.load_settings, Settings)
 
 
 @pytest.fixture
@@ -23,6 +27,49 @@ def test_a_flag_beats_a_variable_which_beats_the_file(file):
     assert (settings.port, settings.host, settings.log_level) == (0, "variable", "error")
     assert settings.model_repository == file.parent / "r"
     assert load_settings({"models": ["m"]}, {}, file).model_repository is None
+
+
+def test_tritons_variables_are_defaults_where_they_apply(tmp_path):
+    variables = {
+        "TRITON_URL": "gpu:8001",
+        "TRITON_HTTP_URL": "gpu:8100",
+        "TRITON_MODEL_REPOSITORY": str(tmp_path),
+        "TRITON_MAX_BATCH_SIZE": "8",
+        "TRITON_GPU_ENABLED": "false",
+    }
+    remote = load_settings({}, variables, None)
+    assert (remote.triton_url, remote.model_repository) == (["gpu:8001"], tmp_path)
+    assert remote.triton_metrics_url == ["http://gpu:8002/metrics"]
+    own = load_settings({"models": ["m"]}, variables, None)
+    assert (own.triton_url, own.max_batch_size, own.gpu, own.kserve_http_port) == (
+        [],
+        8,
+        False,
+        8100,
+    )
+    assert layers.load_settings(ReplicaSettings, {}, variables, None).model_repository == tmp_path
+
+
+@pytest.mark.parametrize(
+    ("flags", "is_bundled", "host"),
+    [
+        ({}, False, "0.0.0.0"),
+        ({}, True, "127.0.0.1"),
+        ({"api_key": "k"}, False, "127.0.0.1"),
+        ({"openai_restricted_api": [["inference", "k", "v"]]}, False, "127.0.0.1"),
+        ({"api_key": "k", "expose_triton": True}, True, "0.0.0.0"),
+    ],
+)
+def test_tritons_keyless_ports_stay_on_loopback(flags, is_bundled, host):
+    settings = load_settings({"models": "m", "enable_kserve_frontends": True} | flags, {}, None)
+    assert settings.kserve_ports("0.0.0.0", is_bundled=is_bundled).host == host
+
+
+def test_the_bundled_triton_is_a_replica_on_the_network_only_by_name():
+    settings = ReplicaSettings(model_repository="r")
+    assert settings.ports("0.0.0.0", is_bundled=False).host == "0.0.0.0"
+    with pytest.raises(UsageError, match="--expose-triton"):
+        settings.ports("0.0.0.0", is_bundled=True)
 
 
 def test_engine_arguments_add_up_across_sources(file):
@@ -47,7 +94,19 @@ def test_engine_arguments_are_json_where_they_can_be():
     [
         ({"models": ()}, {}, "either a MODEL"),
         ({"model_repository": "r"}, {}, "either a MODEL"),
-        ({"models": (), "model_repository": "r", "engine": "vllm"}, {}, "only to MODELs"),
+        ({"models": (), "model_repository": "r", "engine_args": ["a=1"]}, {}, "only to MODELs"),
+        ({"models": (), "model_repository": "gs://b/m"}, {}, "gs:// is not supported"),
+        (
+            {"models": (), "triton_url": ["http://a:8000"]},
+            {},
+            "--triton-url: expected the HOST:PORT",
+        ),
+        ({"models": (), "triton_url": ["a:1"], "in_process": True}, {}, "that llmserve starts"),
+        ({"triton_tls": True}, {}, "only with --triton-url"),
+        ({"load_model": ["m"]}, {}, "needs --model-control-mode explicit"),
+        ({"openai_restricted_api": [["chat", "k", "v"]]}, {}, "'inference'"),
+        ({"openai_restricted_api": [["health,health", "k", "v"]]}, {}, "more than once"),
+        ({}, {"TRITON_MAX_BATCH_SIZE": "0"}, "TRITON_MAX_BATCH_SIZE: "),
         ({"engine": "tgi"}, {}, "--engine: "),
         ({"engine_args": ["dtype"]}, {}, "--engine-arg: expected KEY=VALUE"),
         ({"engine_python": "/no/python"}, {}, "not an executable"),
@@ -68,6 +127,8 @@ def test_a_mistake_is_traced_to_its_source(flags, variables, message):
         ("port: 1\nport: 2", "line 2: 'port' is set twice"),
         ("port: 1\n\thost: a", "line 2"),
         ("- port", "must hold settings"),
+        ("profiles: {m: {tokeniser: t}}", "'m' in .* did you mean 'tokenizer'"),
+        ("profiles: {m: {context_length: 0}}", "m.context_length: "),
         ("api_key:", "is empty"),
     ],
 )
@@ -86,7 +147,7 @@ def test_a_file_as_windows_saves_it(file, encoding):
 @pytest.mark.parametrize("example", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.name)
 def test_the_examples_are_valid(example):
     settings = load_settings({}, {}, example)
-    assert settings.models or settings.model_repository.is_dir()
+    assert settings.models or settings.triton_url or settings.model_repository.is_dir()
 
 
 def test_the_public_python_api():

@@ -7,7 +7,8 @@ import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from llmserve.worker.engines.base import Engine, LoadError, ModelSpec
+from llmserve.worker.engines.base import Engine
+from llmserve.worker.spec import LoadError, ModelSpec
 
 log = logging.getLogger("llmserve")
 
@@ -15,11 +16,13 @@ log = logging.getLogger("llmserve")
 _NEEDS = {"vllm": ("vllm", "vllm"), "transformers": ("torch", "cpu"), "synthetic": None}
 _MODULES = {"vllm": "vllm", "transformers": "transformers.loading", "synthetic": "synthetic"}
 _PARAMETERS = ("engine", "engine_python")
+# The stock backend's switches, for what ours always does.
+_ALWAYS_ON = ("REPORT_CUSTOM_METRICS", "ENABLE_VLLM_HEALTH_CHECK")
 
 
 async def load_engine(parameters: Mapping[str, str], spec: ModelSpec) -> Engine:
     for key in parameters:
-        if key not in _PARAMETERS:
+        if key not in (*_PARAMETERS, *_ALWAYS_ON):
             known = " and ".join(_PARAMETERS)
             raise LoadError(f"config.pbtxt sets the parameter '{key}'; there are only {known}")
     name, reason = parameters.get("engine", "auto"), "as configured"

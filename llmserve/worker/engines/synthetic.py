@@ -8,13 +8,19 @@ from typing import Annotated
 import msgspec
 from transformers import PreTrainedTokenizerFast
 
+from llmserve.generation.card import Feature
 from llmserve.generation.delta import Cancel, Delta, Emit
 from llmserve.generation.request import Request
-from llmserve.worker.engines.base import Engine, LoadError, ModelSpec
-from llmserve.worker.engines.checkpoint import CheckpointOptions, Positive, make_card
+from llmserve.worker.checkpoint import CheckpointOptions, Positive, make_card
+from llmserve.worker.engines.base import Engine
 from llmserve.worker.engines.stats import Measured
+from llmserve.worker.spec import LoadError, ModelSpec
 
 _FILLER = " the quick brown fox jumps over the lazy dog"
+# With one candidate for each token, any way of choosing among them is honoured.
+_MOOT: frozenset[Feature] = frozenset(
+    {"temperature", "top_p", "top_k", "min_p", "seed", "min_tokens", "ignore_eos", "special_tokens"}
+)
 
 
 class Options(CheckpointOptions):
@@ -42,7 +48,7 @@ class SyntheticEngine:
             context_length=options.context_length(positions),
             vocab_size=len(tokenizer),
             # A replayed text is not constrained, but the frontend verifies it like any other.
-            features=["grammar"] if options.text else [],
+            features=_MOOT | {"grammar", "tools"} if options.text else _MOOT,
         )
         self._options = options
         self._script: list[int] = tokenizer.encode(

@@ -19,9 +19,10 @@ from vllm.v1.engine.exceptions import EngineDeadError
 from llmserve.generation.card import ALL_FEATURES
 from llmserve.generation.delta import Cancel, Delta, Emit, Prefill, Score, failed
 from llmserve.generation.request import Request
-from llmserve.worker.engines.base import Engine, LoadError, ModelSpec
-from llmserve.worker.engines.checkpoint import make_card
+from llmserve.worker.checkpoint import make_card
+from llmserve.worker.engines.base import Engine
 from llmserve.worker.engines.tasks import Tasks
+from llmserve.worker.spec import LoadError, ModelSpec
 from llmserve.worker.wire import ENGINE_STOPPED
 
 # Without one of these, vLLM's workers have no reason to listen beyond loopback.
@@ -45,6 +46,10 @@ async def load(spec: ModelSpec) -> Engine:
     arguments = AsyncEngineArgs(
         **_with_guidance(spec.with_types(types)), enable_lora=bool(spec.adapters)
     )
+    if spec.adapters and current_platform.is_cpu():
+        # In a mixed batch, its CPU kernels apply the last slot's adapter to requests that have
+        # none (seen in 0.32). So that slot must stay empty.
+        arguments.max_loras = max(arguments.max_loras, len(spec.adapters) + 1)
     llm = AsyncLLM.from_engine_args(arguments)
     tasks = await llm.get_supported_tasks()
     if "generate" not in tasks and "embed" not in tasks:

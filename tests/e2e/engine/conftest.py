@@ -4,8 +4,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from llmserve.repository.writer import write_model
-from tests.e2e.harness import MODEL, Server
+from tests.e2e.harness import MODEL, Server, write_model
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 MAX_NUM_SEQS = 8

@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file
 from transformers.utils.hub import cached_file
 
-from llmserve.worker.engines.base import LoadError
+from llmserve.worker.spec import LoadError
 
 _UNSUPPORTED = (
     "use_dora",

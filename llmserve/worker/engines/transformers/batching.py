@@ -24,12 +24,12 @@ from transformers.generation.logits_process import LogitsProcessorList
 from llmserve.generation.delta import Cancel, Delta, Emit, Prefill, failed
 from llmserve.generation.request import Request
 from llmserve.generation.vocabulary import Vocabulary
-from llmserve.worker.engines.base import LoadError
 from llmserve.worker.engines.tasks import Tasks
 from llmserve.worker.engines.transformers.adapters import Adapters
 from llmserve.worker.engines.transformers.options import Options
 from llmserve.worker.engines.transformers.sampler import Sampler
 from llmserve.worker.engines.transformers.scoring import score_prompt
+from llmserve.worker.spec import LoadError
 
 log = logging.getLogger("llmserve")
 

@@ -11,8 +11,8 @@ from transformers import AutoModel
 
 from llmserve.generation.delta import Cancel, Delta, Emit, Prefill, failed
 from llmserve.generation.request import Request
-from llmserve.worker.engines.base import LoadError
 from llmserve.worker.engines.transformers.options import Options
+from llmserve.worker.spec import LoadError
 
 log = logging.getLogger("llmserve")
 

@@ -1,11 +1,12 @@
 """Which of the three kinds of model a checkpoint is."""
 
-from llmserve.worker.engines.base import Engine, LoadError, ModelSpec
+from llmserve.worker.engines.base import Engine
 from llmserve.worker.engines.stats import Measured
 from llmserve.worker.engines.transformers.batching import BatchingEngine
 from llmserve.worker.engines.transformers.embedding import EmbeddingEngine
 from llmserve.worker.engines.transformers.options import Options
 from llmserve.worker.engines.transformers.vision import ARCHITECTURES, VisionEngine
+from llmserve.worker.spec import LoadError, ModelSpec
 
 
 async def load(spec: ModelSpec) -> Engine:

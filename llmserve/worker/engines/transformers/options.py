@@ -6,8 +6,8 @@ from msgspec import field
 from transformers import AutoTokenizer
 
 from llmserve.generation.card import ALL_FEATURES, ModelCard
-from llmserve.worker.engines.base import LoadError
-from llmserve.worker.engines.checkpoint import CheckpointOptions, Positive, make_card
+from llmserve.worker.checkpoint import CheckpointOptions, Positive, make_card
+from llmserve.worker.spec import LoadError
 
 
 class Options(CheckpointOptions):

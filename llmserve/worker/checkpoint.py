@@ -11,7 +11,7 @@ from transformers.utils.hub import cached_file
 
 from llmserve.generation.card import Feature, ModelCard, TokenizerCard
 from llmserve.generation.request import Sampling
-from llmserve.worker.engines.base import LoadError
+from llmserve.worker.spec import LoadError
 
 Positive = Annotated[int, msgspec.Meta(gt=0)]
 

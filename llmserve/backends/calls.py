@@ -1,0 +1,136 @@
+"""A model on somebody else's backend: one Triton stream for each request."""
+
+import asyncio
+import contextlib
+import logging
+import secrets
+from collections.abc import AsyncGenerator
+
+from llmserve.backends.contract import Contract, Values
+from llmserve.generation.card import ModelCard
+from llmserve.generation.delta import Cancel, Delta, Emit, failed
+from llmserve.generation.errors import InvalidRequest
+from llmserve.generation.request import Request
+from llmserve.triton.base import Triton, infer
+from llmserve.triton.errors import TritonError
+
+log = logging.getLogger("llmserve")
+
+# After its last delta, a call gets this long to end by itself.
+_LINGER_SECONDS = 0.25
+_STOP_SECONDS = 5
+
+
+class CallBackend:
+    is_outdated = False
+
+    def __init__(self, triton: Triton, contract: Contract, card: ModelCard) -> None:
+        self.card = card
+        self._triton = triton
+        self._contract = contract
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._live: dict[str, tuple[asyncio.Task[None], Emit]] = {}
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._tasks
+
+    def start(self, request: Request, emit: Emit) -> Cancel:
+        request_id = secrets.token_hex(12)
+        task = asyncio.create_task(self._run(request_id, request))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        self._live[request_id] = task, emit
+
+        def cancel() -> None:
+            if self._live.pop(request_id, None):
+                task.cancel()
+
+        return cancel
+
+    async def is_ready(self) -> bool:
+        with contextlib.suppress(TritonError):
+            return await self._triton.is_ready(self._contract.model)
+        return False
+
+    def close(self) -> None:
+        for request_id, (task, _) in list(self._live.items()):
+            self._emit(request_id, failed("unavailable", "The server is shutting down."))
+            task.cancel()
+
+    async def _run(self, request_id: str, request: Request) -> None:
+        name = self._contract.model.name
+        try:
+            async with (
+                asyncio.timeout(None) as deadline,
+                contextlib.aclosing(call(self._triton, self._contract, request, request_id)) as out,
+            ):
+                async for delta in out:
+                    self._emit(request_id, delta)
+                    if delta.is_last and deadline.when() is None:
+                        deadline.reschedule(asyncio.get_running_loop().time() + _LINGER_SECONDS)
+        except TimeoutError:
+            pass
+        except InvalidRequest as error:
+            self._emit(request_id, failed("invalid", error.message, error.param))
+        except TritonError as error:
+            log.error("%s: lost the stream from Triton: %s", name, error)
+            self._emit(request_id, failed("unavailable", "The connection to Triton was lost."))
+        except Exception:
+            log.exception("%s: its reply breaks the %s contract", name, self._contract.engine)
+            self._emit(request_id, failed("failed", "The model's reply could not be read."))
+
+    def _emit(self, request_id: str, delta: Delta) -> None:
+        if live := self._live.get(request_id):
+            if delta.is_last:
+                del self._live[request_id]
+            live[1](delta)
+
+
+async def call(
+    triton: Triton,
+    contract: Contract,
+    request: Request,
+    request_id: str,
+    error_level: int = logging.ERROR,
+    more: Values | None = None,
+) -> AsyncGenerator[Delta]:
+    """Whatever follows the first last delta is to be ignored."""
+    reader, answered = contract.reader(request), False
+    inputs = contract.signature.tensors({**contract.inputs(request), **(more or {})})
+    stream = triton.stream(contract.model)
+    stream.send(
+        request_id, inputs, [n for n in contract.outputs if n in contract.signature.outputs]
+    )
+    stream.finish_sending()
+    try:
+        async for response in stream:
+            if response.error:
+                break
+            if response.outputs:
+                answered = True
+                yield reader.feed({name: each.values() for name, each in response.outputs.items()})
+        else:
+            yield reader.end()
+            return
+    except (asyncio.CancelledError, GeneratorExit):
+        stream.cancel()
+        await _stop(triton, contract, request_id)
+        raise
+    finally:
+        stream.cancel()
+    if answered or more or not (extra := contract.retry(request, response.error)):
+        log.log(error_level, "%s: a request failed: %r", contract.model.name, response.error)
+        yield contract.failure(response.error)
+        return
+    again = call(triton, contract, request, request_id, error_level, extra)
+    async with contextlib.aclosing(again):
+        async for delta in again:
+            yield delta
+
+
+async def _stop(triton: Triton, contract: Contract, request_id: str) -> None:
+    if stopper := contract.stopper():
+        with contextlib.suppress(TritonError, TimeoutError):
+            async with asyncio.timeout(_STOP_SECONDS):
+                await infer(triton, *stopper, request_id)

@@ -1,0 +1,82 @@
+"""Reading a reply that comes as `text_output`, with or without counts and a finish reason."""
+
+from llmserve.backends.contract import Values
+from llmserve.generation.delta import Delta, FinishReason, Passage, Prefill, failed
+from llmserve.generation.request import Request
+from llmserve.generation.vocabulary import Vocabulary
+
+# A backend that decodes everything again may still revise these, at the end of its text.
+_UNSETTLED = "\ufffd \t\n"
+_REASONS: dict[str, FinishReason | None] = {
+    "None": None,
+    "": None,
+    "stop": "stop",
+    "length": "length",
+}
+
+
+class PassageReader:
+    def __init__(
+        self,
+        request: Request,
+        vocabulary: Vocabulary,
+        *,
+        cumulative: bool = False,
+        obeys_limit: bool = True,
+        endings: tuple[str, ...] = (),
+    ) -> None:
+        """`cumulative` responses each hold all text so far. `endings` are stop words to trim."""
+        self._limit = request.max_tokens
+        self._vocabulary = vocabulary
+        self._cumulative = cumulative
+        self._obeys_limit = obeys_limit
+        self._endings = endings
+        self._tokens = 0
+        self._whole = self._sent = ""
+        self._has_reasons = self._met_ending = False
+
+    def feed(self, outputs: Values) -> Delta:
+        text = b"".join(outputs.get("text_output", ())).decode(errors="replace")
+        for ending in self._endings:
+            if text.endswith(ending):
+                text, self._met_ending = text.removesuffix(ending), True
+        reason = outputs["finish_reason"][0].decode() if "finish_reason" in outputs else "None"
+        self._has_reasons = self._has_reasons or "finish_reason" in outputs
+        if reason not in _REASONS:
+            return failed("failed", f"The engine ended the request with {reason[:40]!r}.")
+        finish = _REASONS[reason]
+
+        if self._cumulative:
+            if not text.startswith(self._sent):
+                return failed("failed", "The engine revised text that had already been sent.")
+            self._whole = text
+            text = self._advance(text if finish else text.rstrip(_UNSETTLED))
+        delta = self._delta(text, outputs.get("num_output_tokens"), finish)
+        if "num_input_tokens" in outputs:
+            delta.prefill = Prefill(int(outputs["num_input_tokens"][0]))
+        return delta
+
+    def end(self) -> Delta:
+        if self._has_reasons:
+            return failed("failed", "The engine's reply ended without a finish reason.")
+        delta = self._delta(self._advance(self._whole), None, None)
+        is_cut = self._tokens >= self._limit and not self._met_ending
+        delta.finish = delta.finish or ("length" if is_cut else "stop")
+        return delta
+
+    def _advance(self, settled: str) -> str:
+        new = settled[len(self._sent) :]
+        self._sent += new
+        return new
+
+    def _delta(self, text: str, counted: list[int] | None, finish: FinishReason | None) -> Delta:
+        room = self._limit - self._tokens
+        if counted and self._obeys_limit:
+            count = int(counted[0])
+        else:
+            tokens = self._vocabulary.encode_raw(text, add_special_tokens=False) if text else []
+            count = min(len(tokens), room)
+            if len(tokens) > room and not self._obeys_limit:
+                text, finish = self._vocabulary.start_of(text, room), "length"
+        self._tokens += count
+        return Delta([], finish, passage=Passage(text, count))

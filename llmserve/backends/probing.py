@@ -1,0 +1,81 @@
+"""Finding out by trying what neither tensors nor version numbers tell about a backend."""
+
+import asyncio
+import contextlib
+import json
+import logging
+import secrets
+from typing import Any, NamedTuple
+
+import msgspec
+
+from llmserve.backends.base import CannotServe
+from llmserve.backends.calls import call
+from llmserve.backends.contract import Contract
+from llmserve.generation.card import Feature
+from llmserve.generation.delta import Delta
+from llmserve.generation.grammar import json_rule
+from llmserve.generation.request import Guide, Request, Sampling
+from llmserve.triton.base import Triton
+
+log = logging.getLogger("llmserve")
+
+# An engine compiles its first grammar slowly, and may have a queue.
+_SECONDS = 120
+# No model writes this unless it is made to.
+_CHOICE = "qz7Xv"
+_GRAMMAR = f"start: {json_rule({'const': _CHOICE})}"
+_MOST_TOKENS = 16
+
+
+class Findings(NamedTuple):
+    contract: Contract
+    features: frozenset[Feature] = frozenset()
+    embedding_size: int | None = None
+
+
+async def probe(triton: Triton, contract: Contract, *, reads_grammars: bool) -> Findings:
+    """`reads_grammars` is only confirmed: on the wrong backend, one of ours can end an engine."""
+    variants = list(contract.working_variants())
+    if len(variants) > 1:
+        contract = await _first_working(triton, variants)
+    for guided in contract.guided_variants():
+        if await _reply(triton, guided, guide=Guide("choice", json.dumps([_CHOICE]))) != _CHOICE:
+            continue
+        if reads_grammars:
+            if await _reply(triton, guided, grammar=_GRAMMAR) == json.dumps(_CHOICE):
+                return Findings(guided, frozenset({"guide", "grammar"}))
+            log.warning("%s: its grammar_backend is not guidance after all", contract.model.name)
+        return Findings(guided, frozenset({"guide"}))
+    if contract.signature.takes("embedding_request"):
+        *_, last = await _ask(triton, contract, embed=True)
+        if last.prefill and last.prefill.embedding:
+            return Findings(contract, embedding_size=len(last.prefill.embedding) // 4)
+    return Findings(contract)
+
+
+async def _first_working(triton: Triton, variants: list[Contract]) -> Contract:
+    for variant in variants:
+        if not (await _ask(triton, variant, max_tokens=2))[-1].failure:
+            return variant
+    raise CannotServe("it fails a plain request; Triton's log says why")
+
+
+async def _ask(triton: Triton, contract: Contract, **fields: Any) -> list[Delta]:
+    tokens = contract.vocabulary.encode_raw("Hello")
+    plain = Request(tokens, _MOST_TOKENS, Sampling(temperature=0), text="Hello")
+    request = msgspec.structs.replace(plain, **fields)
+    replies = call(triton, contract, request, secrets.token_hex(12), logging.DEBUG)
+    try:
+        async with asyncio.timeout(_SECONDS), contextlib.aclosing(replies):
+            deltas = [delta async for delta in replies]
+    except TimeoutError as error:
+        raise CannotServe(f"it did not answer a trial request in {_SECONDS} seconds") from error
+    return deltas[: next(i for i, delta in enumerate(deltas, 1) if delta.is_last)]
+
+
+async def _reply(triton: Triton, contract: Contract, **fields: Any) -> str:
+    deltas, vocabulary = await _ask(triton, contract, **fields), contract.vocabulary
+    tokens = [t for delta in deltas for t in delta.tokens if t not in vocabulary.unspoken]
+    passages = "".join(delta.passage.text for delta in deltas if delta.passage)
+    return (passages + vocabulary.decode(tokens)).strip()

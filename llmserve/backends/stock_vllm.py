@@ -1,0 +1,125 @@
+"""Triton's stock vLLM backend, in all its generations."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
+
+import msgspec
+import numpy as np
+
+from llmserve.backends.contract import Contract, Reader, Values
+from llmserve.backends.passages import PassageReader
+from llmserve.generation.card import SAMPLING_FEATURES, Feature
+from llmserve.generation.delta import Delta, Prefill, Score, failed
+from llmserve.generation.request import Request
+from llmserve.triton.tensors import Signature
+
+_CONSTRAINT_KEYS = ("structured_outputs", "guided_decoding")
+
+
+@dataclass(frozen=True)
+class StockVllm(Contract):
+    engine: ClassVar = "stock vLLM"
+
+    constraint_key: str | None = None
+
+    @staticmethod
+    def fits(signature: Signature) -> bool:
+        return signature.takes("text_input", "sampling_parameters")
+
+    @property
+    def features(self) -> frozenset[Feature]:
+        # The backend leaves the keys of `logit_bias` as strings, which vLLM cannot use.
+        sampling = SAMPLING_FEATURES - {"logit_bias"}
+        scores = self._features_by_tensor(
+            logprobs="return_logprobs", top_logprobs="return_logprobs"
+        )
+        return sampling | scores | {"tools", "special_tokens"}
+
+    def guided_variants(self) -> Iterator[Self]:
+        return (replace(self, constraint_key=key) for key in _CONSTRAINT_KEYS)
+
+    def inputs(self, request: Request) -> Values:
+        if request.embed:
+            return {"text_input": "", "embedding_request": json.dumps({"input": request.prompt})}
+        return {
+            "text_input": request.text,
+            # Always streamed: unstreamed, a cancelled request passes for a finished one.
+            "stream": self.signature.decoupled,
+            "exclude_input_in_output": True,
+            "sampling_parameters": json.dumps(self._parameters(request)),
+            "return_finish_reason": True,
+            "return_num_input_tokens": True,
+            "return_num_output_tokens": True,
+            "return_logprobs": request.logprobs is not None,
+        }
+
+    def reader(self, request: Request) -> Reader:
+        if request.embed:
+            return _EmbeddingReader(request)
+        passages = PassageReader(request, self.vocabulary)
+        return passages if request.logprobs is None else _ScoredReader(passages, request.logprobs)
+
+    def failure(self, error: str) -> Delta:
+        # All that the backend says of any parameter that it could not parse.
+        if "has no attribute 'lora_name'" in error:
+            message = "vLLM refused a sampling parameter or the constraint. Triton's log says why."
+            return failed("invalid", message)
+        if error.startswith("LoRA "):
+            return failed("unavailable", "The model has not loaded this adapter.", "model")
+        return super().failure(error)
+
+    def _parameters(self, request: Request) -> dict[str, Any]:
+        """Unset keys are left out, as the backend cannot cast `null`."""
+        parameters: dict[str, Any] = msgspec.to_builtins(request.sampling)
+        if request.sampling.greedy:
+            parameters |= {"temperature": 0.0, "top_p": 1.0}
+        parameters |= {
+            "max_tokens": request.max_tokens,
+            "logprobs": request.logprobs,
+            "lora_name": request.adapter,
+        }
+        if request.special_tokens:
+            parameters |= {"skip_special_tokens": False, "spaces_between_special_tokens": False}
+        if self.constraint_key and request.is_constrained:
+            parameters[self.constraint_key] = json.dumps(_constraint(request))  # JSON in JSON.
+        return {key: value for key, value in parameters.items() if value is not None}
+
+
+def _constraint(request: Request) -> dict[str, Any]:
+    if not (guide := request.guide):
+        return {"grammar": request.grammar}
+    return {guide.kind: json.loads(guide.source) if guide.kind == "choice" else guide.source}
+
+
+class _ScoredReader:
+    """Log probabilities name their tokens, so this reply is read as ids rather than as text."""
+
+    def __init__(self, passages: PassageReader, alternatives: int) -> None:
+        self._passages = passages
+        self._alternatives = alternatives
+        self.end = passages.end
+
+    def feed(self, outputs: Values) -> Delta:
+        delta = self._passages.feed(outputs)
+        delta.passage, delta.scores = None, []
+        for position in json.loads(outputs["logprobs"][0]):
+            token, sampled = next(iter(position.items()))  # Rank 1 is merely the likeliest.
+            ranked = sorted(position.items(), key=lambda item: -item[1]["logprob"])
+            likeliest = [(int(other), entry["logprob"]) for other, entry in ranked]
+            delta.tokens.append(int(token))
+            delta.scores.append(Score(sampled["logprob"], likeliest[: self._alternatives]))
+        return delta
+
+
+class _EmbeddingReader:
+    def __init__(self, request: Request) -> None:
+        self._tokens = len(request.prompt)
+
+    def feed(self, outputs: Values) -> Delta:
+        vector = np.array(json.loads(outputs["text_output"][0]), "<f4")
+        return Delta([], "stop", prefill=Prefill(self._tokens, embedding=vector.tobytes()))
+
+    def end(self) -> Delta:
+        return failed("failed", "The engine sent no embedding.")

@@ -1,0 +1,89 @@
+"""The core model: the only way into an engine with token ids and direct cancellation."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from llmserve.backends.contract import Reader, Values
+from llmserve.backends.tensorrt_llm.engine import EngineContract, temperature_k_p
+from llmserve.generation.card import Feature
+from llmserve.generation.delta import Delta, Score
+from llmserve.generation.request import Request
+from llmserve.triton.tensors import Signature
+
+
+@dataclass(frozen=True)
+class Core(EngineContract):
+    outputs: ClassVar = ("output_ids", "sequence_length", "output_log_probs")
+
+    @staticmethod
+    def fits(signature: Signature) -> bool:
+        takes_ids = signature.takes("input_ids", "input_lengths", "request_output_len")
+        return takes_ids and "output_ids" in signature.outputs
+
+    @property
+    def features(self) -> frozenset[Feature]:
+        optional = self._features_by_tensor(
+            logit_bias="embedding_bias", logprobs="return_log_probs"
+        )
+        return super().features | optional | {"ignore_eos", "special_tokens"}
+
+    @property
+    def text_input(self) -> None:
+        return None
+
+    def inputs(self, request: Request) -> Values:
+        temperature, top_k, top_p = temperature_k_p(request.sampling)
+        # There is one `end_id`. A model's other end tokens go as stop words of one token each.
+        end, *others = self._ends(request) or [-1]
+        return {
+            **self._shared_inputs(request),
+            "input_ids": request.prompt,
+            "input_lengths": len(request.prompt),
+            "request_output_len": request.max_tokens,
+            "streaming": self.signature.decoupled,
+            "end_id": end,
+            "stop_words_list": [others, list(range(1, len(others) + 1))] if others else None,
+            "temperature": temperature,
+            "runtime_top_k": top_k,
+            "runtime_top_p": top_p,
+            "embedding_bias": self._bias(request),
+            "return_log_probs": request.logprobs is not None,
+        }
+
+    def reader(self, request: Request) -> Reader:
+        return _TokenReader(request, self._ends(request))
+
+    def _ends(self, request: Request) -> list[int]:
+        return [] if request.sampling.ignore_eos else self.vocabulary.end_tokens
+
+    def _bias(self, request: Request) -> Any:
+        if not (given := request.sampling.logit_bias):
+            return None
+        bias = np.zeros(self.vocabulary.size, np.float32)
+        bias[list(given)] = list(given.values())
+        return bias
+
+
+class _TokenReader:
+    def __init__(self, request: Request, ends: list[int]) -> None:
+        self._request = request
+        self._ends = ends
+        self._count = 0
+
+    def feed(self, outputs: Values) -> Delta:
+        tokens = outputs["output_ids"][: outputs["sequence_length"][0]]
+        delta = Delta(tokens, "stop" if tokens and tokens[-1] in self._ends else None)
+        start, self._count = self._count, self._count + len(tokens)
+        if self._request.logprobs is not None:
+            # Unlike the ids, these come from the reply's start every time.
+            scores = outputs["output_log_probs"] if tokens else ()
+            delta.scores = [Score(scores[at], []) for at in range(start, self._count)]
+        return delta
+
+    def end(self) -> Delta:
+        """There is no finish reason, and the engine leaves `end_id` out of its reply."""
+        if self._count >= self._request.max_tokens or not self._ends:
+            return Delta([], "length")
+        return Delta(self._ends[:1], "stop")

@@ -1,0 +1,66 @@
+"""The Python model over TensorRT-LLM's LLM API: the only flavour from release 1.3 on."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
+
+from llmserve.backends.contract import Contract, Reader, Values
+from llmserve.backends.passages import PassageReader
+from llmserve.backends.tensorrt_llm.adapters import task_id_for
+from llmserve.backends.tensorrt_llm.engine import temperature_k_p
+from llmserve.backends.text import seed_for
+from llmserve.generation.card import Feature
+from llmserve.generation.request import Request
+from llmserve.triton.tensors import Signature
+
+_SETTINGS = ("temperature", "top_k", "top_p", "seed", "presence_penalty", "frequency_penalty")
+
+
+@dataclass(frozen=True)
+class LlmApi(Contract):
+    engine: ClassVar = "TensorRT-LLM"
+
+    streams: bool = False
+
+    @staticmethod
+    def fits(signature: Signature) -> bool:
+        return signature.takes("text_input", "sampling_param_max_tokens")
+
+    @property
+    def features(self) -> frozenset[Feature]:
+        tensors = {name: f"sampling_param_{name}" for name in _SETTINGS}
+        return self._features_by_tensor(**tensors) | {"tools"}
+
+    def working_variants(self) -> Iterator[Self]:
+        """Some releases fail every streamed request."""
+        if self.signature.decoupled:
+            yield replace(self, streams=True)
+        yield self
+
+    def inputs(self, request: Request) -> Values:
+        sampling = request.sampling
+        temperature, top_k, top_p = temperature_k_p(sampling)
+        settings = {
+            "max_tokens": request.max_tokens,
+            "temperature": temperature,
+            "top_k": top_k,
+            "top_p": top_p,
+            "seed": seed_for(sampling),
+            "presence_penalty": sampling.presence_penalty,
+            "frequency_penalty": sampling.frequency_penalty,
+            "exclude_input_from_output": True,
+        }
+        return {
+            **{f"sampling_param_{name}": value for name, value in settings.items()},
+            **(self._adapter(request.adapter) if request.adapter else {}),
+            "text_input": request.text,
+            "streaming": self.streams,
+            "return_finish_reason": True,
+        }
+
+    def reader(self, request: Request) -> Reader:
+        return PassageReader(request, self.vocabulary, cumulative=True)
+
+    def _adapter(self, name: str) -> Values:
+        path = self.adapters[name]
+        return {"lora_id": task_id_for(path.encode()), "lora_name": name, "lora_path": path}

@@ -1,0 +1,48 @@
+"""Any model with `text_input` and `text_output`, and a tensor for each setting that it has."""
+
+import secrets
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from llmserve.backends.contract import Contract, Reader, Values
+from llmserve.backends.passages import PassageReader
+from llmserve.generation.card import SAMPLING_FEATURES, Feature
+from llmserve.generation.request import Request, Sampling
+from llmserve.triton.tensors import Signature
+
+_SETTINGS = SAMPLING_FEATURES - {"logit_bias"}
+
+
+@dataclass(frozen=True)
+class PlainText(Contract):
+    engine: ClassVar = "text"
+
+    @staticmethod
+    def fits(signature: Signature) -> bool:
+        return signature.takes("text_input") and "text_output" in signature.outputs
+
+    @property
+    def features(self) -> frozenset[Feature]:
+        return self._features_by_tensor(**{name: name for name in _SETTINGS}) | {"tools"}
+
+    def inputs(self, request: Request) -> Values:
+        settings: dict[str, Any] = {name: getattr(request.sampling, name) for name in _SETTINGS}
+        return settings | {
+            "seed": seed_for(request.sampling, bits=31),
+            "text_input": request.text,
+            "max_tokens": request.max_tokens,
+            "stream": self.signature.decoupled,
+            "exclude_input_in_output": True,
+            "return_finish_reason": True,
+            "return_num_input_tokens": True,
+            "return_num_output_tokens": True,
+        }
+
+    def reader(self, request: Request) -> Reader:
+        obeys_limit = self.signature.takes("max_tokens")
+        return PassageReader(request, self.vocabulary, obeys_limit=obeys_limit)
+
+
+def seed_for(sampling: Sampling, bits: int = 63) -> int:
+    """Left unset, a seed is 0 on many backends, and every request would get the same reply."""
+    return secrets.randbits(bits) if sampling.seed is None else sampling.seed % 2**bits

@@ -1,0 +1,98 @@
+"""Running the doctor's checks: all of them for `doctor`, and the quick ones before a load."""
+
+import logging
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from llmserve.cli.errors import UsageError
+from llmserve.doctor.examination import examine_machine, examine_models
+from llmserve.doctor.findings import Finding, warning
+from llmserve.doctor.machine import Machine, Package
+from llmserve.repository.layout import CONFIG, newest_of_each_family
+from llmserve.repository.profile import Profile
+from llmserve.repository.reader import model_folders
+from llmserve.repository.releases import RELEASES
+from llmserve.repository.source import refuse_cloud
+from llmserve.serving.profiles import Profiles
+from llmserve.triton.installation import find
+
+log = logging.getLogger("llmserve")
+
+
+@dataclass(frozen=True)
+class Preflight:
+    repository: Path
+    machine: Machine
+    default_parameters: Mapping[str, str]
+    profiles: Profiles | None
+
+    def faults(self, names: Iterable[str]) -> dict[str, str]:
+        """Why each model that cannot load cannot. Lesser findings are logged."""
+        faults: dict[str, str] = {}
+        folders = (self.repository / name for name in names)
+        profile_of = self.profiles.of_stored if self.profiles else None
+        for finding in examine_models(folders, self.machine, self.default_parameters, profile_of):
+            if finding.is_fault and finding.model:
+                faults.setdefault(finding.model, finding.message)
+            else:
+                log.warning("warning: %s", finding)
+        return faults
+
+
+def examine(
+    repository: str | None,
+    release: str | None,
+    vllm: str | None,
+    tensorrt_llm: str | None,
+    gpus: int | None,
+    tokenizer: str | None,
+    chat_template: Path | None,
+) -> tuple[str, list[Finding]]:
+    """What was looked at, and what was found."""
+    machine = Machine.detect(find()).but(release, vllm, tensorrt_llm, gpus)
+    findings = examine_machine(machine)
+    if release and release not in RELEASES:
+        findings.append(warning(f"Triton {release} is not in the table of releases"))
+    if (vllm or tensorrt_llm) and not machine.triton_release:
+        findings.append(warning("To check a version against a Triton, add --triton-release"))
+    summary = _summary(machine)
+    if repository:
+        refuse_cloud(repository)
+        folder = checked_repository(Path(repository).expanduser())
+        names = current_models(folder)
+        stated = Profile(tokenizer=tokenizer, chat_template=chat_template)
+        profile_of = Profiles(stated, repository=folder).of_stored
+        folders = [folder / name for name in names]
+        found = examine_models(folders, machine, profile_of=profile_of, ask_hub=True)
+        findings += [each for each in found if each._replace(model=None) not in findings]
+        findings += [] if names else [Finding(f"{repository} holds no model")]
+        summary += f"\nModels: {', '.join(names) or 'none'}"
+    return summary, findings
+
+
+def checked_repository(repository: Path) -> Path:
+    if not repository.is_dir():
+        raise UsageError(f"the model repository {repository} is not a folder")
+    if (repository / CONFIG).exists():
+        raise UsageError(f"{repository} is one model: give the folder that holds it")
+    return repository.resolve()
+
+
+def current_models(repository: Path) -> list[str]:
+    return newest_of_each_family(folder.name for folder in model_folders(repository))
+
+
+def _summary(machine: Machine) -> str:
+    shipped = RELEASES.get(machine.triton_release or "")
+
+    def version(package: Package | None, in_image: str | None) -> str:
+        return package.version if package else f"{in_image}, as shipped" if in_image else "none"
+
+    triton = machine.triton_release or ("on this machine" if find() else "the bundled one")
+    return (
+        f"Triton: {triton}\n"
+        f"vLLM of the stock backend: {version(machine.vllm, shipped and shipped.vllm)}\n"
+        f"TensorRT-LLM: {version(machine.tensorrt_llm, shipped and shipped.tensorrt_llm)}\n"
+        f"GPUs: {machine.gpus}"
+    )

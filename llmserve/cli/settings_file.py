@@ -1,0 +1,77 @@
+"""The YAML file of settings."""
+
+import difflib
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from llmserve.cli.errors import UsageError
+from llmserve.repository.profile import Profile
+
+_PATHS = (
+    *("model_repository", "chat_template"),
+    *("triton_ca", "triton_client_cert", "triton_client_key"),
+)
+
+
+class _StrictLoader(yaml.SafeLoader):
+    """PyYAML lets the later of two equal keys win in silence."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        keys = [key.value for key, _ in node.value]
+        for index, (key, _) in enumerate(node.value):
+            if key.value in keys[:index]:
+                raise yaml.MarkedYAMLError(
+                    None, None, f"'{key.value}' is set twice", key.start_mark
+                )
+        return super().construct_mapping(node, deep)
+
+
+def read_settings_file(file: Path, known: Collection[str]) -> dict[str, Any]:
+    try:
+        document = yaml.load(file.read_bytes(), _StrictLoader)
+    except OSError as error:
+        raise UsageError(f"cannot read {file}: {error.strerror}") from error
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UsageError(f"{file}{line}: {error.problem}") from error
+    except yaml.YAMLError as error:
+        raise UsageError(f"{file} is not UTF-8 or UTF-16 text: save it as UTF-8") from error
+    if not isinstance(document, dict | None):
+        raise UsageError(f"{file} must hold settings, one `name: value` to a line")
+    values = _section(document or {}, known, file, str(file))
+    for name in ("api_key", "openai_restricted_api"):
+        if values.get(name, "") in (None, []):
+            raise UsageError(f"'{name}' in {file} is empty: give a key, or remove the line")
+    if isinstance(profiles := values.get("profiles"), dict):
+        values["profiles"] = {
+            str(model): _section(profile, Profile.model_fields, file, f"'{model}' in {file}")
+            if isinstance(profile, dict)
+            else profile
+            for model, profile in profiles.items()
+        }
+    return values
+
+
+def _section(
+    given: dict[Any, Any], known: Collection[str], file: Path, where: str
+) -> dict[str, Any]:
+    """Its paths are relative to the file."""
+
+    def beside(path: Any) -> Any:
+        is_path = isinstance(path, str) and path and "://" not in path
+        return str(file.parent.absolute() / Path(path).expanduser()) if is_path else path
+
+    values = {str(name).replace("-", "_"): value for name, value in given.items()}
+    for name in sorted(values.keys() - known):
+        close = difflib.get_close_matches(name.lower(), known, n=1)
+        advice = f": did you mean '{close[0]}'?" if close else ""
+        raise UsageError(f"{where} has the unknown setting '{name}'{advice}")
+    values |= {name: beside(values[name]) for name in _PATHS if name in values}
+    if isinstance(folder := beside(values.get("tokenizer")), str) and Path(folder).is_dir():
+        values["tokenizer"] = folder
+    if isinstance(adapters := values.get("adapters"), dict):
+        values["adapters"] = {name: beside(path) for name, path in adapters.items()}
+    return values

@@ -1,0 +1,1 @@
+"""Finding in seconds what would otherwise fail minutes into a load."""

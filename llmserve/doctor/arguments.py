@@ -1,0 +1,65 @@
+"""Whether the engine will know each key of a `model.json`."""
+
+import difflib
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
+
+from llmserve.doctor.findings import Finding
+from llmserve.doctor.machine import Package
+from llmserve.doctor.source_tree import SourceTree
+from llmserve.repository.releases import base_version
+
+_TABLE = Path(__file__).with_name("vllm_arguments.txt")
+_NEWEST_IN_TABLE = (0, 35)
+_RENAMED = {
+    "disable_log_requests": "enable_log_requests",
+    "guided_decoding_backend": "structured_outputs_config",
+}
+_OWN_OPTIONS = {
+    "transformers": "llmserve.worker.engines.transformers.options",
+    "synthetic": "llmserve.worker.engines.synthetic",
+}
+
+
+def unknown_keys(keys: Iterable[str], engine: str, vllm: Package | None) -> Iterator[Finding]:
+    is_certain = True
+    if engine in _OWN_OPTIONS:
+        reader = f"the {engine} engine"
+        known = SourceTree(Path(__file__).parents[2]).fields(_OWN_OPTIONS[engine], "Options")
+        known.add("enable_lora")
+    else:
+        reader = f"vLLM {vllm.version}" if vllm else "vLLM"
+        known = _from_source(vllm) or _from_table(vllm)
+        is_certain = (
+            not vllm or bool(vllm.root) or base_version(vllm.version)[:2] <= _NEWEST_IN_TABLE
+        )
+    for key in keys:
+        if key not in known:
+            message = f"{reader} cannot honour '{key}' in model.json: {_advice(key, known)}"
+            yield Finding(message, is_certain)
+
+
+def _advice(key: str, known: Collection[str]) -> str:
+    if _RENAMED.get(key) in known:
+        return f"it gave way to '{_RENAMED[key]}'"
+    close = difflib.get_close_matches(key.lower().replace("-", "_"), known, n=1, cutoff=0.75)
+    return f"did you mean '{close[0]}'?" if close else "remove it"
+
+
+def _from_source(vllm: Package | None) -> set[str]:
+    if not (vllm and vllm.root):
+        return set()
+    return SourceTree(vllm.root).fields("vllm.engine.arg_utils", "AsyncEngineArgs")
+
+
+def _from_table(vllm: Package | None) -> set[str]:
+    """With no version to go by, any key that some release has had."""
+    rows = (line.split() for line in _TABLE.read_text().splitlines() if not line.startswith("#"))
+    if not vllm:
+        return {name for name, *_ in rows}
+    version = base_version(vllm.version)
+    return {
+        name
+        for name, since, *gone in rows
+        if base_version(since) <= version and all(version < base_version(v) for v in gone)
+    }

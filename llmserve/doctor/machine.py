@@ -1,0 +1,90 @@
+"""What is installed here, found without importing any of it."""
+
+import contextlib
+import os
+import re
+import shutil
+import subprocess
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from llmserve.repository.releases import base_version, checked_release
+from llmserve.triton.installation import Installation
+
+_LOCATE = "import importlib.util as u, sys; print(u.find_spec(sys.argv[1]).origin)"
+_VERSION = re.compile(r"""^__version__ = (?:version = )?["'](.+)["']""", re.MULTILINE)
+
+
+class Package(NamedTuple):
+    version: str
+    root: Path | None = None
+    """The folder that holds its source, if it is installed here."""
+
+
+@dataclass(frozen=True)
+class Machine:
+    """The one that a repository is to run on: this one, but for what the user has said."""
+
+    gpus: int
+    triton_release: str | None = None
+    vllm: Package | None = None
+    """The stock backend's."""
+    tensorrt_llm: Package | None = None
+    stock_backend: Path | None = None
+    has_stock_backend: bool = False
+    """Without one, llmserve's serves the models that name it."""
+
+    @classmethod
+    def detect(cls, triton: Installation | None) -> Self:
+        if triton is None or triton.is_bundled:
+            return cls(visible_gpus())
+        stock = triton.backends_dir / "vllm"
+        python = shutil.which("python3")  # The stub's.
+        return cls(
+            visible_gpus(),
+            os.environ.get("NVIDIA_TRITON_SERVER_VERSION"),
+            locate(python, "vllm") if python and stock.is_dir() else None,
+            locate(python, "tensorrt_llm") if python else None,
+            stock if stock.is_dir() else None,
+            stock.is_dir(),
+        )
+
+    def but(
+        self,
+        release: str | None = None,
+        vllm: str | None = None,
+        tensorrt_llm: str | None = None,
+        gpus: int | None = None,
+    ) -> Self:
+        """Of another release, nothing that is installed here says anything."""
+        is_other = release and checked_release(release) != self.triton_release
+        here = type(self)(self.gpus, release, has_stock_backend=True) if is_other else self
+        for version in filter(None, (vllm, tensorrt_llm)):
+            base_version(version)  # Or raise.
+        return replace(
+            here,
+            gpus=self.gpus if gpus is None else gpus,
+            vllm=Package(vllm) if vllm else here.vllm,
+            tensorrt_llm=Package(tensorrt_llm) if tensorrt_llm else here.tensorrt_llm,
+            has_stock_backend=here.has_stock_backend or bool(vllm),
+        )
+
+
+@cache
+def locate(python: str, name: str) -> Package | None:
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        command = [python, "-c", _LOCATE, name]
+        found = subprocess.run(command, capture_output=True, check=True, timeout=30, cwd="/")
+        folder = Path(os.fsdecode(found.stdout.strip())).parent
+        for path in sorted(folder.glob("*version.py")):
+            if version := _VERSION.search(path.read_text("utf-8")):
+                return Package(version[1], folder.parent)
+    return None
+
+
+def visible_gpus() -> int:
+    if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return sum(device.strip() not in ("", "-1") for device in listed.split(","))
+    return len(list(Path("/dev").glob("nvidia[0-9]*")))

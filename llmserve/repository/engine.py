@@ -1,0 +1,64 @@
+"""A built TensorRT-LLM engine, as its `config.json` describes it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from llmserve.repository.errors import RepositoryError
+from llmserve.repository.reader import settings_in
+
+# `speculative_decoding_mode`, as the `decoding_mode` that runs it.
+_SPECULATION = {4: "medusa", 8: "lookahead", 16: "redrafter", 32: "eagle"}
+
+
+@dataclass(frozen=True)
+class BuiltEngine:
+    version: str
+    max_batch_size: int
+    max_seq_len: int
+    max_beam_width: int
+    max_draft_len: int
+    world_size: int
+    is_paged: bool
+    has_paged_context: bool
+    """Reusing the cache and chunking a prompt both need it."""
+    max_lora_rank: int
+    """Zero if it takes no adapters."""
+    speculation: str | None
+
+    @staticmethod
+    def is_in(folder: Path) -> bool:
+        return (
+            not settings_in(folder / "config.json")
+            .keys()
+            .isdisjoint({"build_config", "builder_config"})
+        )
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        config = settings_in(folder / "config.json")
+        if not cls.is_in(folder):
+            raise RepositoryError(f"{folder} has no TensorRT-LLM engine's config.json")
+        if "version" not in config:
+            raise RepositoryError(f"the engine in {folder} is in an obsolete layout: rebuild it")
+        try:
+            build = config["build_config"]
+            plugins = build.get("plugin_config") or {}
+            rank = (build.get("lora_config") or {}).get("max_lora_rank", 64)
+            return cls(
+                version=str(config["version"]),
+                max_batch_size=int(build["max_batch_size"]),
+                max_seq_len=int(build["max_seq_len"]),
+                max_beam_width=int(build.get("max_beam_width", 1)),
+                max_draft_len=int(build.get("max_draft_len", 0)),
+                world_size=int(config["pretrained_config"]["mapping"]["world_size"]),
+                is_paged=bool(plugins.get("paged_kv_cache"))
+                or "paged" in str(build.get("kv_cache_type")).lower(),
+                has_paged_context=bool(plugins.get("use_paged_context_fmha")),
+                max_lora_rank=int(rank) if plugins.get("lora_plugin") else 0,
+                speculation=_SPECULATION.get(build.get("speculative_decoding_mode")),
+            )
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise RepositoryError(
+                f"cannot read the engine's config.json in {folder}: {error!r}"
+            ) from error

@@ -1,0 +1,66 @@
+"""As much of a model's profile as its config and its files tell."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from llmserve.repository.engine import BuiltEngine
+from llmserve.repository.errors import RepositoryError
+from llmserve.repository.layout import PROFILE_PARAMETER
+from llmserve.repository.profile import Profile
+from llmserve.repository.reader import settings_in
+
+
+def inspect(parameters: Mapping[str, str], version_folder: Path | None) -> Profile:
+    """A remote Triton shows only `parameters`, whose paths may mean nothing on this machine."""
+    found = dict(_from_parameters(parameters))
+    if version_folder:
+        found |= _from_files(version_folder)
+    profile = Profile()
+    for name, value in found.items():
+        with contextlib.suppress(ValidationError):  # Such as a `max_model_len` of "auto".
+            profile = profile.updated(Profile.model_validate({name: value} if value else {}))
+    with contextlib.suppress(ValidationError):
+        packaged = Profile.model_validate_json(parameters.get(PROFILE_PARAMETER, "{}"))
+        return packaged.updated(profile)
+    return profile
+
+
+def _from_parameters(parameters: Mapping[str, str]) -> Iterator[tuple[str, Any]]:
+    tokenizer = parameters.get("tokenizer_dir", "")
+    if not Path(tokenizer).is_absolute() or Path(tokenizer).is_dir():
+        yield "tokenizer", tokenizer
+    if engine := parameters.get("gpt_model_path"):
+        with contextlib.suppress(RepositoryError):
+            yield "context_length", BuiltEngine.read(Path(engine)).max_seq_len
+
+
+def _from_files(folder: Path) -> dict[str, Any]:
+    vllm, llm_api = settings_in(folder / "model.json"), settings_in(folder / "model.yaml")
+    arguments = vllm or llm_api
+    adapters = settings_in(folder / "multi_lora.json")
+    if vllm and str(vllm.get("enable_lora")).lower() != "true":
+        adapters = {}
+    found = {
+        "names": vllm.get("served_model_name"),
+        # As for the stock frontend, a relative path starts at the repository.
+        "adapters": {name: str(folder.parents[1] / str(path)) for name, path in adapters.items()},
+        "grammar_backend": "guidance" if reads_our_grammars(vllm) else None,
+    }
+    if source := arguments.get("tokenizer") or arguments.get("model"):
+        own_revision = None if arguments.get("tokenizer") else arguments.get("revision")
+        beside = folder / str(source)
+        found |= {
+            "tokenizer": str(beside) if beside.is_dir() else source,
+            "tokenizer_revision": arguments.get("tokenizer_revision") or own_revision,
+            "context_length": vllm.get("max_model_len") or llm_api.get("max_seq_len"),
+        }
+    return found
+
+
+def reads_our_grammars(arguments: Mapping[str, Any]) -> bool:
+    structured = arguments.get("structured_outputs_config")
+    return structured == {"backend": "guidance"} and not arguments.get("reasoning_parser")

@@ -1,0 +1,44 @@
+"""What has to be known about a model beyond its tensors, and that gRPC does not tell."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+ToolCallParser = Literal["auto", "hermes", "llama3", "mistral", "generic"]
+ReasoningParser = Literal["auto", "think", "mistral", "none"]
+
+Names = Annotated[
+    list[Annotated[str, Field(min_length=1)]],
+    BeforeValidator(lambda given: given if isinstance(given, list | tuple) else [given]),
+]
+_Adapters = Annotated[
+    dict[str, str],
+    BeforeValidator(lambda given: dict.fromkeys(given, "") if isinstance(given, list) else given),
+]
+
+
+class Profile(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    names: Names = []
+    """In place of Triton's name for it."""
+    aliases: Names = []
+    tokenizer: str | None = None
+    tokenizer_revision: str | None = None
+    chat_template: Path | None = None
+    context_length: Annotated[int, Field(gt=0)] | None = None
+    tool_call_parser: ToolCallParser | None = None
+    reasoning_parser: ReasoningParser | None = None
+    adapters: _Adapters = {}
+    """Each with its folder, where the backend needs one."""
+    grammar_backend: Literal["guidance", "other"] = "other"
+    allow_control_text: bool = False
+    use_text_input: bool = False
+    """Call the model through `text_input`, even if there is a better way in."""
+
+    def updated(self, other: "Profile") -> Self:
+        changes: dict[str, Any] = other.model_dump(exclude_unset=True, exclude_none=True)
+        if "tokenizer" in changes and changes["tokenizer"] != self.tokenizer:
+            changes.setdefault("tokenizer_revision", None)
+        return self.model_copy(update=changes)

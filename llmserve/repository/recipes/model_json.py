@@ -1,0 +1,98 @@
+"""A model that a `model.json` describes, for llmserve's backend or the stock vLLM one."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tritonclient.grpc.model_config_pb2 import ModelConfig, ModelInstanceGroup
+
+from llmserve.repository.errors import RepositoryError
+from llmserve.repository.recipes.order import Order
+from llmserve.repository.source import file_of, resolve_source
+from llmserve.repository.steps import Copy
+from llmserve.repository.writer import Contents, Recipe
+
+_WEIGHTS = "weights"
+# From here on the stock backend's vLLM has `structured_outputs_config`.
+_FIRST_RELEASE_FOR_GRAMMARS = "25.11"
+
+
+def model_json_recipe(engine: str, order: Order) -> Recipe:
+    is_stock = order.backend == "stock"
+    order.allow_only(
+        "the stock backend" if is_stock else f"a {engine} model",
+        *("revision", "trust_remote_code", "tokenizer", "copy_weights", "adapter", "engine_arg"),
+        *("context_length", "backend", *(() if is_stock else ("engine_python",))),
+        *(("tensor_parallel_size", "pipeline_parallel_size") if engine == "vllm" else ()),
+    )
+    if is_stock and engine != "vllm":
+        raise RepositoryError("--backend stock is Triton's vLLM backend: package it as vllm")
+    source = resolve_source(order.source, order.revision)
+    adapters = {name: resolve_adapter(given) for name, given in order.adapter.items()}
+    copies = {"": Copy(source, _WEIGHTS, order.revision)} if order.copy_weights else {}
+    if order.copy_weights and order.tokenizer:
+        raise RepositoryError("--copy-weights cannot copy a separate --tokenizer")
+    for number, (name, adapter) in enumerate(adapters.items(), 1):
+        # The stock backend takes only folders, and reads them when a request first needs one.
+        if order.copy_weights or is_stock:
+            copies[name] = Copy(adapter, f"adapter-{number}")
+
+    def contents(_: Path, destination: Path) -> Contents:
+        def located(name: str, original: str) -> str:
+            if name not in copies:
+                return original
+            # Only llmserve's backend looks for a relative path beside model.json.
+            return str(destination / copies[name].target) if is_stock else copies[name].target
+
+        arguments = _arguments(order, located("", source), is_stock=is_stock)
+        files = {"model.json": _json(arguments)}
+        if adapters:
+            files["multi_lora.json"] = _json({n: located(n, path) for n, path in adapters.items()})
+        return Contents(_config(engine, order, is_stock=is_stock), files)
+
+    return Recipe(list(copies.values()), contents)
+
+
+def resolve_adapter(given: str) -> str:
+    folder = Path(given).expanduser()
+    source = str(folder.resolve()) if folder.is_dir() else given
+    if not file_of(source, "adapter_config.json"):
+        raise RepositoryError(f"'{given}' is not a LoRA adapter: it has no adapter_config.json")
+    return source
+
+
+def _arguments(order: Order, model: str, *, is_stock: bool) -> dict[str, Any]:
+    tokenizer = Path(order.tokenizer or "").expanduser()
+    reads_grammars = (order.triton_release or "99.12") >= _FIRST_RELEASE_FOR_GRAMMARS
+    implied = {
+        "model": model,
+        "served_model_name": order.name,
+        "revision": not order.copy_weights and order.revision,
+        "tokenizer": order.tokenizer
+        and (str(tokenizer.resolve()) if tokenizer.is_dir() else order.tokenizer),
+        "trust_remote_code": order.trust_remote_code,
+        "max_model_len": order.context_length,
+        "max_num_seqs": order.max_batch_size,
+        "tensor_parallel_size": order.tensor_parallel_size,
+        "pipeline_parallel_size": order.pipeline_parallel_size,
+        "enable_lora": bool(order.adapter),
+        # With this the stock backend reads our grammars: see docs/backends.md.
+        "structured_outputs_config": is_stock and reads_grammars and {"backend": "guidance"},
+    }
+    return order.arguments(implied)
+
+
+def _config(engine: str, order: Order, *, is_stock: bool) -> ModelConfig:
+    config = ModelConfig(backend="vllm" if is_stock else "llmserve")
+    # KIND_MODEL leaves the choice of devices to the engine.
+    config.instance_group.add(count=1, kind=ModelInstanceGroup.KIND_MODEL)
+    ours = {"engine": engine, "engine_python": order.engine_python}
+    for key, value in ({"REPORT_CUSTOM_METRICS": "true"} if is_stock else ours).items():
+        if value:
+            config.parameters[key].string_value = str(value)
+    return config
+
+
+def _json(content: Mapping[str, Any]) -> str:
+    return json.dumps(content, indent=2) + "\n"

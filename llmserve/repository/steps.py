@@ -1,0 +1,52 @@
+"""The slow work of packaging. Each step runs in the new version's folder, and can be printed."""
+
+import shlex
+import shutil
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+from llmserve.repository.errors import RepositoryError
+from llmserve.repository.source import copy_source
+
+
+@dataclass(frozen=True)
+class Copy:
+    source: str
+    target: str
+    revision: str | None = None
+
+    def run(self, folder: Path) -> None:
+        copy_source(self.source, self.revision, folder / self.target)
+
+    def __str__(self) -> str:
+        if Path(self.source).is_dir():
+            return shlex.join(["cp", "-rL", self.source, self.target])
+        revision = ["--revision", self.revision] if self.revision else []
+        return shlex.join(["hf", "download", self.source, *revision, "--local-dir", self.target])
+
+
+@dataclass(frozen=True)
+class Command:
+    arguments: tuple[str, ...]
+
+    def run(self, folder: Path) -> None:
+        if status := subprocess.run(self.arguments, cwd=folder, check=False).returncode:
+            raise RepositoryError(f"this failed with status {status}: {self}")
+
+    def __str__(self) -> str:
+        return shlex.join(self.arguments)
+
+
+@dataclass(frozen=True)
+class Remove:
+    target: str
+
+    def run(self, folder: Path) -> None:
+        shutil.rmtree(folder / self.target)
+
+    def __str__(self) -> str:
+        return shlex.join(["rm", "-r", self.target])
+
+
+Step = Copy | Command | Remove

@@ -1,0 +1,188 @@
+"""A Triton in this process, through NVIDIA's `tritonserver` package."""
+
+import asyncio
+import contextlib
+import ctypes
+import importlib
+import os
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from google.protobuf import json_format
+from tritonclient.grpc.model_config_pb2 import ModelConfig
+
+from llmserve.triton.base import ModelState, ModelVersion, Response
+from llmserve.triton.errors import TritonError
+from llmserve.triton.installation import Installation
+from llmserve.triton.launch import Launch, Ports
+from llmserve.triton.tensors import Tensor
+
+
+class EmbeddedStream:
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._responses: asyncio.Queue[Response | None] = asyncio.Queue()
+        self._running: dict[asyncio.Task[None], Any] = {}
+        self._sending = True
+
+    def send(
+        self, request_id: str, inputs: Mapping[str, Tensor], outputs: Sequence[str] = ()
+    ) -> None:
+        """The bindings cannot choose among outputs."""
+        arrays = {name: tensor.array() for name, tensor in inputs.items()}
+        try:
+            with _translated_errors():
+                responses = self._model.async_infer(
+                    inputs=arrays, request_id=request_id, raise_on_error=False
+                )
+        except TritonError as error:
+            self._responses.put_nowait(Response(request_id, {}, str(error)))
+            return
+        task = asyncio.create_task(self._forward(request_id, responses, arrays))
+        self._running[task] = responses
+        task.add_done_callback(self._forget)
+
+    def finish_sending(self) -> None:
+        self._sending = False
+        if not self._running:
+            self._responses.put_nowait(None)
+
+    def cancel(self) -> None:
+        for responses in self._running.values():
+            responses.cancel()
+
+    async def __aiter__(self) -> AsyncIterator[Response]:
+        while (response := await self._responses.get()) is not None:
+            yield response
+
+    async def _forward(self, request_id: str, responses: Any, _inputs: object) -> None:
+        """Runs to the end even when cancelled: Triton borrows the inputs' memory until then."""
+        async for response in responses:
+            if response.error:
+                self._responses.put_nowait(Response(request_id, {}, str(response.error.args[0])))
+            elif response.outputs:
+                outputs = {name: _copied(tensor) for name, tensor in response.outputs.items()}
+                self._responses.put_nowait(Response(request_id, outputs, ""))
+
+    def _forget(self, task: asyncio.Task[None]) -> None:
+        del self._running[task]
+        if not self._sending:
+            self.finish_sending()
+
+
+class EmbeddedTriton:
+    def __init__(self, server: Any) -> None:
+        self._server = server
+
+    async def index(self) -> list[ModelState]:
+        with _translated_errors():
+            models = (await asyncio.to_thread(self._server.models)).values()
+        return [
+            ModelState(m.name, str(m.version) if m.state else "", m.state or "", m.reason or "")
+            for m in models
+        ]
+
+    async def config(self, model: ModelVersion) -> ModelConfig:
+        with _translated_errors():
+            config = self._model(model).config()
+        return json_format.ParseDict(config, ModelConfig(), ignore_unknown_fields=True)
+
+    async def is_ready(self, model: ModelVersion) -> bool:
+        with _translated_errors():
+            return bool(self._model(model).ready())
+
+    async def load(self, name: str) -> None:
+        with _translated_errors():
+            await asyncio.to_thread(self._server.load, name)
+
+    async def unload(self, name: str) -> None:
+        with _translated_errors():
+            await asyncio.to_thread(self._server.unload, name)
+
+    def stream(self, model: ModelVersion) -> EmbeddedStream:
+        return EmbeddedStream(self._model(model))
+
+    async def metrics(self) -> str:
+        return str(await asyncio.to_thread(self._server.metrics))
+
+    def _model(self, model: ModelVersion) -> Any:
+        return self._server.model(model.name, int(model.version or -1))
+
+
+def require_bindings(*, frontends: bool) -> None:
+    for package in ("tritonserver", "tritonfrontend")[: 1 + frontends]:
+        try:
+            importlib.import_module(package)
+        except ImportError as error:
+            raise TritonError(
+                f"--in-process needs NVIDIA's '{package}' package ({error}): in NVIDIA's image,"
+                f" pip install --no-deps /opt/tritonserver/python/{package}-*.whl. Or leave the flag out"
+            ) from error
+
+
+@contextlib.asynccontextmanager
+async def embed(installation: Installation, launch: Launch) -> AsyncIterator[EmbeddedTriton]:
+    import tritonserver
+
+    if launch.needs_mpi:
+        raise TritonError("an engine spans several GPUs, so it cannot run with --in-process")
+    os.environ.update({**installation.environment, **launch.environment})  # For Triton's stubs.
+    modes = tritonserver.ModelControlMode
+    server = tritonserver.Server(
+        model_repository=str(launch.repository),
+        model_control_mode=modes.EXPLICIT if launch.controlled else modes.NONE,
+        exit_on_error=False,
+        model_load_thread_count=1,
+        backend_directory=str(launch.backends_dir),
+        backend_configuration=launch.backend_settings(),
+        log_info=launch.show_log,
+        log_verbose=launch.verbosity,
+        exit_timeout=2,
+    )
+    with _translated_errors():
+        await asyncio.to_thread(server.start)
+    try:
+        # These stop first: a request to one that outlives the server crashes the process.
+        with _kserve_frontends(server, launch.ports):
+            yield EmbeddedTriton(server)
+    finally:
+        with contextlib.suppress(tritonserver.TritonError):  # A model outstayed `exit_timeout`.
+            await asyncio.to_thread(server.stop)
+        _remove_shared_memory(launch.shm_prefix)
+
+
+@contextlib.contextmanager
+def _kserve_frontends(server: Any, ports: Ports | None) -> Iterator[None]:
+    with contextlib.ExitStack() as running:
+        if ports:
+            from tritonfrontend import KServeGrpc, KServeHttp
+
+            for kind, port in ((KServeGrpc, ports.grpc), (KServeHttp, ports.http)):
+                frontend = kind(server, kind.Options(address=ports.host, port=port))
+                with _translated_errors():
+                    frontend.start()
+                running.callback(frontend.stop)
+        yield
+
+
+def _remove_shared_memory(prefix: str) -> None:
+    for region in Path("/dev/shm").glob(f"{prefix}*"):
+        region.unlink(missing_ok=True)
+
+
+def _copied(tensor: Any) -> Tensor:
+    if tensor.memory_type.name == "GPU":
+        tensor = tensor.to_host()
+    content = ctypes.string_at(tensor.data_ptr, tensor.size) if tensor.size else b""
+    return Tensor(tensor.data_type.name, tuple(tensor.shape), content)
+
+
+@contextlib.contextmanager
+def _translated_errors() -> Iterator[None]:
+    import tritonserver
+
+    try:
+        yield
+    except tritonserver.TritonError as error:
+        raise TritonError(" ".join(str(error.args[0]).split())) from error

@@ -1,0 +1,107 @@
+"""How a Triton of our own is to run, and the command that runs it so. No I/O."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+# Triton appends the port to a Unix socket's name.
+_SOCKET_PORT = 8001
+_STUB_BACKENDS = ("python", "llmserve", "vllm")
+
+
+@dataclass(frozen=True)
+class Ports:
+    """Triton's own KServe ports, which know nothing of API keys."""
+
+    host: str
+    grpc: int
+    http: int | None = None
+
+
+@dataclass(frozen=True)
+class Launch:
+    repository: Path
+    backends_dir: Path
+    scratch: Path
+    controlled: bool = True
+    """Models load when asked for. Otherwise all load at the start, and nobody can change that."""
+    ports: Ports | None = None
+    engine_ranks: Mapping[str, int] = field(default_factory=dict)
+    """The TensorRT-LLM engines that may be loaded, each with its world size."""
+    engines_reload: bool = False
+    environment: Mapping[str, str] = field(default_factory=dict)
+    show_log: bool = False
+    verbosity: int = 0
+
+    @property
+    def shm_prefix(self) -> str:
+        return f"{self.scratch.name}_"
+
+    @property
+    def metrics_socket(self) -> Path:
+        return self.scratch / "metrics"
+
+    @property
+    def grpc_target(self) -> str:
+        if not self.ports:
+            return f"unix:{self.scratch}/grpc0:{_SOCKET_PORT}"
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.ports.host, self.ports.host)
+        return f"{_bracketed(host)}:{self.ports.grpc}"
+
+    @property
+    def needs_mpi(self) -> bool:
+        return any(ranks > 1 for ranks in self.engine_ranks.values())
+
+    def backend_settings(self, rank: int = 0) -> dict[str, dict[str, str]]:
+        prefix = {"shm-region-prefix-name": f"{self.shm_prefix}{rank}_"}
+        return dict.fromkeys(_STUB_BACKENDS, prefix)
+
+    def command(self, executable: Path) -> list[str]:
+        leader = [*self._triton(executable, 0), f"--metrics-address=unix:{self.metrics_socket}"]
+        if not self.needs_mpi:
+            return leader
+        mpirun = ["mpirun", "--allow-run-as-root", "--oversubscribe"]
+        if len(self.engine_ranks) > 1 or self.engines_reload:
+            # One MPI world holds one engine, once. The orchestrator spawns a world for each.
+            return [*mpirun, "-x", "TRTLLM_ORCHESTRATOR=1", "-n", "1", *leader]
+        ((engine, ranks),) = self.engine_ranks.items()
+        command = [*mpirun, "-n", "1", *leader]
+        for rank in range(1, ranks):
+            follower = [f"--load-model={engine}", "--allow-metrics=false"]
+            command += [":", "-n", "1", *self._triton(executable, rank), *follower]
+        return command
+
+    def _triton(self, executable: Path, rank: int) -> list[str]:
+        explicit = self.controlled or rank > 0
+        return [
+            str(executable),
+            f"--model-repository={self.repository}",
+            f"--model-control-mode={'explicit' if explicit else 'none'}",
+            f"--exit-on-error={'true' if explicit else 'false'}",
+            # One at a time: engines size their caches by the GPU memory that is free.
+            "--model-load-thread-count=1",
+            f"--backend-directory={self.backends_dir}",
+            *(
+                f"--backend-config={backend},{key}={value}"
+                for backend, settings in self.backend_settings(rank).items()
+                for key, value in settings.items()
+            ),
+            *self._listeners(rank),
+            f"--log-verbose={self.verbosity}",
+            "--exit-timeout-secs=2",
+        ]
+
+    def _listeners(self, rank: int) -> list[str]:
+        if rank or not self.ports:
+            socket = f"--grpc-address=unix:{self.scratch}/grpc{rank}"
+            return [socket, f"--grpc-port={_SOCKET_PORT}", "--allow-http=false"]
+        host, grpc, http = self.ports.host, self.ports.grpc, self.ports.http
+        listeners = [f"--grpc-address={_bracketed(host)}", f"--grpc-port={grpc}"]
+        if http is None:
+            return [*listeners, "--allow-http=false"]
+        address = f"ipv6:{host}" if ":" in host else host
+        return [*listeners, f"--http-address={address}", f"--http-port={http}"]
+
+
+def _bracketed(host: str) -> str:
+    return f"[{host}]" if ":" in host else host

@@ -1,0 +1,74 @@
+"""Tensors as Triton carries them, and what a model's config says about its own. No I/O."""
+
+import struct
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from tritonclient.grpc.model_config_pb2 import DataType, ModelConfig
+from tritonclient.utils import triton_to_np_dtype
+
+_LENGTH = struct.Struct("<I")
+
+
+class Tensor(NamedTuple):
+    datatype: str
+    shape: tuple[int, ...]
+    content: bytes
+
+    @classmethod
+    def of(cls, value: Any, datatype: str, rank: int) -> Self:
+        array = np.array(value, triton_to_np_dtype(datatype), ndmin=rank)
+        if datatype != "BYTES":
+            return cls(datatype, array.shape, array.tobytes())
+        encoded = (text.encode() for text in array.flat)
+        return cls(datatype, array.shape, b"".join(_LENGTH.pack(len(e)) + e for e in encoded))
+
+    def values(self) -> list[Any]:
+        """Flat, because backends disagree with their own configs about ranks."""
+        if self.datatype != "BYTES":
+            return list(np.frombuffer(self.content, triton_to_np_dtype(self.datatype)).tolist())
+        values, start = [], 0
+        while start < len(self.content):
+            end = start + _LENGTH.size + _LENGTH.unpack_from(self.content, start)[0]
+            values.append(self.content[start + _LENGTH.size : end])
+            start = end
+        return values
+
+    def array(self) -> NDArray[Any]:
+        dtype = triton_to_np_dtype(self.datatype)
+        if self.datatype == "BYTES":
+            return np.array(self.values(), dtype).reshape(self.shape)
+        return np.frombuffer(self.content, dtype).reshape(self.shape)
+
+
+class Signature:
+    """Tensor names change between releases, and Triton refuses one that is not declared."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        self.inputs = {declared.name: declared for declared in config.input}
+        self.required = {declared.name for declared in config.input if not declared.optional}
+        self.outputs = {declared.name for declared in config.output}
+        self.decoupled: bool = config.model_transaction_policy.decoupled
+        self.parameters = parameters_of(config)
+        self._batch_rank = int(config.max_batch_size > 0)
+
+    def takes(self, *names: str) -> bool:
+        return all(name in self.inputs for name in names)
+
+    def tensors(self, values: Mapping[str, Any]) -> dict[str, Tensor]:
+        """Those of `values` that are set and declared, in the declared types and ranks."""
+        tensors = {}
+        for name, value in values.items():
+            if value is not None and (declared := self.inputs.get(name)):
+                datatype = DataType.Name(declared.data_type).removeprefix("TYPE_")
+                rank = self._batch_rank + len(declared.dims)
+                tensors[name] = Tensor.of(value, datatype.replace("STRING", "BYTES"), rank)
+        return tensors
+
+
+def parameters_of(config: ModelConfig) -> dict[str, str]:
+    """As TensorRT-LLM reads them: an empty value or an unfilled `${placeholder}` is unset."""
+    values = {name: parameter.string_value for name, parameter in config.parameters.items()}
+    return {name: value for name, value in values.items() if value and not value.startswith("${")}

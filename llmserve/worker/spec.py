@@ -1,0 +1,101 @@
+"""A version's `model.json` and `multi_lora.json`."""
+
+import difflib
+import json
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+import msgspec
+
+_Options = TypeVar("_Options", bound=msgspec.Struct)
+
+
+class LoadError(Exception):
+    """One line that tells the operator what to change."""
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """A version's `model.json`: vLLM's engine arguments, as for Triton's stock backend."""
+
+    name: str
+    arguments: dict[str, Any]
+    adapters: dict[str, str] = field(default_factory=dict)
+    """`multi_lora.json`: each LoRA adapter's folder or Hugging Face id, by name."""
+
+    @classmethod
+    def read(cls, name: str, folder: Path) -> Self:
+        def located(given: str) -> str:
+            return str(folder / given) if (folder / given).is_dir() else given
+
+        arguments = _read_object(folder / "model.json")
+        if not isinstance(arguments.get("model"), str):
+            raise LoadError('model.json needs a "model": a Hugging Face id or a folder')
+        for key in ("model", "tokenizer"):
+            if isinstance(given := arguments.get(key), str):
+                arguments[key] = located(given)
+        arguments["served_model_name"] = _as_names(arguments.get("served_model_name") or name)
+
+        listing = folder / "multi_lora.json"
+        # The stock backend takes "true" as well. Here the file alone is enough.
+        enabled = str(arguments.pop("enable_lora", listing.exists())).lower() == "true"
+        adapters = _read_object(listing) if enabled else {}
+        if not all(isinstance(path, str) for path in adapters.values()):
+            raise LoadError("multi_lora.json must map each adapter's name to its folder")
+        return cls(name, arguments, {name: located(path) for name, path in adapters.items()})
+
+    def refuse_unknown(self, engine: str, known: Collection[str]) -> None:
+        for key in self.arguments:
+            if key not in known:
+                close = difflib.get_close_matches(key, known, n=1, cutoff=0.8)
+                advice = f"did you mean '{close[0]}'?" if close else "remove it"
+                raise LoadError(
+                    f"the {engine} engine cannot honour '{key}' in model.json: {advice}"
+                )
+
+    def with_types(self, types: Mapping[str, object]) -> dict[str, Any]:
+        """The arguments, for a reader that checks nothing, and would take "false" for true."""
+        arguments = dict(self.arguments)
+        for key, value in self.arguments.items():
+            for kind in (bool, int, float):
+                if isinstance(value, str) and types[key] in (kind, kind | None):
+                    try:
+                        arguments[key] = msgspec.convert(value, kind, strict=False)
+                    except msgspec.ValidationError as error:
+                        raise LoadError(f"'{key}' in model.json: {error}") from error
+        return arguments
+
+    def parse(self, engine: str, options: type[_Options]) -> _Options:
+        self.refuse_unknown(engine, list(options.__struct_fields__))
+        try:
+            return msgspec.convert(self.arguments, options, strict=False)
+        except msgspec.ValidationError as error:
+            raise LoadError(f"the {engine} engine cannot honour model.json: {error}") from error
+
+
+def _as_names(given: Any) -> list[str]:
+    names = given if isinstance(given, list) else [given]
+    if not all(isinstance(name, str) and name for name in names):
+        raise LoadError("'served_model_name' in model.json must be a name or a list of names")
+    return names
+
+
+def _read_object(path: Path) -> dict[str, Any]:
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        keys = [key for key, _ in pairs]
+        if repeated := next((key for key in keys if keys.count(key) > 1), None):
+            raise LoadError(f"{path.name} sets '{repeated}' twice")
+        return dict(pairs)
+
+    try:
+        # From bytes, `json` recognises the byte order marks that Windows editors write.
+        content = json.loads(path.read_bytes(), object_pairs_hook=without_repeats)
+    except OSError as error:
+        raise LoadError(f"cannot read {path.parent.name}/{path.name}: {error.strerror}") from error
+    except ValueError as error:
+        raise LoadError(f"{path.name} is not valid JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise LoadError(f"{path.name} must hold a JSON object")
+    return content

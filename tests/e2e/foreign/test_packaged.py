@@ -1,0 +1,69 @@
+"""What `package` writes, loaded by a real Triton that has the stand-in backends."""
+
+import json
+import shutil
+import sys
+
+from tests.e2e.foreign.conftest import write_adapter
+from tests.e2e.harness import Server, alive, llmserve
+from tests.replies import chat_reply
+from tests.standins import layout
+
+# Starts each rank as Open MPI does, and ends with them.
+MPIRUN = """
+import signal, subprocess, sys
+ranks = " ".join(sys.argv[3:]).split(" : ")
+children = [subprocess.Popen(rank.removeprefix("-n 1 ").split()) for rank in ranks]
+signal.signal(signal.SIGTERM, lambda *_: [child.terminate() for child in children])
+sys.exit(max(child.wait() for child in children))
+"""
+
+
+def reply(server, model, **fields):
+    return chat_reply(server.chat("say:one two", model=model, **fields)).choices[0].message.content
+
+
+def test_each_kind_is_served_with_no_further_settings(image, tokenizer, journal, tmp_path):
+    def package(kind, source, name, *flags):
+        llmserve("package", kind, source, "--name", name, "--model-repository", repository, *flags)
+
+    repository = tmp_path / "models"
+    template = tmp_path / "app/all_models/llmapi/tensorrt_llm"
+    layout.write_llm_api(template)
+    adapter = f"legal={write_adapter(tmp_path / 'adapter', 1)}"
+    package("vllm", tokenizer, "owner/stock", "--backend", "stock", "--context-length", 99)
+    package("tensorrt-llm", tokenizer, "api", "--toolchain", tmp_path / "app")
+    for version in ("1.2.1", "0.19.0"):
+        engine = layout.write_engine(tmp_path / version, version)
+        flags = ("--tokenizer", tokenizer, "--copy-weights", "--adapter", adapter)
+        package("tensorrt-llm", engine, "built", *flags)
+        shutil.rmtree(engine)
+
+    with Server("--model-repository", repository, "--lora-separator", ":", env=image) as server:
+        models = {model.id: model for model in server.openai.models.list()}
+        lengths = {name: model.max_model_len for name, model in models.items()}
+        assert lengths == {"api": 4096, "built": 2048, "built:legal": 2048, "owner/stock": 99}
+        assert "strict" in models["owner/stock"].capabilities
+        assert {reply(server, name) for name in models} == {"one two"}
+        assert reply(server, "built", guided_choice=["yes"], seed=7) == "yes"
+        assert journal.last["inputs"]["random_seed"] == 7
+        assert [entry["model"] for entry in journal.having("loaded")] == ["built@2"]
+    info = json.loads((repository / "built/1/xgrammar_tokenizer_info.json").read_text())
+    assert (info["encoded_vocab"][:6], info["stop_token_ids"]) == (layout.SPECIAL, [2, 3])
+
+
+def test_an_engine_of_two_ranks_is_launched_under_mpirun(image, tokenizer, journal, tmp_path):
+    engine = layout.write_engine(tmp_path / "engine", world_size=2)
+    flags = ("--name", "m", "--tokenizer", tokenizer, "--model-repository", tmp_path / "models")
+    llmserve("package", "tensorrt-llm", engine, *flags)
+    layout.write_script(tmp_path / "bin/mpirun", sys.executable, "-c", MPIRUN)
+    env = image | {"PATH": f"{tmp_path / 'bin'}:{image['PATH']}"}
+
+    one_gpu = Server(*flags[-2:], env=env | {"CUDA_VISIBLE_DEVICES": "0"})
+    assert "needs 2 GPUs, and 1 can be seen" in one_gpu.failure()
+    with Server(*flags[-2:], env=env | {"CUDA_VISIBLE_DEVICES": "0,1"}) as server:
+        assert reply(server, "m") == "one two"
+        processes = server.descendants()
+        assert sum(process.name() == "tritonserver" for process in processes) == 2
+        assert len(journal.having("loaded")) == 2
+    assert alive(processes) == []

@@ -1,0 +1,167 @@
+import codecs
+import json
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from llmserve.cli.main import app
+from llmserve.doctor.drift import vllm_drift
+from llmserve.doctor.machine import Machine, Package
+from llmserve.doctor.source_tree import SourceTree
+from llmserve.repository.releases import RELEASES
+from tests.standins import layout
+
+STOCK = 'backend: "vllm"\ninstance_group [{ count: 1 kind: KIND_MODEL }]\n'
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    return layout.write_tokenizer(tmp_path_factory.mktemp("toy") / "model")
+
+
+@pytest.fixture
+def write(tmp_path, source):
+    def write(name="m", config=STOCK, **arguments):
+        (tmp_path / name / "1").mkdir(parents=True)
+        (tmp_path / name / "config.pbtxt").write_text(config)
+        (tmp_path / name / "1/model.json").write_text(
+            json.dumps({"model": str(source)} | arguments)
+        )
+
+    return write
+
+
+@pytest.fixture
+def faults(tmp_path):
+    return lambda *flags: doctor("--model-repository", tmp_path, *flags)
+
+
+def doctor(*flags):
+    result = CliRunner().invoke(app, ["doctor", *map(str, flags)], catch_exceptions=False)
+    found = [line for line in result.output.splitlines() if line.startswith(("fault", "error"))]
+    assert result.exit_code == bool(found), result.output
+    return "\n".join(found)
+
+
+@pytest.mark.parametrize(
+    ("release", "vllm", "named"),
+    [
+        ("25.09", "0.11.2", "vllm.engine.metrics"),
+        ("25.11", "0.10.2", "StructuredOutputsParams"),
+        ("25.12", "0.13.0", "stat_loggers"),
+        ("26.01", "0.32.0", "build_1_2_5_buckets"),
+        ("26.02", "0.19.0", "vllm.inputs.data"),
+        ("2509", "0.11.2", "not a Triton release"),
+        ("25.09", "latest", "not a version"),
+    ],
+)
+def test_known_drift(release, vllm, named):
+    assert named in doctor("--triton-release", release, "--vllm-version", vllm)
+
+
+def test_what_nvidia_ships_together_has_no_finding():
+    for release, shipped in RELEASES.items():
+        assert list(vllm_drift(Machine(0, release, Package(f"{shipped.vllm}+abc.nv25")))) == []
+    assert "1.0.0" in doctor("--triton-release", "25.09", "--tensorrt-llm-version", "1.1.0")
+
+
+def test_a_pair_in_no_table_is_checked_against_its_source(tmp_path):
+    sources = {
+        "site/vllm/__init__.py": "def __getattr__(name): ...",
+        "site/vllm/a/__init__.py": "from .b import Moved\nif 1:\n  import x as y\nelse: z = 1",
+        "site/vllm/a/b.py": "class Moved: ...",
+        "site/vllm/_C.abi3.so": "",
+        "backend/model.py": (
+            "import vllm._C, numpy\nfrom vllm import LLM\nfrom vllm.a import Moved, b, y, z, Gone\n"
+            "try:\n  import vllm.optional\nexcept ImportError: pass"
+        ),
+        "backend/utils/metrics.py": "def late():\n  from vllm.engine.metrics import Stats",
+    }
+    for name, text in sources.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    machine = Machine(0, "27.01", Package("1.0", tmp_path / "site"), None, tmp_path / "backend")
+    named = [
+        finding.message.partition(" imports ")[2].split(",")[0] for finding in vllm_drift(machine)
+    ]
+    assert named == ["vllm.a.Gone", "vllm.engine.metrics"]
+
+
+def test_our_own_engines_keys_are_read_correctly_from_source():
+    from llmserve.worker.engines.synthetic import Options
+
+    tree = SourceTree(Path(__file__).parents[2])
+    assert tree.fields(Options.__module__, "Options") == set(Options.__struct_fields__)
+
+
+def test_unknown_keys(write, faults):
+    write(gpu_memory_utilisation=0.5, disable_log_requests=True)
+    assert "did you mean 'gpu_memory_utilization'" in faults()
+    assert "disable_log_requests" not in faults("--triton-release", "25.08")
+    assert "gave way to 'enable_log_requests'" in faults("--triton-release", "25.09")
+
+
+def test_parallelism_against_gpus(write, faults):
+    write(tensor_parallel_size=2, pipeline_parallel_size=2)
+    assert "needs 4 GPUs, and 2 can be seen" in faults("--gpus", 2)
+    assert faults("--gpus", 4) == ""
+
+
+def test_memory_fractions_add_up_on_each_gpu(write, faults):
+    write("a", gpu_memory_utilization=0.6)
+    write("b", STOCK.replace("KIND_MODEL", "KIND_GPU gpus: [1]"))
+    assert faults("--triton-release", "26.01", "--gpus", 2) == ""
+    write("c", STOCK.replace("count: 1", "count: 2"), gpu_memory_utilization=0.25)
+    assert "GPU 0 add up to 1.1: a (0.6) + c (0.25) + c (0.25)" in faults(
+        "--triton-release", "26.01"
+    )
+
+
+def test_an_engine_of_another_version(write, faults, source, tmp_path, tmp_path_factory):
+    engine = layout.write_engine(tmp_path_factory.mktemp("e") / "engine", "1.1.0")
+    write(config=f'parameters {{ key: "gpt_model_path" value {{ string_value: "{engine}" }} }}')
+    (tmp_path / "m/1/model.json").unlink()
+    assert "names no tokenizer" in faults("--triton-release", "26.01")
+    assert faults("--triton-release", "26.01", "--tokenizer", source) == ""
+    assert "built by TensorRT-LLM 1.1.0, and would run on 1.2.1" in faults(
+        "--triton-release", "26.07"
+    )
+    assert "runs no engines" in faults("--tensorrt-llm-version", "1.3.0")
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ("max_batch_size: ${triton_max_batch_size} # ${not_this}", "${triton_max_batch_size}:"),
+        (
+            'parameters { key: "gpt_model_path" value { string_value: "${engine_dir}" } }',
+            "${engine_dir}",
+        ),
+        ('backend: "vllm"\nmax_batch_sise: 1', "line 2: "),
+        ('name: "other"', "name it as its folder is"),
+        ("version_policy { specific { versions: [2] } }", "no version to load"),
+    ],
+)
+def test_a_mistake_in_config_pbtxt(write, faults, config, message):
+    write(config=config)
+    assert message in faults()
+
+
+@pytest.mark.parametrize("file", ["config.pbtxt", "1/model.json"])
+def test_files_as_windows_saves_them(write, faults, tmp_path, file):
+    write()
+    path = tmp_path / "m" / file
+    path.write_bytes(path.read_bytes().replace(b"\n", b"\r\n"))
+    assert faults("--triton-release", "26.01") == ""
+    path.write_bytes(codecs.BOM_UTF8 + path.read_bytes())
+    assert "byte order mark" in faults("--triton-release", "26.01")
+
+
+def test_a_missing_tokenizer_or_template(write, faults, tmp_path, tmp_path_factory):
+    model = layout.write_tokenizer(tmp_path_factory.mktemp("toy") / "base", template=None)
+    write(model=str(model))
+    result = CliRunner().invoke(app, ["doctor", "--model-repository", str(tmp_path)])
+    assert (result.exit_code, "has no chat template" in result.output) == (0, True)
+    (model / "tokenizer.json").unlink()
+    assert "has no tokenizer.json" in faults()

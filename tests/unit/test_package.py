@@ -1,0 +1,201 @@
+import json
+import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import yaml
+from typer.testing import CliRunner
+
+from llmserve.cli.main import app
+from llmserve.repository.reader import StoredModel
+from llmserve.repository.recipes.model_json import model_json_recipe
+from llmserve.repository.recipes.order import Order
+from llmserve.repository.writer import add_version
+from llmserve.triton.tensors import parameters_of
+from tests.standins import layout
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    return layout.write_tokenizer(tmp_path_factory.mktemp("toy") / "a model")
+
+
+@pytest.fixture
+def repository(tmp_path):
+    return tmp_path / "models"
+
+
+@pytest.fixture
+def package(repository, source):
+    def run(kind, *flags, source=source, name="m", status=0, env=None):
+        words = ["package", kind, source, "--name", name, "--model-repository", repository, *flags]
+        result = CliRunner().invoke(app, list(map(str, words)), env=env, catch_exceptions=False)
+        assert result.exit_code == status, result.output
+        return result.output
+
+    return run
+
+
+def files(folder):
+    found = (path for path in folder.rglob("*") if path.is_file())
+    return {str(path.relative_to(folder)): path.read_bytes() for path in found}
+
+
+def test_a_repeat_adds_a_version_and_overwrites_nothing(package, repository):
+    package("vllm", "--version-policy", "all")
+    before = files(repository)
+    package("vllm", "--context-length", 64, env={"TRITON_MAX_BATCH_SIZE": "8"})
+    after = files(repository)
+    second = json.loads(after.pop("m/2/model.json"))
+    assert after == before
+    assert (second["served_model_name"], second["max_model_len"], second["max_num_seqs"]) == (
+        "m",
+        64,
+        8,
+    )
+    assert len(StoredModel.read(repository / "m").served_folders) == 2
+    assert "never overwritten" in package("vllm", "--version-policy", "latest", status=1)
+
+
+def test_a_version_that_needs_another_config_is_another_triton_model(package, repository):
+    for kind in ("vllm", "transformers", "transformers"):
+        package(kind)
+    assert sorted(files(repository)) == [
+        *("m/1/model.json", "m/config.pbtxt"),
+        *("m@2/2/model.json", "m@2/3/model.json", "m@2/config.pbtxt"),
+    ]
+
+
+def test_packagers_at_once_each_get_a_version(repository, source):
+    recipe = model_json_recipe("vllm", Order(str(source), "m"))
+    with ThreadPoolExecutor(8) as pool:
+        written = list(pool.map(lambda _: add_version(repository, "m", recipe).name, range(8)))
+    assert sorted(written) == list("12345678")
+
+
+@pytest.mark.parametrize("backend", ["llmserve", "stock"])
+def test_weights_and_adapters_are_copied_to_where_the_backend_looks(
+    package, repository, tmp_path, backend
+):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    (adapter := tmp_path / "adapter").mkdir()
+    (adapter / "adapter_config.json").symlink_to(tmp_path / "adapter_config.json")
+    package("vllm", "--backend", backend, "--copy-weights", "--adapter", f"poet={adapter}")
+    version = repository / "m/1"
+    arguments = json.loads((version / "model.json").read_text())
+    copied = version / json.loads((version / "multi_lora.json").read_text())["poet"]
+    assert (version / arguments["model"] / "tokenizer.json").is_file()
+    assert not (copied / "adapter_config.json").is_symlink()
+    assert (
+        arguments["model"].startswith("/")
+        == ("structured_outputs_config" in arguments)
+        == (backend == "stock")
+    )
+    assert arguments["enable_lora"] is True
+
+
+def test_an_older_stock_backend_gets_no_key_that_it_lacks(package):
+    assert "warning" not in package("vllm", "--backend", "stock", "--triton-release", "25.09")
+
+
+@pytest.mark.parametrize(
+    ("kind", "flags", "message"),
+    [
+        ("tgi", [], "no KIND"),
+        ("vllm", ["--quantize", "fp8"], "--quantize does not apply"),
+        ("transformers", ["--tensor-parallel-size", 2], "--tensor-parallel-size does not apply"),
+        ("transformers", ["--backend", "stock"], "package it as vllm"),
+        ("vllm", ["--version-policy", "newest"], "not a version policy"),
+        ("vllm", ["--adapter", "poet"], "expected KEY=VALUE"),
+        ("vllm", ["--model-repository", "s3://bucket/models"], "s3:// is not supported"),
+        ("tensorrt-llm", ["--quantize", "fp8"], "add --build"),
+        ("tensorrt-llm", ["--toolchain", "nowhere"], "all_models/llmapi"),
+        ("tensorrt-llm", ["--build"], "trtllm-build"),
+    ],
+)
+def test_a_mistake_is_named_and_writes_nothing(package, repository, kind, flags, message):
+    assert message in package(kind, *flags, status=1)
+    assert not repository.exists()
+
+
+def test_two_models_cannot_share_a_name_or_a_folder(package):
+    package("vllm", "--engine-arg", 'served_model_name=["a/b", "taken"]', name="a/b")
+    assert "already served" in package("vllm", name="taken", status=1)
+    assert "share a folder" in package("vllm", name="/a--b", status=1)
+
+
+def test_an_engines_own_config_decides_how_it_is_served(package, repository, source, tmp_path):
+    beams = layout.write_engine(tmp_path / "beams", max_beam_width=4, max_batch_size=8)
+    package("tensorrt-llm", "--tokenizer", source, "--max-batch-size", 64, source=beams)
+    config = StoredModel.read(repository / "m").config
+    assert (config.backend, config.max_batch_size) == ("tensorrtllm", 8)
+    assert parameters_of(config).items() >= {
+        ("gpt_model_type", "inflight_fused_batching"),
+        ("gpt_model_path", str(beams)),
+        ("enable_kv_cache_reuse", "true"),
+        ("guided_decoding_backend", "xgrammar"),
+        ("max_beam_width", "4"),
+    }
+    drafts = layout.write_engine(tmp_path / "drafts", speculative_decoding_mode=8, max_draft_len=83)
+    package("tensorrt-llm", "--tokenizer", source, source=drafts, name="fast")
+    parameters = parameters_of(StoredModel.read(repository / "fast").config)
+    assert (parameters["decoding_mode"], parameters["lookahead_ngram_size"]) == ("lookahead", "7")
+    assert "guided_decoding_backend" not in parameters
+    assert "--tokenizer" in package("tensorrt-llm", source=beams, status=1)
+    unpaged = layout.write_engine(tmp_path / "unpaged", plugin_config={})
+    assert "paged" in package("tensorrt-llm", "--tokenizer", source, source=unpaged, status=1)
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        (
+            "--tensor-parallel-size 2 --pipeline-parallel-size 2",
+            ["llama/convert_checkpoint.py", "--tp_size 2 --pp_size 2", "--workers 4"],
+        ),
+        ("--quantize fp8", ["quantize.py", "--qformat fp8 --kv_cache_dtype fp8"]),
+        ("--quantize int4-awq", ["--qformat int4_awq --awq_block_size 128"]),
+        ("--quantize smoothquant", ["--qformat int8_sq"]),
+        ("--speculative-decoding lookahead", ["lookahead_decoding --max_draft_len 23"]),
+    ],
+)
+def test_a_dry_run_prints_the_commands(package, repository, source, flags, expected):
+    output = package("tensorrt-llm", "--build", "--dry-run", *flags.split())
+    for words in [
+        *expected,
+        f"'{source}'",
+        "--use_paged_context_fmha enable",
+        "lacks trtllm-build",
+    ]:
+        assert words in output
+    assert not repository.exists()
+
+
+def test_a_build_is_packaged_whole_or_not_at_all(package, repository, tmp_path):
+    script = tmp_path / "app/examples/models/core/llama/convert_checkpoint.py"
+    script.parent.mkdir(parents=True)
+    script.write_text("import os; os.mkdir('checkpoint')")
+    layout.write_script(tmp_path / "bin/python3", sys.executable, "-S")
+    engine = tmp_path / "built"
+    layout.write_script(tmp_path / "bin/trtllm-build", "sh", "-c", f"cp -r {engine} engine")
+    flags = ("tensorrt-llm", "--build", "--toolchain", tmp_path / "app")
+    env = {"PATH": f"{tmp_path / 'bin'}:{os.environ['PATH']}"}
+    assert "failed with status 1: trtllm-build" in package(*flags, env=env, status=1)
+    assert list(repository.iterdir()) == []
+    layout.write_engine(engine)
+    package(*flags, env=env)
+    parameters = parameters_of(StoredModel.read(repository / "m").config)
+    assert parameters["gpt_model_path"] == str(repository / "m/1/engine")
+    assert not (repository / "m/1/checkpoint").exists()
+
+
+def test_the_llm_api_model_takes_upstreams_code_and_our_settings(package, repository, tmp_path):
+    layout.write_llm_api(tmp_path / "triton_backend/all_models/llmapi/tensorrt_llm")
+    package(
+        "tensorrt-llm", "--toolchain", tmp_path, "--tensor-parallel-size", 2, "--revision", "v1"
+    )
+    settings = yaml.safe_load((repository / "m/1/model.yaml").read_text())
+    assert (settings["tensor_parallel_size"], settings["revision"]) == (2, "v1")
+    assert settings["triton_config"]["decoupled"] is True
+    assert (repository / "m/1/model.py").is_file()
