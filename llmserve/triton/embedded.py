@@ -117,7 +117,7 @@ def require_bindings(*, frontends: bool) -> None:
         except ImportError as error:
             raise TritonError(
                 f"--in-process needs NVIDIA's '{package}' package ({error}): in NVIDIA's image,"
-                f" pip install --no-deps /opt/tritonserver/python/{package}-*.whl. Or leave the flag out"
+                f" pip install --no-deps /opt/tritonserver/python/{package}-*.whl"
             ) from error
 
 

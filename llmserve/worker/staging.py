@@ -8,6 +8,11 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 _PACKAGE = Path(__file__).parents[1]
+# The stub would sooner find an llmserve in its working directory or its site-packages.
+_ENTRY = """import os, sys
+sys.path.insert(0, os.path.dirname(__file__))
+from llmserve.worker.relay import TritonPythonModel
+"""
 
 
 def stage_backends(
@@ -47,5 +52,5 @@ def _write(backend: Path, host: Mapping[str, object]) -> None:
     for package in ("generation", "worker"):
         shutil.copytree(_PACKAGE / package, backend / "llmserve" / package)
     shutil.copy(_PACKAGE / "__init__.py", backend / "llmserve")
-    (backend / "model.py").write_text("from llmserve.worker.relay import TritonPythonModel\n")
+    (backend / "model.py").write_text(_ENTRY)
     (backend / "host.json").write_text(json.dumps(host))

@@ -1,0 +1,73 @@
+"""`--in-process`, on the bindings that scripts/test-in-process sets up."""
+
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from tests.e2e.harness import MODEL, Server, alive, eventually, write_model
+from tests.replies import chat_chunks, chat_reply, error_reply, streamed_text
+from tests.standins import layout
+
+EXECUTABLE = Path(__file__).parents[2] / ".venv-in-process/bin/llmserve-in-process"
+TEXT = "two words 鱻 🦜"
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    root = tmp_path_factory.mktemp("embedded")
+    write_model(root / "models/m", {"model": MODEL, "text": TEXT, "step_ms": 5}, "synthetic")
+    write_model(root / "models/broken", {"model": MODEL, "max_model_len": -1}, "synthetic")
+    layout.write_llm_api(root / "models/api")
+    flags = (
+        "--model-repository",
+        root / "models",
+        "--tokenizer",
+        layout.write_tokenizer(root / "t"),
+    )
+    explicit = ("--model-control-mode", "explicit", "--load-model", "*")
+    env = {"STANDIN_JOURNAL": str(root / "journal")}
+    with Server("--in-process", *flags, *explicit, executable=EXECUTABLE, env=env) as server:
+        server.journal = root / "journal"
+        yield server
+
+
+def test_triton_is_in_the_frontends_process(server):
+    assert "libtritonserver" in Path(f"/proc/{server.process.pid}/maps").read_text()
+    assert "tritonserver" not in [process.name() for process in server.descendants()]
+    assert "Not serving broken: the synthetic engine cannot honour" in server.output
+    assert server.http.get("/health/ready").status_code == 200
+
+
+@pytest.mark.parametrize("model", ["m", "api"])
+def test_streams_side_by_side(server, model):
+    def stream(_):
+        return streamed_text(chat_chunks(server.chat(f"say:{TEXT}", model=model, stream=True)))
+
+    with ThreadPoolExecutor(16) as pool:
+        assert set(pool.map(stream, range(64))) == {TEXT}
+    assert server.metric("nv_inference_request_success", model=model) >= 64
+
+
+def test_a_client_that_leaves_stops_the_engine(server):
+    with server.stream(max_tokens=8000, ignore_eos=True), server.stream("say:forever", model="api"):
+        assert server.metric("vllm:num_requests_running") == 1
+    eventually(lambda: server.metric("vllm:request_success", finished_reason="abort") == 1)
+    eventually(lambda: "cancelled" in server.journal.read_text())
+
+
+def test_unloading_and_loading(server):
+    server.http.post("/v1/models/m/unload").raise_for_status()
+    error_reply(server.chat(), 404)
+    server.http.post("/v1/models/m/load").raise_for_status()
+    assert chat_reply(server.chat()).choices[0].message.content == TEXT
+
+
+def test_ctrl_c_leaves_nothing(server):
+    processes = server.descendants()
+    with server.stream(max_tokens=8000, ignore_eos=True) as response:
+        server.ctrl_c()
+        assert b"shutting down" in response.read()
+    assert server.process.wait(30) == 0
+    eventually(lambda: not alive(processes))
+    assert "Traceback" not in server.output
