@@ -19,6 +19,9 @@ def pytest_addoption(parser):
         help="The real engine that tests/e2e/engine runs on.",
     )
     parser.addoption("--engine-python", help="The interpreter that has that engine.")
+    parser.addoption(
+        "--engine-arg", action="append", default=[], help="For the models of tests/gpu."
+    )
 
 
 def pytest_collection_finish():
