@@ -39,7 +39,23 @@ class Parts(NamedTuple):
         return next(filter(None, settings), "true").lower() in ("true", "1", "t", "y", "yes")
 
 
-def parts_of(outer: Loaded, loaded: Mapping[str, Loaded]) -> Parts:
+def arrange(loaded: Mapping[str, Loaded]) -> tuple[dict[str, Parts], set[str]]:
+    """Each model's parts, and the names of those that are steps of a text model."""
+    parts = {name: _parts_of(model, loaded) for name, model in loaded.items()}
+    inner = {
+        step.model_name
+        for model in loaded.values()
+        if model.signature.takes("text_input")
+        for step in model.config.ensemble_scheduling.step
+    }
+    for pipeline in list(parts.values()):
+        for core in pipeline.cores:
+            inner.add(core.model.name)
+            parts[core.model.name] = Parts((), pipeline.others)  # They know its tokenizer.
+    return parts, inner
+
+
+def _parts_of(outer: Loaded, loaded: Mapping[str, Loaded]) -> Parts:
     signature = outer.signature
     if not Pipeline.fits(signature):
         return Parts()

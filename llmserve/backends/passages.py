@@ -1,5 +1,7 @@
 """Reading a reply that comes as `text_output`, with or without counts and a finish reason."""
 
+import codecs
+
 from llmserve.backends.contract import Values
 from llmserve.generation.delta import Delta, FinishReason, Passage, Prefill, failed
 from llmserve.generation.request import Request
@@ -7,6 +9,7 @@ from llmserve.generation.vocabulary import Vocabulary
 
 # A backend that decodes everything again may still revise these, at the end of its text.
 _UNSETTLED = "\ufffd \t\n"
+_RECOUNTED_CHARACTERS = 200
 _REASONS: dict[str, FinishReason | None] = {
     "None": None,
     "": None,
@@ -32,11 +35,14 @@ class PassageReader:
         self._obeys_limit = obeys_limit
         self._endings = endings
         self._tokens = 0
-        self._whole = self._sent = ""
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._whole = self._sent = self._uncounted = ""
+        self._counted = 0
         self._has_reasons = self._met_ending = False
 
     def feed(self, outputs: Values) -> Delta:
-        text = b"".join(outputs.get("text_output", ())).decode(errors="replace")
+        content = b"".join(outputs.get("text_output", ()))
+        text = content.decode(errors="replace") if self._cumulative else self._utf8.decode(content)
         for ending in self._endings:
             if text.endswith(ending):
                 text, self._met_ending = text.removesuffix(ending), True
@@ -59,7 +65,7 @@ class PassageReader:
     def end(self) -> Delta:
         if self._has_reasons:
             return failed("failed", "The engine's reply ended without a finish reason.")
-        delta = self._delta(self._advance(self._whole), None, None)
+        delta = self._delta(self._advance(self._whole) + self._utf8.decode(b"", True), None, None)
         is_cut = self._tokens >= self._limit and not self._met_ending
         delta.finish = delta.finish or ("length" if is_cut else "stop")
         return delta
@@ -70,13 +76,27 @@ class PassageReader:
         return new
 
     def _delta(self, text: str, counted: list[int] | None, finish: FinishReason | None) -> Delta:
-        room = self._limit - self._tokens
         if counted and self._obeys_limit:
-            count = int(counted[0])
-        else:
-            tokens = self._vocabulary.encode_raw(text, add_special_tokens=False) if text else []
-            count = min(len(tokens), room)
-            if len(tokens) > room and not self._obeys_limit:
-                text, finish = self._vocabulary.start_of(text, room), "length"
-        self._tokens += count
+            total = self._counted = self._tokens + int(counted[0])
+        elif (total := self._recount(text)) > self._limit:
+            if not self._obeys_limit:
+                kept = self._vocabulary.start_of(
+                    self._uncounted, max(0, self._limit - self._counted)
+                )
+                text, finish = kept[len(self._uncounted) - len(text) :], "length"
+            total = self._limit
+        count, self._tokens = total - self._tokens, total
         return Delta([], finish, passage=Passage(text, count))
+
+    def _recount(self, text: str) -> int:
+        """A token can span responses, so the last words are counted again each time."""
+
+        def count(part: str) -> int:
+            return len(self._vocabulary.encode_raw(part, add_special_tokens=False)) if part else 0
+
+        if len(self._uncounted) > _RECOUNTED_CHARACTERS:
+            end = max(self._uncounted.rfind(" "), _RECOUNTED_CHARACTERS // 2)
+            self._counted += count(self._uncounted[:end])
+            self._uncounted = self._uncounted[end:]
+        self._uncounted += text
+        return self._counted + count(self._uncounted)

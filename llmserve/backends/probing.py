@@ -71,7 +71,10 @@ async def _ask(triton: Triton, contract: Contract, **fields: Any) -> list[Delta]
             deltas = [delta async for delta in replies]
     except TimeoutError as error:
         raise CannotServe(f"it did not answer a trial request in {_SECONDS} seconds") from error
-    return deltas[: next(i for i, delta in enumerate(deltas, 1) if delta.is_last)]
+    deltas = deltas[: next(i for i, delta in enumerate(deltas, 1) if delta.is_last)]
+    if (failure := deltas[-1].failure) and failure.kind == "unavailable":
+        raise CannotServe("Triton could not run a trial request")  # That says nothing of the model.
+    return deltas
 
 
 async def _reply(triton: Triton, contract: Contract, **fields: Any) -> str:

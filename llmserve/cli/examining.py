@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from llmserve.cli.errors import UsageError
-from llmserve.doctor.examination import examine_machine, examine_models
+from llmserve.doctor.examination import examine_leftovers, examine_machine, examine_models
 from llmserve.doctor.findings import Finding, warning
 from llmserve.doctor.machine import Machine, Package
 from llmserve.repository.layout import CONFIG, newest_of_each_family
@@ -66,6 +66,7 @@ def examine(
         folders = [folder / name for name in names]
         found = examine_models(folders, machine, profile_of=profile_of, ask_hub=True)
         findings += [each for each in found if each._replace(model=None) not in findings]
+        findings += examine_leftovers(folder)
         findings += [] if names else [Finding(f"{repository} holds no model")]
         summary += f"\nModels: {', '.join(names) or 'none'}"
     return summary, findings

@@ -152,6 +152,6 @@ def _plainly_named(repository: Path, scratch: Path, only: list[str] | None) -> P
 
 def _world_size(folder: Path) -> int | None:
     with contextlib.suppress(RepositoryError, KeyError):
-        parameters = parameters_of(StoredModel.read(folder).config)
-        return BuiltEngine.read(Path(parameters["gpt_model_path"])).world_size
+        if (model := StoredModel.read(folder)).is_engine:
+            return BuiltEngine.read(Path(parameters_of(model.config)["gpt_model_path"])).world_size
     return None

@@ -1,5 +1,7 @@
 """Writing repositories: for `package`, and for the MODELs of `serve`."""
 
+import signal
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import fields
 from pathlib import Path
@@ -10,8 +12,9 @@ import typer
 from llmserve.cli.errors import UsageError
 from llmserve.cli.layers import key_values
 from llmserve.cli.settings import Settings, interpreter_at
+from llmserve.doctor.arguments import unknown_keys
 from llmserve.doctor.examination import examine_models
-from llmserve.doctor.machine import Machine
+from llmserve.doctor.machine import Machine, locate
 from llmserve.repository.layout import folder_name
 from llmserve.repository.recipes.model_json import model_json_recipe
 from llmserve.repository.recipes.order import Order
@@ -44,18 +47,32 @@ def run_package(flags: Mapping[str, Any]) -> None:
     policy = version_policy(flags["version_policy"]) if flags["version_policy"] else None
     order = _order(flags)
     recipe = _recipe(flags["kind"], order)
+    machine = Machine.detect(find()).but(order.triton_release)
+    if flags["kind"] != "tensorrt-llm":
+        _check_keys(flags["kind"], order, machine)
     if flags["dry_run"]:
         for missing in recipe.missing:
             typer.echo(f"# This machine lacks {missing}.")
         heading = "# In the new version's folder:" if recipe.steps else "# No command is needed."
         typer.echo("\n".join([heading, *map(str, recipe.steps)]))
         return
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that nothing is left half made.
     written = add_version(Path(flags["model_repository"]).expanduser(), order.name, recipe, policy)
     typer.echo(f"Wrote {written}")
     # Not errors: the model may be meant for another machine.
-    machine = Machine.detect(find()).but(order.triton_release)
     for finding in examine_models([written.parent], machine):
         typer.echo(f"warning: {finding}", err=True)
+
+
+def _check_keys(engine: str, order: Order, machine: Machine) -> None:
+    """Before anything is written, as a new version displaces one that works."""
+    if "served_model_name" in order.engine_arg:
+        raise UsageError("give the public name as --name, not as an engine argument")
+    is_stock = order.backend == "stock"
+    vllm = machine.vllm if is_stock else locate(str(order.engine_python or sys.executable), "vllm")
+    for finding in unknown_keys(order.engine_arg, engine, vllm):
+        if finding.is_fault:
+            raise UsageError(finding.message)
 
 
 def _recipe(kind: str, order: Order) -> Recipe:

@@ -5,6 +5,7 @@ import logging
 import socket
 
 from llmserve.api.app import create_operator_app
+from llmserve.backends.recognition import generates_text
 from llmserve.backends.steps import StepBackend
 from llmserve.cli.errors import UsageError
 from llmserve.cli.examining import checked_repository
@@ -53,7 +54,7 @@ async def _serve(own: OwnTriton, listener: socket.socket, ports: Ports) -> None:
             index, loading = await connection.triton.index(), False
             faults = failures_in(index) | faults
             names = sorted({row.name for row in index if row.state == "READY"})
-            if faults and not names:
+            if faults and not await _can_serve(connection.triton):
                 raise UsageError(listing(faults))
             for name, fault in faults.items():
                 log.warning("Not serving %s: %s", name, fault)
@@ -73,7 +74,10 @@ async def _can_serve(triton: Triton) -> bool:
             model = ModelVersion(row.name, row.version)
             if row.state != "READY":
                 continue
-            is_ours = StepBackend.fits(Signature(await triton.config(model)))
-            if not is_ours or await StepBackend.answers(triton, model):
+            signature = Signature(await triton.config(model))
+            if StepBackend.fits(signature):
+                if await StepBackend.answers(triton, model):
+                    return True
+            elif generates_text(signature):
                 return True
     return False

@@ -34,6 +34,7 @@ from llmserve.triton.process import scratch_dir
 
 log = logging.getLogger("llmserve")
 
+_REMOTE_PATIENCE_SECONDS = 15
 _PROMPTING = {
     *("tool_call_parser", "reasoning_parser", "schema_in_prompt"),
     *("default_max_tokens", "max_tool_call_parse_bytes"),
@@ -101,7 +102,7 @@ async def _load(
 ) -> None:
     faults = await load_all(connection.triton, connection.to_load)
     discovery.unloadable = connection.unloadable | faults
-    await discovery.try_refresh()
+    await discovery.refresh(_REMOTE_PATIENCE_SECONDS if settings.triton_url else None)
     # A remote Triton's models, and those of explicit mode, may come later.
     is_final = not settings.triton_url and (connection.to_load or discovery.faults)
     if (

@@ -1,21 +1,35 @@
 """All the checks of a machine and a repository."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 from llmserve.doctor.drift import tensorrt_llm_drift, vllm_drift
-from llmserve.doctor.findings import Finding
+from llmserve.doctor.findings import Finding, warning
+from llmserve.doctor.folders import check_folder
 from llmserve.doctor.gpus import Claim, overbooked
 from llmserve.doctor.machine import Machine
-from llmserve.doctor.models import ModelChecks
+from llmserve.doctor.model_json import check_model_json
+from llmserve.doctor.tensorrt_llm import check_engine, check_llm_api
 from llmserve.doctor.tokenizers import check_tokenizer
 from llmserve.repository.errors import RepositoryError
+from llmserve.repository.layout import STAGING_PREFIX, newest_of_each_family
 from llmserve.repository.profile import Profile
-from llmserve.repository.reader import StoredModel
+from llmserve.repository.reader import StoredModel, model_folders
+from llmserve.triton.tensors import parameters_of
 
 
 def examine_machine(machine: Machine) -> list[Finding]:
     return [*vllm_drift(machine), *tensorrt_llm_drift(machine)]
+
+
+def examine_leftovers(repository: Path) -> Iterator[Finding]:
+    """llmserve passes over these, but a Triton that is started directly loads every folder."""
+    names = [folder.name for folder in model_folders(repository)]
+    for name in sorted(set(names).difference(newest_of_each_family(names))):
+        yield warning(f"{name} is superseded: remove it before running Triton without llmserve")
+    for folder in repository.glob(f"{STAGING_PREFIX}*"):
+        yield warning(f"{folder.name} is an unfinished package: remove it, unless one is running")
 
 
 def examine_models(
@@ -27,26 +41,50 @@ def examine_models(
     ask_hub: bool = False,
 ) -> list[Finding]:
     """Without `profile_of`, tokenizers are some other machine's concern."""
-
-    def results(folder: Path) -> Iterator[Finding | Claim]:
-        model = StoredModel.read(folder)
-        checks = ModelChecks(model, machine, default_parameters)
-        own = list(checks.run())
-        yield from own
-        if checks.is_stock_vllm:
-            yield from vllm_drift(machine)
-        is_sound = not any(isinstance(each, Finding) and each.is_fault for each in own)
-        if profile_of and is_sound:
-            profile = profile_of(model)
-            if profile.tokenizer or checks.is_tensorrt_engine:
-                yield from check_tokenizer(profile, ask_hub=ask_hub)
-
-    findings, claims = [], []
+    findings: list[Finding] = []
+    claims: list[Claim] = []
+    claimants: dict[str, list[str]] = defaultdict(list)
     for folder in folders:
+        own: list[Finding] = []
         try:
-            found = list(results(folder))
+            model = StoredModel.read(folder)
+            for result in _check(model, machine, default_parameters):
+                if isinstance(result, Claim):
+                    claims.append(result)
+                else:
+                    own.append(result)
+            if profile_of and not any(finding.is_fault for finding in own):
+                profile = profile_of(model)
+                for name in profile.names:
+                    claimants[name].append(folder.name)
+                if (
+                    model.is_engine
+                    or model.config.backend in ("vllm", "llmserve")
+                    or _is_llm_api(model)
+                ):
+                    own += check_tokenizer(profile, ask_hub=ask_hub)
         except RepositoryError as error:
-            found = [Finding(str(error))]
-        findings += [f._replace(model=folder.name) for f in found if isinstance(f, Finding)]
-        claims += [claim for claim in found if isinstance(claim, Claim)]
+            own.append(Finding(str(error)))
+        findings += [finding._replace(model=folder.name) for finding in own]
+    for name, models in claimants.items():
+        if len(models) > 1:
+            findings.append(Finding(f"{' and '.join(models)} are both served as '{name}'"))
     return list(dict.fromkeys([*findings, *overbooked(claims)]))
+
+
+def _is_llm_api(model: StoredModel) -> bool:
+    return any(each.name == "sampling_param_max_tokens" for each in model.config.input)
+
+
+def _check(
+    model: StoredModel, machine: Machine, default_parameters: Mapping[str, str]
+) -> Iterator[Finding | Claim]:
+    parameters = {**default_parameters, **parameters_of(model.config)}
+    yield from check_folder(model, machine)
+    for folder in model.served_folders:
+        if model.config.backend in ("vllm", "llmserve"):
+            yield from check_model_json(model, folder, machine, parameters)
+        elif _is_llm_api(model):
+            yield from check_llm_api(model.name, folder, machine)
+    if model.is_engine and "gpt_model_path" in parameters:
+        yield from check_engine(model.name, parameters, machine)

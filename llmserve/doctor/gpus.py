@@ -1,10 +1,15 @@
 """Whether a repository's models fit the GPUs. No I/O."""
 
+import contextlib
+import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from llmserve.doctor.findings import Finding
+from llmserve.repository.errors import RepositoryError
+
+_USUAL_FRACTION = 0.9
 
 
 class Claim(NamedTuple):
@@ -15,6 +20,23 @@ class Claim(NamedTuple):
     fraction: float
     is_of_free_memory: bool = False
     """TensorRT-LLM takes a share of what is left. vLLM takes one of the whole, or fails."""
+
+
+def gpus_needed(arguments: Mapping[str, Any]) -> int:
+    kinds = ("tensor", "pipeline", "data")
+    return math.prod(int(_number(arguments, f"{kind}_parallel_size", 1, 1024)) for kind in kinds)
+
+
+def fraction(arguments: Mapping[str, Any], key: str) -> float:
+    return _number(arguments, key, _USUAL_FRACTION, 1)
+
+
+def _number(arguments: Mapping[str, Any], key: str, default: float, highest: float) -> float:
+    given = arguments.get(key)
+    with contextlib.suppress(TypeError, ValueError):
+        if 0 < (number := float(default if given is None else given)) <= highest:
+            return number
+    raise RepositoryError(f"'{key}' is {given!r}: expected a number above 0, up to {highest}")
 
 
 def too_few_gpus(needed: int, visible: int) -> Iterator[Finding]:

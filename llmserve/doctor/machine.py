@@ -35,11 +35,13 @@ class Machine:
     stock_backend: Path | None = None
     has_stock_backend: bool = False
     """Without one, llmserve's serves the models that name it."""
+    backends: frozenset[str] | None = None
+    """None if they are not known."""
 
     @classmethod
     def detect(cls, triton: Installation | None) -> Self:
         if triton is None or triton.is_bundled:
-            return cls(visible_gpus())
+            return cls(visible_gpus(), backends=frozenset({"python"}))
         stock = triton.backends_dir / "vllm"
         python = shutil.which("python3")  # The stub's.
         return cls(
@@ -49,6 +51,7 @@ class Machine:
             locate(python, "tensorrt_llm") if python else None,
             stock if stock.is_dir() else None,
             stock.is_dir(),
+            frozenset(path.name for path in triton.backends_dir.glob("*")),
         )
 
     def but(
@@ -85,6 +88,8 @@ def locate(python: str, name: str) -> Package | None:
 
 
 def visible_gpus() -> int:
-    if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        return sum(device.strip() not in ("", "-1") for device in listed.split(","))
-    return len(list(Path("/dev").glob("nvidia[0-9]*")))
+    devices = len(list(Path("/dev").glob("nvidia[0-9]*")))
+    if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return devices
+    named = sum(device.strip() not in ("", "-1") for device in listed.split(","))
+    return min(named, devices or named)  # Some hosts, such as WSL, show no devices.

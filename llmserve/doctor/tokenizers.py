@@ -7,13 +7,15 @@ from llmserve.doctor.findings import Finding, warning
 from llmserve.repository.errors import RepositoryError
 from llmserve.repository.profile import Profile
 from llmserve.repository.reader import settings_in
-from llmserve.repository.source import file_of, resolve_source
+from llmserve.repository.source import file_of, read_tokenizer, resolve_source
 
 _CONVERTIBLE = ("tokenizer.model", "vocab.json", "vocab.txt", "tekken.json")
 
 
 def check_tokenizer(profile: Profile, *, ask_hub: bool) -> Iterator[Finding]:
     source, revision = profile.tokenizer, profile.tokenizer_revision
+    if profile.chat_template and not profile.chat_template.is_file():
+        yield Finding(f"its chat template {profile.chat_template} does not exist")
     if not source:
         yield Finding("it names no tokenizer that exists here: give one with --tokenizer")
         return
@@ -29,10 +31,11 @@ def check_tokenizer(profile: Profile, *, ask_hub: bool) -> Iterator[Finding]:
     def has(name: str) -> Path | None:
         return file_of(source, name, revision)
 
-    if not has("tokenizer.json"):
+    if not (definition := has("tokenizer.json")):
         advice = "add the model's own, or name another source with --tokenizer"
         yield Finding(f"{source} has no tokenizer.json: {advice}", not any(map(has, _CONVERTIBLE)))
         return
+    read_tokenizer(definition)
     settings = has("tokenizer_config.json")
     if not (
         profile.chat_template

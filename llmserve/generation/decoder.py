@@ -4,6 +4,7 @@ import secrets
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 from llmserve.generation.call_parser import CallArguments, CallBegun, CallParser, Content, Piece
 from llmserve.generation.delta import Delta, Passage, Score
@@ -95,18 +96,18 @@ class ChoiceDecoder:
         text = passage.text
         if self._request.special_tokens:
             text = self._how.vocabulary.spoken_part(text, self._shape.markers)
-        self.tokens += passage.tokens
-        self._read(text, passage.tokens)
+        # Where stops or thoughts fall among its tokens matters, and can only be estimated.
+        slices = max(1, passage.tokens) if self._how.stops or self._splitter else 1
+        for start, end in pairwise(len(text) * at // slices for at in range(slices + 1)):
+            if not self._stops.stopped:
+                self.tokens += passage.tokens // slices
+                self._read(text[start:end])
 
-    def _read(self, text: str, tokens: int = 1) -> None:
+    def _read(self, text: str) -> None:
         if self._splitter:
             was_thinking = self._splitter.is_thinking
             thought, text = self._splitter.feed(text)
-            if tokens > 1 and text:  # Part of a passage.
-                tokens = tokens * len(thought) // (len(thought) + len(text))
-            self.reasoning_tokens += tokens * bool(
-                thought or was_thinking or self._splitter.is_thinking
-            )
+            self.reasoning_tokens += was_thinking or self._splitter.is_thinking
             self._think(thought)
         self._reply(text)
 

@@ -33,7 +33,7 @@ def _from_parameters(parameters: Mapping[str, str]) -> Iterator[tuple[str, Any]]
     tokenizer = parameters.get("tokenizer_dir", "")
     if not Path(tokenizer).is_absolute() or Path(tokenizer).is_dir():
         yield "tokenizer", tokenizer
-    if engine := parameters.get("gpt_model_path"):
+    if "gpt_model_type" in parameters and (engine := parameters.get("gpt_model_path")):
         with contextlib.suppress(RepositoryError):
             yield "context_length", BuiltEngine.read(Path(engine)).max_seq_len
 
@@ -53,8 +53,9 @@ def _from_files(folder: Path) -> dict[str, Any]:
     if source := arguments.get("tokenizer") or arguments.get("model"):
         own_revision = None if arguments.get("tokenizer") else arguments.get("revision")
         beside = folder / str(source)
+        is_file = beside.is_file()  # Such as a GGUF.
         found |= {
-            "tokenizer": str(beside) if beside.is_dir() else source,
+            "tokenizer": str(beside) if beside.is_dir() else None if is_file else source,
             "tokenizer_revision": arguments.get("tokenizer_revision") or own_revision,
             "context_length": vllm.get("max_model_len") or llm_api.get("max_seq_len"),
         }

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterable
 
 CONFIG = "config.pbtxt"
+STAGING_PREFIX = ".packaging-"
 PROFILE_PARAMETER = "llmserve_profile"
 
 _MEMBER = re.compile(r"(.+)@(\d+)")

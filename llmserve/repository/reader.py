@@ -35,6 +35,11 @@ class StoredModel:
         return self.folder.name
 
     @property
+    def is_engine(self) -> bool:
+        """TensorRT-LLM's `preprocessing` has a `gpt_model_path` too."""
+        return "gpt_model_type" in self.config.parameters
+
+    @property
     def served_folders(self) -> list[Path]:
         """Those of the versions that its policy loads, oldest first."""
         policy, versions = self.config.version_policy, versions_in(self.folder)
@@ -55,7 +60,7 @@ def versions_in(folder: Path) -> list[int]:
 
 
 def read_config(path: Path) -> ModelConfig:
-    text = read_plain_utf8(path)
+    text = read_plain_utf8(path, errors="replace")  # Triton takes any bytes in a comment.
     if unfilled := PLACEHOLDER.findall(_STRING_OR_COMMENT.sub("", text)):
         raise RepositoryError(
             f"{path.name} still has the placeholders {', '.join(dict.fromkeys(unfilled))}:"
@@ -69,7 +74,7 @@ def read_config(path: Path) -> ModelConfig:
         raise RepositoryError(f"{path.name}, {where}{reason}") from error
 
 
-def read_plain_utf8(path: Path) -> str:
+def read_plain_utf8(path: Path, errors: str = "strict") -> str:
     """For a file that Triton or a stock backend reads, and neither knows other encodings."""
     try:
         content = path.read_bytes()
@@ -78,7 +83,7 @@ def read_plain_utf8(path: Path) -> str:
                 f"{path.name} starts with a byte order mark (BOM), as Windows editors write:"
                 " save it as UTF-8 without one"
             )
-        return content.decode()
+        return content.decode(errors=errors)
     except OSError as error:
         raise RepositoryError(f"cannot read {path.name}: {error.strerror}") from error
     except UnicodeDecodeError as error:

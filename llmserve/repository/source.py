@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 from huggingface_hub import errors, hf_hub_download, snapshot_download
+from tokenizers import Tokenizer
 
 from llmserve.repository.errors import RepositoryError
 
@@ -60,10 +61,29 @@ def file_of(source: str, name: str, revision: str | None = None) -> Path | None:
         return None
 
 
-def copy_source(source: str, revision: str | None, target: Path) -> None:
+def located(given: str) -> str:
+    """A folder's absolute path. Anything else is left for the hub."""
+    folder = Path(given).expanduser()
+    return str(folder.resolve()) if folder.is_dir() else given
+
+
+def read_tokenizer(path: Path) -> Tokenizer:
+    try:
+        return Tokenizer.from_file(str(path))
+    except Exception as error:  # It raises nothing narrower.
+        raise RepositoryError(
+            f"cannot read {path} ({error}): is it a Git LFS pointer, or has it a byte order mark?"
+        ) from error
+
+
+def copy_source(source: str, revision: str | None, target: Path, repository: Path) -> None:
     """From the hub, one format of the weights. Links are followed: a cache's would dangle."""
     if Path(source).is_dir():
-        shutil.copytree(source, target, ignore=shutil.ignore_patterns(".*"))
+
+        def skipped(folder: str, names: list[str]) -> list[str]:
+            return [name for name in names if name[0] == "." or Path(folder, name) == repository]
+
+        shutil.copytree(source, target, ignore=skipped)
         return
     for weights in ("*.safetensors", "*model*.bin"):
         try:

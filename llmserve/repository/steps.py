@@ -16,8 +16,8 @@ class Copy:
     target: str
     revision: str | None = None
 
-    def run(self, folder: Path) -> None:
-        copy_source(self.source, self.revision, folder / self.target)
+    def run(self, folder: Path, repository: Path) -> None:
+        copy_source(self.source, self.revision, folder / self.target, repository)
 
     def __str__(self) -> str:
         if Path(self.source).is_dir():
@@ -30,7 +30,7 @@ class Copy:
 class Command:
     arguments: tuple[str, ...]
 
-    def run(self, folder: Path) -> None:
+    def run(self, folder: Path, repository: Path) -> None:
         if status := subprocess.run(self.arguments, cwd=folder, check=False).returncode:
             raise RepositoryError(f"this failed with status {status}: {self}")
 
@@ -42,7 +42,7 @@ class Command:
 class Remove:
     target: str
 
-    def run(self, folder: Path) -> None:
+    def run(self, folder: Path, repository: Path) -> None:
         shutil.rmtree(folder / self.target)
 
     def __str__(self) -> str:

@@ -16,16 +16,27 @@ from tritonclient.grpc.model_config_pb2 import ModelConfig, ModelVersionPolicy
 
 from llmserve.repository.errors import RepositoryError
 from llmserve.repository.inspection import inspect
-from llmserve.repository.layout import CONFIG, family_of, folder_name, newest_of_each_family
+from llmserve.repository.layout import (
+    CONFIG,
+    STAGING_PREFIX,
+    family_of,
+    folder_name,
+    newest_of_each_family,
+)
 from llmserve.repository.reader import StoredModel, model_folders, versions_in
 from llmserve.repository.steps import Step
 
 log = logging.getLogger("llmserve")
 
+_MOUNTS = Path("/proc/self/mountinfo")
+
 
 class Contents(NamedTuple):
     config: ModelConfig
     files: Mapping[str, str]
+    """For the version's folder."""
+    shared_files: Mapping[str, str] = {}
+    """For the model's. The config must name each, by a name that tells its content."""
 
 
 class Recipe(NamedTuple):
@@ -49,10 +60,10 @@ def add_version(
         repository.mkdir(parents=True, exist_ok=True)
         repository = repository.resolve()
         _check_name(repository, name)
-        with _staging(repository) as staged:
+        with _staging(repository, folder_name(name)) as staged:
             for step in recipe.steps:
                 log.info("%s", step)
-                step.run(staged)
+                step.run(staged, repository)
             with _locked(repository):
                 return _publish(staged, repository, folder_name(name), recipe, policy)
     except OSError as error:
@@ -91,10 +102,8 @@ def _publish(
     if members:
         (newest,) = newest_of_each_family(member.name for member in members)
         folder = repository / newest
-        existing, contents = (
-            StoredModel.read(folder).config,
-            recipe.contents(staged, folder / version),
-        )
+        existing = StoredModel.read(folder).config
+        contents = recipe.contents(staged, folder / version)
         if _essence(existing) == _essence(contents.config):
             if policy is not None and policy != existing.version_policy:
                 raise RepositoryError(
@@ -105,11 +114,13 @@ def _publish(
             return staged.rename(folder / version)
         folder = repository / f"{family}@{version}"
 
-    config, files = recipe.contents(staged, folder / version)
+    config, files, shared_files = recipe.contents(staged, folder / version)
     if policy is not None:
         config.version_policy.CopyFrom(policy)
     _write(staged, files)
-    _write(staged.parent, {CONFIG: text_format.MessageToString(config, as_utf8=True)})
+    _write(
+        staged.parent, {CONFIG: text_format.MessageToString(config, as_utf8=True), **shared_files}
+    )
     staged.rename(staged.with_name(version))
     return staged.parent.rename(folder) / version
 
@@ -127,9 +138,20 @@ def _write(folder: Path, files: Mapping[str, str]) -> None:
 
 
 @contextlib.contextmanager
-def _staging(repository: Path) -> Iterator[Path]:
-    """Inside the repository, which is often a mount: a rename cannot cross file systems."""
-    model = repository / f".packaging-{secrets.token_hex(4)}"
+def _staging(repository: Path, family: str) -> Iterator[Path]:
+    """Triton takes any folder in a repository for a model, so that is the last resort.
+
+    But a rename cannot cross mounts, and a repository is often one.
+    """
+    # `ismount` cannot see a bind mount from the same file system.
+    mounts = (
+        [line.split()[4] for line in _MOUNTS.read_text().splitlines()] if _MOUNTS.exists() else []
+    )
+    is_mount = str(repository).replace(" ", r"\040") in mounts or os.path.ismount(repository)
+    outside = [] if is_mount else [repository.parent]
+    places = [*outside, repository / family, repository]
+    place = next((each for each in places if os.access(each, os.W_OK)), repository)
+    model = place / f"{STAGING_PREFIX}{secrets.token_hex(4)}"
     (model / "version").mkdir(parents=True)
     try:
         yield model / "version"

@@ -40,12 +40,15 @@ class ModelControl:
             self._discovery.unloadable.pop(newest, None)
             if fault:
                 self._discovery.unloadable[newest] = fault
-            await self._discovery.try_refresh()
+            await self._discovery.refresh()
             if fault:
                 message = f"The model {name!r} failed to load; the server's log says why."
                 raise Unavailable(message, param="model")
 
     async def unload(self, name: str) -> None:
+        if (model := self._catalog.listed.get(name)) and model.adapter:
+            message = f"{name!r} is an adapter, which unloads with its model."
+            raise InvalidRequest(message, param="model")
         async with self._lock:
             loaded = {row.name for row in await self._rows(name) if row.state == "READY"}
             if not loaded:
@@ -57,7 +60,7 @@ class ModelControl:
                 log.error("Unloading %s failed: %s", name, error)
                 raise Unavailable(f"The model {name!r} could not be unloaded.") from error
             finally:
-                await self._discovery.try_refresh()
+                await self._discovery.refresh()
 
     async def _rows(self, name: str) -> list[ModelState]:
         """Only names that Triton lists ever reach it, so none can be a path."""

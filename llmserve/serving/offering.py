@@ -27,12 +27,14 @@ async def offer(
     triton: Triton, loaded: Loaded, parts: Parts, profiles: Profiles, prompting: Prompting
 ) -> ServedModel:
     profile = await asyncio.to_thread(profile_of, loaded, parts, profiles)
+    if profiles.for_all.tokenizer not in (None, profile.tokenizer):
+        log.info("%s: keeps its own tokenizer, in place of --tokenizer", loaded.model.name)
     backend = await connect(triton, loaded, parts, profile)
     try:
         if isinstance(backend, StepBackend):
             stated = profiles.stated(loaded.model.name)
             profile = _over_own_card(backend, profiles.for_all, stated)
-        return await asyncio.to_thread(_served, backend, profile, prompting)
+        return await asyncio.to_thread(_served, backend, profile, profiles.for_all, prompting)
     except BaseException:
         backend.close()
         raise
@@ -43,20 +45,18 @@ def _over_own_card(backend: Backend, for_all: Profile, stated: Profile) -> Profi
     card = backend.card
     for name in sorted(stated.model_fields_set & {"tokenizer", "adapters", "grammar_backend"}):
         raise CannotServe(f"its engine reports its own {name}, so the config file must not")
-    if for_all.tokenizer and card.tokenizer.chat_template:
-        log.info("%s: keeps its own tokenizer and template, not --tokenizer's", card.names[0])
     return Profile(names=card.names).updated(for_all).updated(stated)
 
 
-def _served(backend: Backend, profile: Profile, prompting: Prompting) -> ServedModel:
+def _served(
+    backend: Backend, profile: Profile, for_all: Profile, prompting: Prompting
+) -> ServedModel:
     card = backend.card
     template = None
     if profile.chat_template:
         template = profile.chat_template.read_text("utf-8-sig")
-    elif (
-        isinstance(backend, StepBackend) and profile.tokenizer and not card.tokenizer.chat_template
-    ):
-        limited = profile.updated(Profile(context_length=card.context_length))
+    elif for_all.tokenizer and not card.tokenizer.chat_template:
+        limited = for_all.updated(Profile(context_length=card.context_length))
         template = card_from_files(limited, card.engine).tokenizer.chat_template
     parsers: dict[str, Any] = profile.model_dump(
         include={"tool_call_parser", "reasoning_parser"}, exclude_none=True

@@ -1,8 +1,9 @@
-"""Each model's profile: what can be found out, under what the operator has said."""
+"""Each model's profile: what can be found out, and what the operator has said."""
 
 import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import reduce
 from pathlib import Path
 
 from llmserve.repository.errors import RepositoryError
@@ -31,16 +32,27 @@ class Profiles:
         folder = self.repository / name / version if self.repository and version else None
         found = [*(inspect(each, None) for _, each in parts), inspect(parameters, folder)]
         of_parts = [self.by_model[part] for part, _ in parts if part in self.by_model]
-        profile = Profile(names=[family_of(name)])
-        for layer in (*map(_heritable, found[:-1]), found[-1], self.for_all):
-            profile = profile.updated(layer)
-        for layer in (*map(_heritable, of_parts), self.stated(name)):
-            profile = profile.updated(layer)
-        return profile
+        own = [
+            *map(_heritable, found[:-1]),
+            found[-1],
+            *map(_heritable, of_parts),
+            self.stated(name),
+        ]
+        # What is said of all models only fills gaps: another model's tokenizer would give wrong ids.
+        layers = [Profile(names=[family_of(name)]), self.for_all, *own]
+        lengths = [layer.context_length for layer in layers if layer.context_length]
+        return reduce(
+            Profile.updated, [*layers, Profile(context_length=min(lengths, default=None))]
+        )
 
     def of_stored(self, model: StoredModel) -> Profile:
         version = next((folder.name for folder in reversed(model.served_folders)), "")
-        return self.of(model.name, version, parameters_of(model.config))
+        parts = []
+        if model.is_engine:  # In TensorRT-LLM's own layout, this names its tokenizer.
+            with contextlib.suppress(RepositoryError):
+                wrapper = StoredModel.read(model.folder.with_name("preprocessing"))
+                parts = [(wrapper.name, parameters_of(wrapper.config))]
+        return self.of(model.name, version, parameters_of(model.config), parts)
 
     def of_unloaded(self, name: str) -> Profile:
         if self.repository:

@@ -60,7 +60,7 @@ class Triton(Protocol):
     async def load(self, name: str) -> None: ...
 
     async def unload(self, name: str) -> None:
-        """Returns before the model has gone: see `index`."""
+        """With the steps that it loaded. Returns before it has gone: see `index`."""
 
     def stream(self, model: ModelVersion) -> Stream: ...
 

@@ -111,7 +111,10 @@ class TritonClient:
         await self._call("RepositoryModelLoad", seconds=None, model_name=name)
 
     async def unload(self, name: str) -> None:
-        await self._call("RepositoryModelUnload", seconds=None, model_name=name)
+        dependents = {"unload_dependents": {"bool_param": True}}
+        await self._call(
+            "RepositoryModelUnload", seconds=None, model_name=name, parameters=dependents
+        )
 
     def stream(self, model: ModelVersion) -> GrpcStream:
         return GrpcStream(self._stub, model, self._metadata)
@@ -120,7 +123,7 @@ class TritonClient:
         await self._channel.close()
 
     async def _call(
-        self, method: str, seconds: float | None = _QUERY_SECONDS, **fields: str
+        self, method: str, seconds: float | None = _QUERY_SECONDS, **fields: Any
     ) -> Any:
         request = getattr(service_pb2, f"{method}Request")(**fields)
         with _translated_errors():

@@ -98,7 +98,7 @@ class EmbeddedTriton:
 
     async def unload(self, name: str) -> None:
         with _translated_errors():
-            await asyncio.to_thread(self._server.unload, name)
+            await asyncio.to_thread(self._server.unload, name, unload_dependents=True)
 
     def stream(self, model: ModelVersion) -> EmbeddedStream:
         return EmbeddedStream(self._model(model))
@@ -113,7 +113,7 @@ class EmbeddedTriton:
 def require_bindings(*, frontends: bool) -> None:
     for package in ("tritonserver", "tritonfrontend")[: 1 + frontends]:
         try:
-            importlib.import_module(package)
+            importlib.import_module(f"{package}._c")  # The package itself hides a failure to.
         except ImportError as error:
             raise TritonError(
                 f"--in-process needs NVIDIA's '{package}' package ({error}): in NVIDIA's image,"

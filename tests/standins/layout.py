@@ -101,7 +101,8 @@ def write_engine(folder, version="1.2.1", world_size=1, **build):
     }
     folder.mkdir(parents=True)
     (folder / "config.json").write_text(json.dumps(config))
-    (folder / "rank0.engine").write_text("")
+    for rank in range(world_size):
+        (folder / f"rank{rank}.engine").write_text("")
     return folder
 
 
@@ -118,6 +119,7 @@ def write_core(folder, *, guided=True, old=False):
         "gpt_model_type": "inflight_fused_batching",
         "gpt_model_path": "/engines/elsewhere",
         "tokenizer_dir": "${tokenizer_dir}",
+        "normalize_log_probs": "${normalize_log_probs}" if old else "false",
         "guided_decoding_backend": "xgrammar" if guided else "${guided_decoding_backend}",
     }
     _write(folder, inputs, _CORE_OUTPUTS, parameters, backend="tensorrtllm", max_batch_size=16)

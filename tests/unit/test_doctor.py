@@ -3,6 +3,7 @@ import json
 from pathlib import Path
 
 import pytest
+from tritonclient.grpc.model_config_pb2 import ModelConfig
 from typer.testing import CliRunner
 
 from llmserve.cli.main import app
@@ -35,6 +36,10 @@ def write(tmp_path, source):
 @pytest.fixture
 def faults(tmp_path):
     return lambda *flags: doctor("--model-repository", tmp_path, *flags)
+
+
+def parameters(**values):
+    return str(ModelConfig(parameters={k: {"string_value": str(v)} for k, v in values.items()}))
 
 
 def doctor(*flags):
@@ -102,6 +107,22 @@ def test_unknown_keys(write, faults):
     assert "gave way to 'enable_log_requests'" in faults("--triton-release", "25.09")
 
 
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"dtype": "${dtype}"}, "placeholders ${dtype}"),
+        ({"model": "."}, "absolute path"),
+        ({"tensor_parallel_size": 1e999}, "'tensor_parallel_size' is inf"),
+        ({"gpu_memory_utilization": "90%"}, "expected a number"),
+        ({"served_model_name": "other"}, "both served as 'other'"),
+    ],
+)
+def test_a_mistake_in_model_json(write, faults, arguments, message):
+    write(**arguments)
+    write("other")
+    assert message in faults("--triton-release", "26.01")
+
+
 def test_parallelism_against_gpus(write, faults):
     write(tensor_parallel_size=2, pipeline_parallel_size=2)
     assert "needs 4 GPUs, and 2 can be seen" in faults("--gpus", 2)
@@ -120,10 +141,12 @@ def test_memory_fractions_add_up_on_each_gpu(write, faults):
 
 def test_an_engine_of_another_version(write, faults, source, tmp_path, tmp_path_factory):
     engine = layout.write_engine(tmp_path_factory.mktemp("e") / "engine", "1.1.0")
-    write(config=f'parameters {{ key: "gpt_model_path" value {{ string_value: "{engine}" }} }}')
+    write(config=parameters(gpt_model_type="inflight", gpt_model_path=engine))
     (tmp_path / "m/1/model.json").unlink()
     assert "names no tokenizer" in faults("--triton-release", "26.01")
     assert faults("--triton-release", "26.01", "--tokenizer", source) == ""
+    write("preprocessing", parameters(tokenizer_dir=source, gpt_model_path="${engine_dir}"))
+    assert faults("--triton-release", "26.01") == ""  # As TensorRT-LLM's templates are filled.
     assert "built by TensorRT-LLM 1.1.0, and would run on 1.2.1" in faults(
         "--triton-release", "26.07"
     )
@@ -135,7 +158,7 @@ def test_an_engine_of_another_version(write, faults, source, tmp_path, tmp_path_
     [
         ("max_batch_size: ${triton_max_batch_size} # ${not_this}", "${triton_max_batch_size}:"),
         (
-            'parameters { key: "gpt_model_path" value { string_value: "${engine_dir}" } }',
+            parameters(gpt_model_type="inflight", gpt_model_path="${engine_dir}"),
             "${engine_dir}",
         ),
         ('backend: "vllm"\nmax_batch_sise: 1', "line 2: "),
@@ -163,5 +186,7 @@ def test_a_missing_tokenizer_or_template(write, faults, tmp_path, tmp_path_facto
     write(model=str(model))
     result = CliRunner().invoke(app, ["doctor", "--model-repository", str(tmp_path)])
     assert (result.exit_code, "has no chat template" in result.output) == (0, True)
+    (model / "tokenizer.json").write_text("version https://git-lfs")
+    assert "Git LFS pointer" in faults()
     (model / "tokenizer.json").unlink()
     assert "has no tokenizer.json" in faults()

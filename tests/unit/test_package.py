@@ -78,7 +78,7 @@ def test_packagers_at_once_each_get_a_version(repository, source):
 def test_weights_and_adapters_are_copied_to_where_the_backend_looks(
     package, repository, tmp_path, backend
 ):
-    (tmp_path / "adapter_config.json").write_text("{}")
+    (tmp_path / "adapter_config.json").write_text('{"r": 24}')
     (adapter := tmp_path / "adapter").mkdir()
     (adapter / "adapter_config.json").symlink_to(tmp_path / "adapter_config.json")
     package("vllm", "--backend", backend, "--copy-weights", "--adapter", f"poet={adapter}")
@@ -92,7 +92,14 @@ def test_weights_and_adapters_are_copied_to_where_the_backend_looks(
         == ("structured_outputs_config" in arguments)
         == (backend == "stock")
     )
-    assert arguments["enable_lora"] is True
+    assert (arguments["enable_lora"], arguments["max_lora_rank"]) == (True, 32)
+
+
+def test_a_repository_inside_its_source_is_not_copied_into_itself(package, tmp_path):
+    (tmp_path / "config.json").write_text("{}")
+    for _ in range(2):
+        package("transformers", "--copy-weights", source=tmp_path)
+    assert list(files(tmp_path / "models/m/2/weights")) == ["config.json"]
 
 
 def test_an_older_stock_backend_gets_no_key_that_it_lacks(package):
@@ -107,6 +114,8 @@ def test_an_older_stock_backend_gets_no_key_that_it_lacks(package):
         ("transformers", ["--tensor-parallel-size", 2], "--tensor-parallel-size does not apply"),
         ("transformers", ["--backend", "stock"], "package it as vllm"),
         ("vllm", ["--version-policy", "newest"], "not a version policy"),
+        ("vllm", ["--engine-arg", "dtpye=half"], "did you mean 'dtype'"),
+        ("vllm", ["--engine-arg", "served_model_name=x"], "as --name"),
         ("vllm", ["--adapter", "poet"], "expected KEY=VALUE"),
         ("vllm", ["--model-repository", "s3://bucket/models"], "s3:// is not supported"),
         ("tensorrt-llm", ["--quantize", "fp8"], "add --build"),
@@ -119,8 +128,9 @@ def test_a_mistake_is_named_and_writes_nothing(package, repository, kind, flags,
     assert not repository.exists()
 
 
-def test_two_models_cannot_share_a_name_or_a_folder(package):
-    package("vllm", "--engine-arg", 'served_model_name=["a/b", "taken"]', name="a/b")
+def test_two_models_cannot_share_a_name_or_a_folder(package, repository):
+    package("vllm", name="a/b")
+    (repository / "a--b/1/model.json").write_text('{"served_model_name": ["a/b", "taken"]}')
     assert "already served" in package("vllm", name="taken", status=1)
     assert "share a folder" in package("vllm", name="/a--b", status=1)
 
@@ -128,6 +138,8 @@ def test_two_models_cannot_share_a_name_or_a_folder(package):
 def test_an_engines_own_config_decides_how_it_is_served(package, repository, source, tmp_path):
     beams = layout.write_engine(tmp_path / "beams", max_beam_width=4, max_batch_size=8)
     package("tensorrt-llm", "--tokenizer", source, "--max-batch-size", 64, source=beams)
+    package("tensorrt-llm", "--tokenizer", source, source=beams)
+    assert (repository / "m/2").is_dir()
     config = StoredModel.read(repository / "m").config
     assert (config.backend, config.max_batch_size) == ("tensorrtllm", 8)
     assert parameters_of(config).items() >= {
@@ -182,7 +194,7 @@ def test_a_build_is_packaged_whole_or_not_at_all(package, repository, tmp_path):
     flags = ("tensorrt-llm", "--build", "--toolchain", tmp_path / "app")
     env = {"PATH": f"{tmp_path / 'bin'}:{os.environ['PATH']}"}
     assert "failed with status 1: trtllm-build" in package(*flags, env=env, status=1)
-    assert list(repository.iterdir()) == []
+    assert [*repository.iterdir(), *tmp_path.glob(".*")] == []
     layout.write_engine(engine)
     package(*flags, env=env)
     parameters = parameters_of(StoredModel.read(repository / "m").config)

@@ -42,3 +42,14 @@ def test_a_reply_that_is_revised_or_left_unfinished_is_a_failure():
     assert reader.feed({"text_output": [b"ac"]}).failure
     assert reader.feed({"text_output": [b"ab"], "finish_reason": [b"timeout"]}).failure
     assert reader.end().failure
+
+
+@given(st.text("abé🦜 ", max_size=300), st.integers(1, 7))
+def test_bytes_in_any_pieces_give_the_same_text_and_count(text, size):
+    reader = PassageReader(Request([1], 10**6), VOCABULARY, obeys_limit=False)
+    whole = text.encode()
+    pieces = (whole[at : at + size] for at in range(0, len(whole), size))
+    passages = [reader.feed({"text_output": [piece]}).passage for piece in pieces]
+    assert "".join(passage.text for passage in passages) == text
+    expected = len(VOCABULARY.encode_raw(text, add_special_tokens=False))
+    assert 0 <= sum(passage.tokens for passage in passages) - expected <= len(text) // 100

@@ -24,9 +24,10 @@ class Core(EngineContract):
 
     @property
     def features(self) -> frozenset[Feature]:
-        optional = self._features_by_tensor(
-            logit_bias="embedding_bias", logprobs="return_log_probs"
-        )
+        optional = self._features_by_tensor(logit_bias="embedding_bias")
+        # By default they are normalised over the top k, which makes every greedy token certain.
+        if self.signature.parameters.get("normalize_log_probs", "").lower() in ("false", "0"):
+            optional |= self._features_by_tensor(logprobs="return_log_probs")
         return super().features | optional | {"ignore_eos", "special_tokens"}
 
     @property

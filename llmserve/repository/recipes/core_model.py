@@ -4,7 +4,6 @@ import json
 import logging
 from pathlib import Path
 
-from tokenizers import Tokenizer
 from tritonclient.grpc.model_config_pb2 import DataType, ModelConfig, ModelInstanceGroup
 
 from llmserve.repository.engine import BuiltEngine
@@ -13,11 +12,9 @@ from llmserve.repository.reader import settings_in
 from llmserve.repository.recipes.order import Order
 from llmserve.repository.recipes.toolchain import lookahead_draft_length
 from llmserve.repository.releases import base_version
-from llmserve.repository.source import file_of
+from llmserve.repository.source import file_of, read_tokenizer
 
 log = logging.getLogger("llmserve")
-
-GUIDE_FILE = "xgrammar_tokenizer_info.json"
 
 _SCALARS = {
     "INT32": (
@@ -51,7 +48,7 @@ _OUTPUTS = {
 }
 
 
-def core_config(engine: BuiltEngine, at: Path, version_folder: Path, order: Order) -> ModelConfig:
+def core_config(engine: BuiltEngine, at: Path, guide: Path, order: Order) -> ModelConfig:
     if not engine.is_paged:
         raise RepositoryError("in-flight batching needs an engine built with --kv_cache_type paged")
     if not engine.has_paged_context:
@@ -62,7 +59,7 @@ def core_config(engine: BuiltEngine, at: Path, version_folder: Path, order: Orde
     config.dynamic_batching.preferred_batch_size.append(batch)
     config.instance_group.add(count=1, kind=ModelInstanceGroup.KIND_CPU)
     _declare_tensors(config, engine)
-    parameters = _parameters(engine, at, version_folder) | dict(order.engine_arg)
+    parameters = _parameters(engine, at, guide) | dict(order.engine_arg)
     for key, value in parameters.items():
         config.parameters[key].string_value = value if isinstance(value, str) else json.dumps(value)
     return config
@@ -72,7 +69,7 @@ def xgrammar_tokenizer_info(source: str, revision: str | None) -> str:
     """The file without which the C++ runtime has no guided decoding."""
     if not (path := file_of(source, "tokenizer.json", revision)):
         raise RepositoryError(f"cannot find a tokenizer.json in '{source}'")
-    tokenizer = Tokenizer.from_file(str(path))
+    tokenizer = read_tokenizer(path)
 
     def setting(file: str, key: str) -> object:
         found = file_of(source, file, revision)
@@ -110,7 +107,7 @@ def _declare_tensors(config: ModelConfig, engine: BuiltEngine) -> None:
         config.output.add(name=name, data_type=_type(kind), dims=dims)
 
 
-def _parameters(engine: BuiltEngine, at: Path, version_folder: Path) -> dict[str, object]:
+def _parameters(engine: BuiltEngine, at: Path, guide: Path) -> dict[str, object]:
     guides = not engine.speculation  # TensorRT-LLM cannot do both.
     parameters: dict[str, object] = {
         "gpt_model_path": str(at),
@@ -125,7 +122,7 @@ def _parameters(engine: BuiltEngine, at: Path, version_folder: Path) -> dict[str
         "FORCE_CPU_ONLY_INPUT_TENSORS": "no",
         # The backend reads these two even when they are empty.
         "guided_decoding_backend": "xgrammar" if guides else "",
-        "xgrammar_tokenizer_info_path": str(version_folder / GUIDE_FILE) if guides else "",
+        "xgrammar_tokenizer_info_path": str(guide) if guides else "",
     }
     if engine.max_lora_rank:
         parameters["lora_cache_max_adapter_size"] = engine.max_lora_rank

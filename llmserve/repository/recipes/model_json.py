@@ -1,19 +1,21 @@
 """A model that a `model.json` describes, for llmserve's backend or the stock vLLM one."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from tritonclient.grpc.model_config_pb2 import ModelConfig, ModelInstanceGroup
 
 from llmserve.repository.errors import RepositoryError
+from llmserve.repository.reader import settings_in
 from llmserve.repository.recipes.order import Order
-from llmserve.repository.source import file_of, resolve_source
+from llmserve.repository.source import file_of, located, resolve_source
 from llmserve.repository.steps import Copy
 from llmserve.repository.writer import Contents, Recipe
 
 _WEIGHTS = "weights"
+_VLLM_RANKS = (16, 32, 64, 128, 256, 320, 512)  # From the default up.
 # From here on the stock backend's vLLM has `structured_outputs_config`.
 _FIRST_RELEASE_FOR_GRAMMARS = "25.11"
 
@@ -29,6 +31,8 @@ def model_json_recipe(engine: str, order: Order) -> Recipe:
     if is_stock and engine != "vllm":
         raise RepositoryError("--backend stock is Triton's vLLM backend: package it as vllm")
     source = resolve_source(order.source, order.revision)
+    if order.tokenizer and not file_of(located(order.tokenizer), "tokenizer_config.json"):
+        raise RepositoryError(f"cannot find a tokenizer in '{order.tokenizer}'")
     adapters = {name: resolve_adapter(given) for name, given in order.adapter.items()}
     copies = {"": Copy(source, _WEIGHTS, order.revision)} if order.copy_weights else {}
     if order.copy_weights and order.tokenizer:
@@ -39,44 +43,52 @@ def model_json_recipe(engine: str, order: Order) -> Recipe:
             copies[name] = Copy(adapter, f"adapter-{number}")
 
     def contents(_: Path, destination: Path) -> Contents:
-        def located(name: str, original: str) -> str:
+        def place(name: str, original: str) -> str:
             if name not in copies:
                 return original
             # Only llmserve's backend looks for a relative path beside model.json.
             return str(destination / copies[name].target) if is_stock else copies[name].target
 
-        arguments = _arguments(order, located("", source), is_stock=is_stock)
+        arguments = _arguments(engine, order, place("", source), is_stock=is_stock)
         files = {"model.json": _json(arguments)}
         if adapters:
-            files["multi_lora.json"] = _json({n: located(n, path) for n, path in adapters.items()})
+            files["multi_lora.json"] = _json({n: place(n, path) for n, path in adapters.items()})
         return Contents(_config(engine, order, is_stock=is_stock), files)
 
     return Recipe(list(copies.values()), contents)
 
 
 def resolve_adapter(given: str) -> str:
-    folder = Path(given).expanduser()
-    source = str(folder.resolve()) if folder.is_dir() else given
+    source = located(given)
     if not file_of(source, "adapter_config.json"):
         raise RepositoryError(f"'{given}' is not a LoRA adapter: it has no adapter_config.json")
     return source
 
 
-def _arguments(order: Order, model: str, *, is_stock: bool) -> dict[str, Any]:
-    tokenizer = Path(order.tokenizer or "").expanduser()
+def highest_rank(adapters: Iterable[str]) -> int:
+    configs = filter(None, (file_of(located(each), "adapter_config.json") for each in adapters))
+    return max((int(settings_in(config).get("r", 0)) for config in configs), default=0)
+
+
+def _vllm_rank(rank: int) -> int:
+    return next((allowed for allowed in _VLLM_RANKS if allowed >= rank), rank)
+
+
+def _arguments(engine: str, order: Order, model: str, *, is_stock: bool) -> dict[str, Any]:
+    rank = highest_rank(order.adapter.values())
     reads_grammars = (order.triton_release or "99.12") >= _FIRST_RELEASE_FOR_GRAMMARS
     implied = {
         "model": model,
         "served_model_name": order.name,
         "revision": not order.copy_weights and order.revision,
-        "tokenizer": order.tokenizer
-        and (str(tokenizer.resolve()) if tokenizer.is_dir() else order.tokenizer),
+        "tokenizer": order.tokenizer and located(order.tokenizer),
         "trust_remote_code": order.trust_remote_code,
         "max_model_len": order.context_length,
         "max_num_seqs": order.max_batch_size,
         "tensor_parallel_size": order.tensor_parallel_size,
         "pipeline_parallel_size": order.pipeline_parallel_size,
         "enable_lora": bool(order.adapter),
+        "max_lora_rank": engine == "vllm" and rank > _VLLM_RANKS[0] and _vllm_rank(rank),
         # With this the stock backend reads our grammars: see docs/backends.md.
         "structured_outputs_config": is_stock and reads_grammars and {"backend": "guidance"},
     }

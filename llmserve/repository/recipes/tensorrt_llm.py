@@ -1,6 +1,7 @@
 """A TensorRT-LLM model: from a built engine, by building one, or for the LLM API."""
 
 import json
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -11,10 +12,10 @@ from llmserve.repository.errors import RepositoryError
 from llmserve.repository.layout import CONFIG, PROFILE_PARAMETER
 from llmserve.repository.reader import read_config
 from llmserve.repository.recipes import toolchain
-from llmserve.repository.recipes.core_model import GUIDE_FILE, core_config, xgrammar_tokenizer_info
+from llmserve.repository.recipes.core_model import core_config, xgrammar_tokenizer_info
 from llmserve.repository.recipes.model_json import resolve_adapter
 from llmserve.repository.recipes.order import Order
-from llmserve.repository.source import resolve_source
+from llmserve.repository.source import located, resolve_source
 from llmserve.repository.steps import Copy, Step
 from llmserve.repository.writer import Contents, Recipe
 
@@ -57,10 +58,11 @@ def _core_recipe(
     order: Order, tokenizer: str, steps: list[Step], missing: list[str], at: Path | None = None
 ) -> Recipe:
     """`at` is the engine's folder, unless the steps put it in the version's."""
-    tokenizer = str(Path(tokenizer).resolve()) if Path(tokenizer).is_dir() else tokenizer
+    tokenizer = located(tokenizer)
     # In a build, the revision is the checkpoint's.
     revision = None if order.build and order.tokenizer else order.revision
     guide = xgrammar_tokenizer_info(tokenizer, revision)
+    guide_file = f"xgrammar-{zlib.crc32(guide.encode()):08x}.json"
     adapters = {name: f"adapter-{number}" for number, name in enumerate(order.adapter, 1)}
     for name, target in adapters.items():
         more_steps, more_missing = toolchain.adapter_steps(order, order.adapter[name], target)
@@ -68,7 +70,8 @@ def _core_recipe(
 
     def contents(staged: Path, destination: Path) -> Contents:
         engine = BuiltEngine.read(at or staged / toolchain.ENGINE)
-        config = core_config(engine, at or destination / toolchain.ENGINE, destination, order)
+        final = at or destination / toolchain.ENGINE
+        config = core_config(engine, final, destination.with_name(guide_file), order)
         config.parameters["tokenizer_dir"].string_value = tokenizer
         profile = {
             "names": [order.name],
@@ -77,7 +80,7 @@ def _core_recipe(
             "adapters": {name: str(destination / target) for name, target in adapters.items()},
         }
         config.parameters[PROFILE_PARAMETER].string_value = _profile(profile)
-        return Contents(config, {GUIDE_FILE: guide})
+        return Contents(config, {}, {guide_file: guide})
 
     return Recipe(steps, contents, list(dict.fromkeys(missing)))
 
@@ -102,7 +105,7 @@ def _for_llm_api(order: Order, source: str) -> Recipe:
             "model": str(destination / "weights") if order.copy_weights else source,
             "backend": "pytorch",
             "revision": not order.copy_weights and order.revision,
-            "tokenizer": order.tokenizer,
+            "tokenizer": order.tokenizer and located(order.tokenizer),
             "trust_remote_code": order.trust_remote_code,
             "max_batch_size": order.max_batch_size,
             "max_seq_len": order.context_length,

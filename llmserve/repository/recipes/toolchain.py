@@ -5,7 +5,7 @@ from pathlib import Path
 
 from llmserve.repository.errors import RepositoryError
 from llmserve.repository.reader import settings_in
-from llmserve.repository.recipes.model_json import resolve_adapter
+from llmserve.repository.recipes.model_json import highest_rank, resolve_adapter
 from llmserve.repository.recipes.order import Order
 from llmserve.repository.releases import LAST_WITH_ENGINES
 from llmserve.repository.source import file_of
@@ -108,6 +108,7 @@ def _build(order: Order) -> Command:
         "max_batch_size": order.max_batch_size,
         "max_seq_len": order.context_length,
         "max_beam_width": order.beam_width,
+        "max_lora_rank": highest_rank(order.adapter.values()),
         "workers": (order.tensor_parallel_size or 1) * (order.pipeline_parallel_size or 1),
     }
     if order.speculative_decoding:

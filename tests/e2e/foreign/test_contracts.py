@@ -68,6 +68,7 @@ def test_limits_and_stop_strings(server, model):
     assert cut.usage.completion_tokens == 4
     stopped = said(server, model, "abENDcd", stop="END").choices[0]
     assert (stopped.message.content, stopped.finish_reason) == ("ab", "stop")
+    assert said(server, model, "a.bbbbbbbb", stop=".").usage.completion_tokens == 2
 
 
 @pytest.mark.parametrize("model", ENGINES)
@@ -168,6 +169,7 @@ def test_control_token_text_stays_text_or_is_refused(server, journal, model):
         ("ensemble", {"min_p": 0.5}),
         ("ensemble", {"top_k": 2000}),
         ("ensemble", {"top_logprobs": 1, "logprobs": True}),
+        ("core_0.19", {"logprobs": True}),
         ("direct_ensemble", {"logprobs": True}),
         ("direct_ensemble", {"ignore_eos": True}),
         ("llm_api", {"repetition_penalty": 2}),

@@ -52,6 +52,8 @@ def test_models_are_followed_through_loads_and_a_restart(triton, tokenizer, jour
     ) as server:
         assert constraint_is_enforced()
         layout.write_custom(triton.repository / "new")
+        layout.write_custom(triton.repository / "odd", "stream:STRING")
+        triton.order("Load", "odd")  # A model that cannot be served stops no other.
         triton.order("Load", "new")
         eventually(lambda: listed(server) == ["m", "new"])
         triton.order("Unload", "new")

@@ -48,7 +48,7 @@ def test_each_kind_is_served_with_no_further_settings(image, tokenizer, journal,
         assert reply(server, "built", guided_choice=["yes"], seed=7) == "yes"
         assert journal.last["inputs"]["random_seed"] == 7
         assert [entry["model"] for entry in journal.having("loaded")] == ["built@2"]
-    info = json.loads((repository / "built/1/xgrammar_tokenizer_info.json").read_text())
+    info = json.loads(next(repository.glob("built/xgrammar-*")).read_text())
     assert (info["encoded_vocab"][:6], info["stop_token_ids"]) == (layout.SPECIAL, [2, 3])
 
 

@@ -1,0 +1,38 @@
+"""The checks that any model's folder and config.pbtxt get."""
+
+from collections.abc import Iterator
+
+from llmserve.doctor.findings import Finding, warning
+from llmserve.doctor.machine import Machine
+from llmserve.repository.reader import PLACEHOLDER, StoredModel, versions_in
+from llmserve.triton.process import is_plain
+
+_OURS = ("", "llmserve", "vllm")
+
+
+def check_folder(model: StoredModel, machine: Machine) -> Iterator[Finding]:
+    backend = model.config.backend
+    if not is_plain(model.name):
+        yield Finding("rename its folder, using only letters, digits, '.', '_' and '-'")
+    if model.config.name not in ("", model.name):
+        yield Finding(f"config.pbtxt calls it '{model.config.name}': name it as its folder is")
+    if not versions_in(model.folder):
+        yield Finding("it has no version to load: add a folder called 1, even an empty one")
+    elif not model.served_folders:
+        yield Finding("it has no version to load: its version_policy names none that exists")
+    yield from _placeholders(model)
+    if machine.backends is not None and backend not in (*_OURS, *machine.backends):
+        yield warning(f"the Triton here has no '{backend}' backend: serve it in NVIDIA's image")
+
+
+def _placeholders(model: StoredModel) -> Iterator[Finding]:
+    """In a quoted value, most only leave a default in place."""
+    values = {key: value.string_value for key, value in model.config.parameters.items()}
+    unfilled = sorted(key for key, value in values.items() if PLACEHOLDER.search(value))
+    vital = ("gpt_model_path", "gpt_model_type") if model.is_engine else ("tokenizer_dir",)
+    needed = [values[key] for key in unfilled if key in vital]
+    if needed := needed + PLACEHOLDER.findall(model.config.backend):
+        yield Finding(f"config.pbtxt still has the placeholders {', '.join(needed)}: fill them in")
+    elif unfilled:
+        more = f" and {len(unfilled) - 3} more" if len(unfilled) > 3 else ""
+        yield warning(f"placeholders leave {', '.join(unfilled[:3])}{more} at their defaults")

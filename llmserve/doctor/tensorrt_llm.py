@@ -1,0 +1,57 @@
+"""The checks of TensorRT-LLM's engines and LLM-API models."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import yaml
+
+from llmserve.doctor.findings import Finding
+from llmserve.doctor.gpus import Claim, fraction, gpus_needed, too_few_gpus
+from llmserve.doctor.machine import Machine
+from llmserve.repository.engine import BuiltEngine
+from llmserve.repository.reader import settings_in
+from llmserve.repository.releases import LAST_WITH_ENGINES, RELEASES, base_version, has_engines
+
+
+def check_engine(
+    name: str, parameters: Mapping[str, str], machine: Machine
+) -> Iterator[Finding | Claim]:
+    folder = Path(parameters["gpt_model_path"])
+    engine = BuiltEngine.read(folder)
+    shipped = RELEASES.get(machine.triton_release or "")
+    installed = machine.tensorrt_llm
+    runtime = installed.version if installed else shipped and shipped.tensorrt_llm
+    if runtime and not has_engines(runtime):
+        yield Finding(
+            f"TensorRT-LLM {runtime} runs no engines; {LAST_WITH_ENGINES} was the last that did:"
+            " package the checkpoint for the LLM API"
+        )
+    elif runtime and base_version(runtime) != base_version(engine.version):
+        yield Finding(
+            f"its engine was built by TensorRT-LLM {engine.version}, and would run on {runtime}:"
+            " rebuild it in the image that serves it"
+        )
+    needed = [folder / f"rank{rank}.engine" for rank in range(engine.world_size)]
+    if "guided_decoding_backend" in parameters and "xgrammar_tokenizer_info_path" in parameters:
+        needed.append(Path(parameters["xgrammar_tokenizer_info_path"]))
+    for path in (path for path in needed if not path.exists()):
+        yield Finding(f"{path} does not exist: if the repository has moved, package it again")
+
+    yield from too_few_gpus(engine.world_size, machine.gpus)
+    listed = parameters.get("gpu_device_ids", "").partition(";")[0].split(",")
+    devices = [int(each) for each in listed if each.strip().isdecimal()]
+    share = fraction(parameters, "kv_cache_free_gpu_mem_fraction")
+    yield Claim(name, devices or range(engine.world_size), share, is_of_free_memory=True)
+
+
+def check_llm_api(name: str, folder: Path, machine: Machine) -> Iterator[Finding | Claim]:
+    try:
+        yaml.safe_load((folder / "model.yaml").read_bytes())
+    except (OSError, yaml.YAMLError) as error:
+        yield Finding(f"cannot read model.yaml: {' '.join(str(error).split())}")
+        return
+    arguments = settings_in(folder / "model.yaml")
+    needed, cache = gpus_needed(arguments), arguments.get("kv_cache_config")
+    yield from too_few_gpus(needed, machine.gpus)
+    share = fraction(cache if isinstance(cache, dict) else {}, "free_gpu_memory_fraction")
+    yield Claim(name, range(needed), share, is_of_free_memory=True)
