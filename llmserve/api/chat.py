@@ -1,11 +1,12 @@
 """/v1/chat/completions."""
 
 import time
+from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, assert_never
 
 from pydantic import Field
 
-from llmserve.api.encoding import ChunkEncoder, Encoder, new_id, token_text, usage_body
+from llmserve.api.encoding import BLANK, ChunkEncoder, Encoder, new_id, token_text, usage_body
 from llmserve.api.fields import INERT, Effort, GenerationBody
 from llmserve.api.messages import ChatMessage
 from llmserve.api.tools import ChatToolChoice, ChatTools, read_chat_tools, tool_use
@@ -84,6 +85,7 @@ class ChatBody(GenerationBody):
 class ChatEncoder(ChunkEncoder):
     def __init__(self, body: ChatBody) -> None:
         self._body = body
+        self._stencils: dict[tuple[int, str | int], Callable[[str], bytes]] = {}
         envelope = {
             "id": new_id("chatcmpl-"),
             "object": "chat.completion.chunk" if body.stream else "chat.completion",
@@ -111,28 +113,36 @@ class ChatEncoder(ChunkEncoder):
 
     def event(self, event: Event) -> bytes:
         match event:
-            case Text():
-                logprobs = _logprobs(event.scores) if event.scores else None
-                return self._delta(event.choice, {"content": event.text}, logprobs)
+            case Text() if not event.scores:
+                return self._stencil(event.choice, "content")(event.text)
+            case CallDelta():
+                return self._stencil(event.choice, event.index)(event.arguments)
             case Thought():
-                return self._delta(event.choice, {"reasoning_content": event.text})
+                return self._stencil(event.choice, "reasoning_content")(event.text)
+            case Text():
+                logprobs = _logprobs(event.scores or [])
+                return self._delta(event.choice, {"content": event.text}, logprobs)
             case CallStart():
                 call = {"index": event.index, **_call(event.id, event.name, "")}
-                return self._delta(event.choice, {"tool_calls": [call]})
-            case CallDelta():
-                call = {"index": event.index, "function": {"arguments": event.arguments}}
                 return self._delta(event.choice, {"tool_calls": [call]})
             case Finish():
                 return self._delta(event.choice, {}, reason=event.reason)
             case _:
                 assert_never(event)
 
-    def _delta(
-        self, index: int, delta: dict[str, Any], logprobs: Any = None, reason: str | None = None
-    ) -> bytes:
-        return self.chunk(
-            {"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": reason}
-        )
+    def _stencil(self, index: int, field_or_call: str | int) -> Callable[[str], bytes]:
+        if stencil := self._stencils.get((index, field_or_call)):
+            return stencil
+        call = {"index": field_or_call, "function": {"arguments": BLANK}}
+        delta = {field_or_call: BLANK} if isinstance(field_or_call, str) else {"tool_calls": [call]}
+        return self._stencils.setdefault((index, field_or_call), self.stencil(_part(index, delta)))
+
+    def _delta(self, index: int, delta: Any, logprobs: Any = None, reason: Any = None) -> bytes:
+        return self.chunk(_part(index, delta, logprobs, reason))
+
+
+def _part(index: int, delta: Any, logprobs: Any = None, reason: Any = None) -> dict[str, Any]:
+    return {"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": reason}
 
 
 def _message(choice: Choice) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """What a route supplies to turn the event stream into its own wire format."""
 
 import secrets
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import msgspec
@@ -10,6 +11,7 @@ from llmserve.generation.errors import ServingError
 from llmserve.generation.events import Event, Usage
 
 DONE = b"data: [DONE]\n\n"
+BLANK = "____"
 
 _encode = msgspec.json.Encoder().encode
 
@@ -39,6 +41,11 @@ class ChunkEncoder:
 
     def chunk(self, choice: dict[str, Any]) -> bytes:
         return self._chunk_start + _encode(choice) + b"]}\n\n"
+
+    def stencil(self, choice: dict[str, Any]) -> Callable[[str], bytes]:
+        """Makes the chunks that differ from this one only in the text at `BLANK`."""
+        before, _, after = self.chunk(choice).rpartition(_encode(BLANK))
+        return lambda text: before + _encode(text) + after
 
     def closing(self, usage: Usage) -> bytes:
         if not self._include_usage:

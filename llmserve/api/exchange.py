@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -11,11 +13,13 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from llmserve.api.connection import Connection, connection_of
 from llmserve.api.encoding import Encoder
 from llmserve.api.errors import error_response
 from llmserve.api.wire import read_body
 from llmserve.generation.errors import ServingError
-from llmserve.metrics.frontend import RequestMeter
+from llmserve.generation.events import Event
+from llmserve.metrics.frontend import FrontendMetrics, RequestMeter
 from llmserve.serving.job import Job
 from llmserve.serving.run import Run
 
@@ -28,28 +32,31 @@ _STREAM_HEADERS = [
 ]
 
 
-class Exchange(Response):
-    """Does its work while it is being sent, which is the only time a disconnect can be seen."""
-
-    def __init__(
-        self,
-        meter: RequestMeter,
-        answer: Callable[["Exchange", bytes], Awaitable[None]],
-        largest_body: int,
-    ) -> None:
-        self._largest_body = largest_body
-        self.meter = meter
-        self.background = None
-        self._answer = answer
-        self._streaming: Encoder | None = None
+@dataclass(frozen=True)
+class Endpoint:
+    metrics: FrontendMetrics
+    route: str
+    answer: Callable[["Exchange", bytes], Awaitable[None]]
+    largest_body: int
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await Exchange(RequestMeter(self.metrics, self.route), scope, receive, send).serve(self)
+
+
+class Exchange:
+    def __init__(self, meter: RequestMeter, scope: Scope, receive: Receive, send: Send) -> None:
+        self.meter = meter
         self._asgi = scope, receive, send
         self._send = send
+        self._streaming: Encoder | None = None
+
+    async def serve(self, endpoint: Endpoint) -> None:
+        scope, receive, _ = self._asgi
         outcome = "disconnected"
         try:
-            body = await read_body(Request(scope, receive), self._largest_body)
-            await self._while_connected(self._answer(self, body), receive)
+            body = await read_body(Request(scope, receive), endpoint.largest_body)
+            self.body_bytes = len(body)
+            await self._while_connected(endpoint.answer(self, body), receive)
             outcome = "success"
         except ClientDisconnect:
             pass
@@ -71,13 +78,14 @@ class Exchange(Response):
         await Response(msgspec.json.encode(body), media_type="application/json")(*self._asgi)
 
     async def _stream(self, run: Run, encoder: Encoder) -> None:
+        # The header waits for the first token, so that until then an error has its own status.
+        first = await anext(run)
+        self._streaming = encoder
+        await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        await self._write(encoder.opening() + b"".join(map(encoder.event, first)))
+        if connection := connection_of(self._asgi[0]):
+            run.shortcut = partial(_write_at_once, connection, encoder)
         async for events in run:
-            # The header waits for the first token, so that until then an error has its own status.
-            if not self._streaming:
-                self._streaming = encoder
-                start = {"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS}
-                await self._send(start)
-                await self._write(encoder.opening())
             await self._write(b"".join(map(encoder.event, events)))
         await self._write(encoder.closing(run.usage), more=False)
 
@@ -107,6 +115,14 @@ class Exchange(Response):
             if connected.expired():
                 raise ClientDisconnect from None
             raise
+
+
+def _write_at_once(connection: Connection, encoder: Encoder, events: list[Event]) -> bool:
+    """The path of nearly every token. For a client that is behind, events wait and merge."""
+    if not connection.keeps_up:
+        return False
+    connection.write_chunk(b"".join(map(encoder.event, events)))
+    return True
 
 
 def _as_serving_error(error: Exception) -> ServingError:

@@ -6,23 +6,26 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeVar
 
-from fastapi import FastAPI, Response
+from fastapi import FastAPI
+from starlette.routing import Route
 
 from llmserve.api.chat import ChatBody
 from llmserve.api.completions import CompletionBody
 from llmserve.api.embeddings import EmbeddingBody
-from llmserve.api.exchange import Exchange
+from llmserve.api.exchange import Endpoint, Exchange
 from llmserve.api.openapi import describe_bodies
 from llmserve.api.responses.request import ResponsesBody
 from llmserve.api.tokens import DetokenizeBody, TokenizeBody
 from llmserve.api.wire import ModelBody, Reading, parse
 from llmserve.generation.errors import InvalidRequest, Unavailable
-from llmserve.metrics.frontend import FrontendMetrics, RequestMeter
+from llmserve.metrics.frontend import FrontendMetrics
 from llmserve.serving.catalog import Catalog
 from llmserve.serving.embedding import embed
 from llmserve.serving.model import ServedModel
 
+# Up to these sizes the work takes about a millisecond, and a thread would cost more than it saves.
 _QUICK_TO_PARSE = 64 * 2**10
+_QUICK_TO_PREPARE = 2 * 2**10
 _COMPILE_SECONDS = 10
 # Threads of their own, so that slow schemas hold up no request that has none.
 _compilers = ThreadPoolExecutor(4, "compiler")
@@ -48,10 +51,9 @@ def add_inference_routes(
             exchange.meter.identify(model.name)
             await handle(exchange, body, model)
 
-        @app.post(path, name=route)
-        async def endpoint() -> Response:
-            return Exchange(RequestMeter(metrics, route), answer, reading.largest_body)
-
+        # Plain ASGI, and ahead of the rest: FastAPI's own handling would add a tenth to a request.
+        endpoint = Endpoint(metrics, route, answer, reading.largest_body)
+        app.router.routes.insert(len(shapes), Route(path, endpoint, methods=["POST"]))
         shapes[path] = shape
 
     add("/v1/chat/completions", "chat", ChatBody, _generate)
@@ -76,6 +78,8 @@ async def _generate(
                 raise Unavailable("The server is busy compiling other schemas.") from error
             message = f"The schemas or grammar did not compile within {_COMPILE_SECONDS} seconds."
             raise InvalidRequest(message) from error
+    elif exchange.body_bytes <= _QUICK_TO_PREPARE:
+        job, encoder = body.prepare(model)
     else:
         job, encoder = await asyncio.to_thread(body.prepare, model)
     await exchange.generate(job, encoder, stream=body.stream)

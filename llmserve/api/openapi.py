@@ -22,7 +22,11 @@ def describe_bodies(app: FastAPI, shapes: Mapping[str, type[BaseModel]]) -> None
         document.setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
         for path, shape in shapes.items():
             content = {"application/json": {"schema": references[shape, "validation"]}}
-            document["paths"][path]["post"]["requestBody"] = {"required": True, "content": content}
+            operation = {
+                "requestBody": {"required": True, "content": content},
+                "responses": {"200": {"description": "As in OpenAI's or vLLM's API."}},
+            }
+            document["paths"][path] = {"post": operation}
         return document
 
     app.openapi = described  # type: ignore[method-assign]

@@ -79,6 +79,11 @@ def _check_inputs(contract: Contract) -> None:
     for name in sorted(contract.signature.required):
         if sent.get(name) is None:
             raise CannotServe(f"it requires the input '{name}', which llmserve has no value for")
+    for name, value in sent.items():
+        try:
+            contract.signature.tensors({name: value})
+        except (AttributeError, TypeError, ValueError) as error:
+            raise CannotServe(f"its input '{name}' has a type that llmserve cannot fill") from error
 
 
 def _with_adapters(contract: Contract) -> Contract:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import uvicorn
 from starlette.types import ASGIApp
 
+from llmserve.api.connection import Connection
 from llmserve.cli.errors import UsageError
 
 _BACKLOG = 2048
@@ -43,8 +44,9 @@ class HttpServer(uvicorn.Server):
     def __init__(self, app: ASGIApp, *, shutdown_seconds: int, log_level: str) -> None:
         config = uvicorn.Config(
             app,
-            http="httptools",
+            http=Connection,
             ws="none",
+            proxy_headers=False,
             lifespan="off",
             log_level=log_level,
             access_log=log_level in ("trace", "debug", "info"),

@@ -17,6 +17,7 @@ from llmserve.cli.listener import address_of, listen, url_of
 from llmserve.cli.own_triton import Connection, OwnTriton, listing
 from llmserve.cli.packaging import package_models
 from llmserve.cli.settings import Settings, is_loopback
+from llmserve.cli.tuning import tune
 from llmserve.cli.welcome import welcome
 from llmserve.metrics.frontend import FrontendMetrics
 from llmserve.metrics.sources import Scraper, http_source
@@ -79,6 +80,7 @@ async def _serve(
         "info" if settings.log_level == "debug" else "warning"
     )
     async with connecting as connection:
+        tune()
         catalog, metrics = Catalog(settings.lora_separator), FrontendMetrics()
         discovery = Discovery(connection.triton, catalog, profiles, prompting)
         control = ModelControl(connection.triton, catalog, discovery, connection.fault_in)

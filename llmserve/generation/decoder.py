@@ -61,11 +61,18 @@ class ChoiceDecoder:
             self._parser = CallParser(shape.tool_format, shape.tools, after_text=not shape.answer)
         self._bytes_left = how.most_tool_bytes or sys.maxsize
         self._stops = StopFilter(how.stops)
+        self._is_plain = request.logprobs is None and not (
+            shape.thinking or shape.tools or how.stops
+        )
         self._echo_due = bool(how.echoes)
         self._text: list[str] = []
         self._calls: list[tuple[str, list[str]]] = []
 
     def feed(self, delta: Delta) -> None:
+        if self.tokens and self._is_plain and len(delta.tokens) == 1 and not delta.finish:
+            self.tokens += 1  # Most deltas are like this one, and can skip all of the below.
+            self._show(self._detokenizer.feed(delta.tokens[0]))
+            return
         if delta.prefill:
             self.prompt_tokens = delta.prefill.tokens
         if self._echo_due:

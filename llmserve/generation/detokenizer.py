@@ -5,8 +5,6 @@ from collections.abc import Iterable
 
 from llmserve.generation.vocabulary import Vocabulary
 
-_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
-
 
 class Detokenizer:
     """Yields only whole characters, and no control token but the `markers` that a parser needs."""
@@ -16,11 +14,17 @@ class Detokenizer:
         self._unspoken = vocabulary.unspoken
         if spoken := vocabulary.special_among(markers):
             self._unspoken -= spoken
-        self._utf8 = _Utf8Decoder(errors="replace")
+        self._partial = b""
 
     def feed(self, token: int) -> str:
-        return "" if token in self._unspoken else self._utf8.decode(self._piece(token))
+        if token in self._unspoken:
+            return ""
+        data = self._partial + self._piece(token)
+        text, used = codecs.utf_8_decode(data, "replace", False)
+        self._partial = data[used:]
+        return text
 
     def flush(self) -> str:
         """A character that was cut short becomes U+FFFD."""
-        return self._utf8.decode(b"", final=True)
+        partial, self._partial = self._partial, b""
+        return partial.decode(errors="replace")

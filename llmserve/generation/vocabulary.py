@@ -4,12 +4,13 @@ import json
 import re
 import secrets
 from collections.abc import Collection, Iterable
-from functools import cached_property
+from functools import cached_property, partial
 
 from llguidance import LLTokenizer
 from tokenizers import Tokenizer
 
 from llmserve.generation.card import ModelCard, TextInput
+from llmserve.generation.turns import TurnCache
 
 # Put inside a control token's text so that the tokenizer does not recognise it, then removed by
 # the tokenizer's normaliser, which runs later. Plain ASCII, so that a template's `tojson` keeps it.
@@ -42,15 +43,20 @@ class Vocabulary:
         whole = "|".join(map(re.escape, self._controls))
         pattern = f"(?=[{first}])(?={whole})(.)" if self._controls else "((?!))"
         self._control_start = re.compile(pattern, re.DOTALL)
+        self._control_initial = re.compile(f"[{first}]" if first else "(?!)")
+        marks = template + "".join(card.tokenizer.special_tokens.values())
+        self._turns = TurnCache(list(self._added.values()), marks)
 
     def shield(self, text: str) -> str:
         """Mark `text` so that `encode_rendered` spells any control token in it as plain text."""
+        if not self._control_initial.search(text):  # Many times quicker, and usually so.
+            return text
         return self._control_start.sub(rf"\g<1>{_BREAK}", text)
 
     def encode_rendered(self, text: str) -> list[int]:
         """Encode a chat template's output, which has its own BOS if the model wants one."""
         tokenizer = self._unshielding_tokenizer if _BREAK in text else self._tokenizer
-        return _encode(tokenizer, text, add_special_tokens=False)
+        return self._turns.encode(text, partial(_encode_all, tokenizer, add_special_tokens=False))
 
     def encode_raw(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """Encode a prompt whose author may have written control tokens, a BOS included."""
@@ -145,6 +151,12 @@ def unshield(text: str) -> str:
 
 
 def _encode(tokenizer: Tokenizer, text: str, *, add_special_tokens: bool) -> list[int]:
+    return _encode_all(tokenizer, [text], add_special_tokens=add_special_tokens)[0]
+
+
+def _encode_all(
+    tokenizer: Tokenizer, texts: list[str], *, add_special_tokens: bool
+) -> list[list[int]]:
     # Unlike `encode`, the batch call releases the GIL and tracks no offsets.
-    (encoding,) = tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-    return list(encoding.ids)
+    encodings = tokenizer.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
+    return [encoding.ids for encoding in encodings]

@@ -7,7 +7,9 @@ readiness pings as requests, and leaves generation out of its durations.
 import time
 
 import prometheus_client
-from prometheus_client import CollectorRegistry, Counter, Histogram
+from prometheus_client import CollectorRegistry
+
+from llmserve.metrics.tally import Counter, Histogram
 
 _SHORT = (0.001, 0.005, 0.01, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 5, 10)
 _LONG = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
@@ -15,15 +17,14 @@ _LONG = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 16
 
 class FrontendMetrics:
     def __init__(self) -> None:
-        prometheus_client.disable_created_metrics()
         registry = self._registry = CollectorRegistry()
         prometheus_client.ProcessCollector(registry=registry)
 
         def counter(name: str, about: str, *labels: str) -> Counter:
-            return Counter(name, about, ["model", *labels], "llmserve", registry=registry)
+            return Counter(registry, f"llmserve_{name}", about, ["model", *labels])
 
         def histogram(name: str, about: str, buckets: tuple[float, ...]) -> Histogram:
-            return Histogram(name, about, ["model"], "llmserve", registry=registry, buckets=buckets)
+            return Histogram(registry, f"llmserve_{name}", about, ["model"], buckets)
 
         self.requests = counter("requests", "Requests, by how they ended.", "route", "outcome")
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens of requests that ran.")
@@ -57,24 +58,24 @@ class RequestMeter:
 
     def identify(self, model: str) -> None:
         self._model = model
-        self._between_tokens = self._metrics.between_tokens.labels(model)
+        self._between_tokens = self._metrics.between_tokens.of(model)
 
     def token(self, choice: int) -> None:
         now = time.monotonic()
-        if choice in self._latest:
-            self._between_tokens.observe(now - self._latest[choice])
+        if latest := self._latest.get(choice):
+            self._between_tokens.observe(now - latest)
         elif not self._latest:
-            self._metrics.first_token.labels(self._model).observe(now - self._arrived)
+            self._metrics.first_token.of(self._model).observe(now - self._arrived)
         self._latest[choice] = now
 
     def checked(self, outcome: str) -> None:
-        self._metrics.structured_outputs.labels(self._model, outcome).inc()
+        self._metrics.structured_outputs.of(self._model, outcome).value += 1
 
     def used(self, prompt_tokens: int, completion_tokens: int) -> None:
-        self._metrics.prompt_tokens.labels(self._model).inc(prompt_tokens)
-        self._metrics.completion_tokens.labels(self._model).inc(completion_tokens)
+        self._metrics.prompt_tokens.of(self._model).value += prompt_tokens
+        self._metrics.completion_tokens.of(self._model).value += completion_tokens
 
     def end(self, outcome: str) -> None:
-        self._metrics.requests.labels(self._model, self._route, outcome).inc()
+        self._metrics.requests.of(self._model, self._route, outcome).value += 1
         if outcome == "success":
-            self._metrics.duration.labels(self._model).observe(time.monotonic() - self._arrived)
+            self._metrics.duration.of(self._model).observe(time.monotonic() - self._arrived)

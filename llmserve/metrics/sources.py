@@ -42,7 +42,8 @@ class Scraper:
         for name, read in zip(sources, results, strict=True):
             up += f'{_UP}{{source="{name}"}} {int(None not in read)}\n' if read else ""
         theirs = [[family for one in read for family in one or ()] for read in results]
-        return await asyncio.to_thread(lambda: merge(parse(self._own() + up), *theirs))
+        own = self._own() + up
+        return await asyncio.to_thread(lambda: merge(parse(own), *theirs))
 
 
 @contextlib.asynccontextmanager

@@ -38,7 +38,7 @@ class Profiles:
             *map(_heritable, of_parts),
             self.stated(name),
         ]
-        # What is said of all models only fills gaps: another model's tokenizer would give wrong ids.
+        # What is said of all models only fills gaps: another's tokenizer would give wrong ids.
         layers = [Profile(names=[family_of(name)]), self.for_all, *own]
         lengths = [layer.context_length for layer in layers if layer.context_length]
         return reduce(

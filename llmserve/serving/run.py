@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections import Counter
+from collections.abc import Callable
 from functools import partial
 
 from llmserve.generation import errors
@@ -32,6 +33,9 @@ class Run:
     """
 
     def __init__(self, job: Job, meter: RequestMeter, *, streamed: bool) -> None:
+        self.shortcut: Callable[[list[Event]], bool] | None = None
+        """Offered the events first while the iterator waits, as waking it is much of their cost."""
+        self._is_awaited = False
         self._job = job
         self._meter = meter
         self._streamed = streamed
@@ -64,6 +68,7 @@ class Run:
             if not self._unfinished:
                 raise StopAsyncIteration
             self._changed.clear()
+            self._is_awaited = True
             await self._changed.wait()
         events = self._events.copy()
         self._events.clear()
@@ -84,6 +89,8 @@ class Run:
         # The caller is delivering a frame that other requests share: nothing may escape from here.
         try:
             self._advance(choice, delta)
+            if self._is_awaited and self.shortcut and self.shortcut(self._events):
+                self._events.clear()
         except errors.OutputRejected as error:
             self._resample_or_fail(choice, error)
         except errors.ServingError as error:
@@ -91,7 +98,8 @@ class Run:
         except Exception:
             log.exception("Decoding a reply failed")
             self._fail(errors.GenerationFailed("The server could not decode the model's output."))
-        if self._streamed or self._error or not self._unfinished:
+        if (self._streamed and self._events) or self._error or not self._unfinished:
+            self._is_awaited = False
             self._changed.set()
 
     def _advance(self, choice: int, delta: Delta) -> None:

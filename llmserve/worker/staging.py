@@ -49,7 +49,7 @@ def stage_backends(
 
 
 def _write(backend: Path, host: Mapping[str, object]) -> None:
-    for package in ("generation", "worker"):
+    for package in ("generation", "metrics", "worker"):
         shutil.copytree(_PACKAGE / package, backend / "llmserve" / package)
     shutil.copy(_PACKAGE / "__init__.py", backend / "llmserve")
     (backend / "model.py").write_text(_ENTRY)

@@ -3,10 +3,11 @@
 import time
 from collections.abc import Callable
 
-from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, Histogram
+from prometheus_client import REGISTRY, CollectorRegistry, Gauge
 
 from llmserve.generation.delta import Cancel, Delta, Emit
 from llmserve.generation.request import Request
+from llmserve.metrics.tally import Buckets, Count, Counter, Histogram
 from llmserve.worker.engines.base import Engine
 
 # vLLM's own bounds, so that histograms from different engines can be summed.
@@ -46,12 +47,12 @@ class Measured:
         def gauge(name: str, about: str) -> Gauge:
             return Gauge(f"vllm:{name}", about, labels, registry=registry).labels(**labels)
 
-        def counter(name: str, about: str) -> Counter:
-            return Counter(f"vllm:{name}", about, labels, registry=registry).labels(**labels)
+        def counter(name: str, about: str) -> Count:
+            return Counter(registry, f"vllm:{name}", about, [*labels]).of(*labels.values())
 
-        def histogram(name: str, about: str, *bounds: float) -> Histogram:
-            family = Histogram(f"vllm:{name}", about, labels, registry=registry, buckets=bounds)
-            return family.labels(**labels)
+        def histogram(name: str, about: str, *bounds: float) -> Buckets:
+            family = Histogram(registry, f"vllm:{name}", about, [*labels], bounds)
+            return family.of(*labels.values())
 
         self._running = gauge("num_requests_running", "Requests that are being decoded.")
         self._waiting = gauge("num_requests_waiting", "Requests that have no token yet.")
@@ -72,13 +73,13 @@ class Measured:
         self._prompt_length = histogram("request_prompt_tokens", "Tokens per prompt.", *lengths)
         self._reply_length = histogram("request_generation_tokens", "Tokens per reply.", *lengths)
         finished = Counter(
+            registry,
             "vllm:request_success",
             "Requests that have ended, by reason.",
             [*labels, "finished_reason"],
-            registry=registry,
         )
         self._finished = {
-            reason: finished.labels(**labels, finished_reason=reason)
+            reason: finished.of(*labels.values(), reason)
             for reason in ("stop", "length", "abort", "error")
         }
 
@@ -95,7 +96,7 @@ class Measured:
             nonlocal ended
             ended = True
             (self._running if tokens else self._waiting).dec()
-            self._finished[reason].inc()
+            self._finished[reason].value += 1
             self._whole_request.observe(time.monotonic() - arrived)
             self._prompt_length.observe(prompt_tokens)
             self._reply_length.observe(tokens)
@@ -105,7 +106,7 @@ class Measured:
             if delta.prefill:
                 prompt_tokens = delta.prefill.tokens
             if not tokens and (delta.tokens or delta.finish):
-                self._prompt_tokens.inc(prompt_tokens)
+                self._prompt_tokens.value += prompt_tokens
             if delta.tokens:
                 now = time.monotonic()
                 if tokens:
@@ -116,7 +117,7 @@ class Measured:
                     self._running.inc()
                 latest = now
                 tokens += len(delta.tokens)
-                self._new_tokens.inc(len(delta.tokens))
+                self._new_tokens.value += len(delta.tokens)
             if delta.is_last:
                 end(delta.finish or "error")
             emit(delta)

@@ -1,0 +1,45 @@
+"""Preparing turn 50 of a conversation, from the request's bytes to what the engine is sent."""
+
+import json
+import time
+from types import SimpleNamespace
+from typing import Any
+
+from benchmarks.report import Bench, ratios
+from benchmarks.requests import prose
+from llmserve.api.chat import ChatBody
+from llmserve.api.wire import parse
+from llmserve.backends.cards import card_from_files
+from llmserve.repository.profile import Profile
+from llmserve.serving.model import ServedModel
+from tests.e2e.harness import MODEL
+
+_TURNS = 50
+
+
+def conversation(bench: Bench) -> None:
+    card = card_from_files(Profile(names=["m"], tokenizer=MODEL, context_length=10**5), "none")
+    backend: Any = SimpleNamespace(card=card)
+    followed, fresh = ServedModel(backend), ServedModel(backend)
+    warm, cold = [], []
+    for seed in range(bench.rounds):
+        messages = [
+            {"role": role, "content": prose(words, hash((seed, turn, words)))}
+            for turn in range(_TURNS)
+            for role, words in (("user", 40), ("assistant", 160))
+        ][:-1]
+        _prepare(followed, messages[:-2])
+        seconds, tokens = _prepare(followed, messages)
+        warm.append(seconds * 1000)
+        seconds, from_cold = _prepare(fresh, messages)
+        cold.append(seconds * 1000)
+        assert tokens == from_cold
+    bench.show(f"Preparing turn {_TURNS} ({len(tokens):,} tokens) from cold, ms", cold)
+    bench.show("After the turn before ÷ from cold", ratios(warm, cold), at_most=0.33)
+
+
+def _prepare(model: ServedModel, messages: list[dict[str, str]]) -> tuple[float, list[int]]:
+    raw = json.dumps({"model": "m", "messages": messages}).encode()
+    start = time.process_time()
+    job, _ = parse(raw, ChatBody, ignore_unknown=False).prepare(model)
+    return time.process_time() - start, job.requests[0].prompt

@@ -1,0 +1,133 @@
+"""What a request costs, and what a heavy one costs the others."""
+
+import asyncio
+import contextlib
+import itertools
+import random
+import statistics
+import subprocess
+import time
+from collections.abc import Callable
+from functools import partial
+
+import uvloop
+
+from benchmarks import servers
+from benchmarks.floor import STEP_SECONDS
+from benchmarks.load import Body, Traffic, burst, chat, connect, encode, sustained
+from benchmarks.report import Bench, percentile, ratios
+from benchmarks.servers import Running
+from tests.e2e.harness import LLMSERVE
+
+_INSTANT = encode(chat(max_tokens=16))
+_WORDS = (  # noqa: SIM905
+    "the harbour lights came on one by one while a ferry turned slowly toward the island and"
+    " passengers, who had waited since morning, counted 12 gulls over its wake"
+).split()
+
+
+def prose(words: int, seed: int) -> str:
+    return " ".join(random.Random(seed).choices(_WORDS, k=words))
+
+
+def unstreamed(bench: Bench) -> None:
+    def rate(server: Running) -> float:
+        start = time.monotonic()
+        traffic = uvloop.run(burst(server.url, lambda _: _INSTANT, 32, 80))
+        return len(traffic.durations) / (time.monotonic() - start)
+
+    def latency(server: Running) -> float:
+        traffic = uvloop.run(burst(server.url, lambda _: _INSTANT, 1, 400))
+        return statistics.median(traffic.durations) * 1000
+
+    with (
+        servers.synthetic_repository(m={"step_ms": 0}) as repository,
+        contextlib.ExitStack() as stack,
+    ):
+        starts = {"llmserve": servers.llmserve("--model-repository", repository)}
+        if bench.stock:
+            starts["stock frontend"] = servers.stock(bench.stock, repository)
+        rivals = {name: stack.enter_context(start) for name, start in starts.items()}
+        rates = bench.in_turns({name: partial(rate, each) for name, each in rivals.items()})
+        times = bench.in_turns({name: partial(latency, each) for name, each in rivals.items()})
+    for name in rivals:
+        bench.show(f"Unstreamed requests per second, 32 clients: {name}", rates[name])
+    if bench.stock:
+        bench.show("llmserve ÷ stock frontend", ratios(*rates.values()), at_least=1)
+    for name in rivals:
+        most = 3 if name == "llmserve" else None
+        bench.show(f"One client's latency: {name}, ms", times[name], at_most=most)
+
+
+def interference(bench: Bench) -> None:
+    seeds = itertools.count()  # No cache may have seen it.
+
+    def long_prompt() -> Body:
+        return chat(prose(92_000, next(seeds)), max_tokens=1)
+
+    def large_schema() -> Body:
+        seed = next(seeds)
+        fields = {
+            f"field_{seed}_{n}": {"type": "string", "description": prose(180, n)}
+            for n in range(1000)
+        }
+        schema = {"name": "s", "schema": {"type": "object", "properties": fields}}
+        return chat(max_tokens=1, response_format={"type": "json_schema", "json_schema": schema})
+
+    async def gap(make: Callable[[], Body]) -> float:
+        """Counted only while the heavy request is in the server."""
+        request = encode(make())
+        streaming = chat(stream=True, max_tokens=200, ignore_eos=True)
+        async with (
+            sustained(server.url, streaming, 64, ramp=0.5) as traffic,
+            connect(server.url, Traffic()) as client,
+        ):
+            traffic.reset()
+            await client.ask(request)
+            await asyncio.sleep(STEP_SECONDS * 2)
+            return percentile(traffic.gaps, 99) / STEP_SECONDS
+
+    model = {"text": "{}", "max_model_len": 500_000}
+    with (
+        servers.synthetic_repository(m=model) as repository,
+        servers.llmserve("--model-repository", repository) as server,
+    ):
+        for what, make in (("100,000-token prompt", long_prompt), ("1 MB schema", large_schema)):
+            gaps = [uvloop.run(gap(make)) for _ in range(bench.rounds)]
+            bench.show(f"Others' p99 gap beside a {what}, in steps", gaps, at_most=2)
+
+
+def memory(bench: Bench) -> None:
+    def megabytes() -> float:
+        return float(server.process.memory_info().rss / 1e6)
+
+    def in_all() -> float:
+        return float(sum(process.memory_info().rss for process in server.family()) / 1e6)
+
+    async def streaming() -> float:
+        body = chat(model="paced", stream=True, max_tokens=200)
+        async with sustained(server.url, body, 512, ramp=4):
+            return megabytes()
+
+    def send(count: int) -> None:
+        uvloop.run(burst(server.url, lambda _: _INSTANT, 25, count // 25))
+
+    with (
+        servers.synthetic_repository(m={"step_ms": 0}, paced={}) as repository,
+        servers.llmserve("--model-repository", repository) as server,
+    ):
+        bench.show("The frontend with 512 streams, MB", [uvloop.run(streaming())], at_most=300)
+        send(10_000)
+        before = megabytes(), in_all()
+        send(100_000)
+        bench.show("After 100,000 requests ÷ before", [megabytes() / before[0]], at_most=1.05)
+        bench.show("The same, for all processes", [in_all() / before[1]], at_most=1.05)
+
+
+def help_text(bench: Bench) -> None:
+    def seconds() -> float:
+        start = time.monotonic()
+        subprocess.run([LLMSERVE, "--help"], check=True, capture_output=True)
+        return time.monotonic() - start
+
+    bench.show("`llmserve --help`, s", [seconds() for _ in range(bench.rounds)], at_most=0.3)
