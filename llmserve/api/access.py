@@ -1,32 +1,57 @@
 """Who may call what. Every path is guarded unless it is listed as public, unknown ones too."""
 
+import hashlib
 import hmac
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from llmserve.api.errors import error_response
-from llmserve.generation.errors import Unauthorized
+from llmserve.generation.errors import Forbidden, Unauthorized
 
 Api = Literal["inference", "model-repository", "metrics", "health"]
 
 _LIVE, _READY = "/health/live", "/health/ready"
+_KEY = "llmserve.key"
 
 
 @dataclass(frozen=True)
 class Access:
-    keys: Collection[str] = field(default=(), repr=False)
+    keys: Sequence[str] = field(default=(), repr=False)
+    admin_keys: Sequence[str] = field(default=(), repr=False)
+    """These open everything else too."""
+    keyless_admin: bool = False
+    """Whether, with no admin key set, any client may manage models."""
     public_metrics: bool = False
     restricted: Mapping[Api, tuple[str, str]] = field(default_factory=dict, repr=False)
     """A header and its value, which an API needs as well as any key."""
+    origins: Sequence[str] = ()
+    """The web pages that may call the API."""
+
+    def require_admin(self, request: Request) -> None:
+        """A dependency of the routes that manage models."""
+        if self.admin_keys:
+            if key_of(request.scope) <= len(self.keys):
+                raise Forbidden("Managing models needs the admin key.")
+        elif not self.keyless_admin:
+            raise Forbidden("Managing models is off. Start the server with --admin-key.")
+        elif "origin" in request.headers:  # Any web page can send a POST to localhost.
+            raise Forbidden("Managing models from a browser needs an admin key.")
+
+
+def key_of(scope: Scope) -> int:
+    """Its place among the keys and then the admin keys, counting from 1. Without a key, 0."""
+    return int(scope.get(_KEY, 0))
 
 
 class Guard:
     def __init__(self, app: ASGIApp, access: Access) -> None:
         self._app = app
-        self._keys = [key.encode() for key in access.keys]
+        self._needs_key = bool(access.keys)
+        self._digests = [_digest(key.encode()) for key in (*access.keys, *access.admin_keys)]
         self._keyless = {_LIVE, _READY, *(["/metrics"] if access.public_metrics else [])}
         self._restricted = access.restricted
 
@@ -38,26 +63,32 @@ class Guard:
 
     def _refusal(self, scope: Scope) -> str | None:
         path = scope["path"]
-        if self._keys and path not in self._keyless and not self._has_key(scope):
+        scope[_KEY] = self._identify(scope)
+        if self._needs_key and not scope[_KEY] and path not in self._keyless:
             return "Missing or incorrect API key. Send 'Authorization: Bearer KEY'."
         if self._restricted and path != _LIVE and (needed := self._restricted.get(_api_of(path))):
             name, value = needed
-            if not hmac.compare_digest(_header(scope, name.lower().encode()), value.encode()):
+            if not hmac.compare_digest(header(scope, name.lower().encode()), value.encode()):
                 return f"This API is restricted: the header '{name}' is missing or incorrect."
         return None
 
-    def _has_key(self, scope: Scope) -> bool:
-        scheme, _, given = _header(scope, b"authorization").partition(b" ")
-        return scheme.lower() == b"bearer" and any(
-            hmac.compare_digest(given.strip(), key) for key in self._keys
-        )
+    def _identify(self, scope: Scope) -> int:
+        """Takes as long whichever key it is, however near, and whatever its length."""
+        scheme, _, given = header(scope, b"authorization").partition(b" ")
+        digest = _digest(given.strip()) if scheme.lower() == b"bearer" else b""
+        matches = (hmac.compare_digest(digest, known) for known in self._digests)
+        return max((place * is_it for place, is_it in enumerate(matches, 1)), default=0)
+
+
+def _digest(key: bytes) -> bytes:
+    return hashlib.sha256(key).digest()
 
 
 def _api_of(path: str) -> Api:
-    if path.startswith("/v1/models"):
+    if path.startswith(("/v1/models", "/admin")):
         return "model-repository"
     return "metrics" if path == "/metrics" else "health" if path == _READY else "inference"
 
 
-def _header(scope: Scope, wanted: bytes) -> bytes:
+def header(scope: Scope, wanted: bytes) -> bytes:
     return next((value for name, value in scope["headers"] if name == wanted), b"")

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from llmserve.api.encoding import BLANK, ChunkEncoder, Encoder, new_id, token_text, usage_body
 from llmserve.api.fields import INERT, Effort, GenerationBody
-from llmserve.api.messages import ChatMessage
+from llmserve.api.messages import MOST_MESSAGES, ChatMessage
 from llmserve.api.tools import ChatToolChoice, ChatTools, read_chat_tools, tool_use
 from llmserve.api.wire import Integer
 from llmserve.generation.errors import InvalidRequest
@@ -39,7 +39,7 @@ class ChatBody(GenerationBody):
         "verbosity": ("medium",),
     }
 
-    messages: Annotated[list[ChatMessage], Field(min_length=1)]
+    messages: Annotated[list[ChatMessage], Field(min_length=1, max_length=MOST_MESSAGES)]
     max_completion_tokens: _TokenLimit | None = None
     max_tokens: _TokenLimit | None = None
     logprobs: bool = False

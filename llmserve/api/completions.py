@@ -15,8 +15,9 @@ from llmserve.serving.model import ServedModel
 
 _DEFAULT_MAX_TOKENS = 16
 
-_Tokens = Annotated[list[int], Field(min_length=1)]
-Prompts = str | _Tokens | Annotated[list[str] | list[_Tokens], Field(min_length=1)]
+_SOME = Field(min_length=1, fail_fast=True)
+_Tokens = Annotated[list[int], _SOME]
+Prompts = str | _Tokens | Annotated[list[str], _SOME] | Annotated[list[_Tokens], _SOME]
 
 
 def as_batch(prompts: Any) -> list[str | list[int]]:

@@ -1,11 +1,17 @@
-"""uvicorn's connection, with what ASGI lacks: a way to write without waking a task."""
+"""uvicorn's connection, with what it lacks: deadlines, and writing without waking a task."""
 
 import asyncio
+from http import HTTPStatus
 
+import msgspec
 from starlette.types import Scope
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from llmserve.api.errors import error_body
+from llmserve.generation.errors import InvalidRequest
+
 _EXTENSION = "llmserve.connection"
+_LARGEST_HEAD = 64 * 2**10
 
 # A step's tokens are all decoded and then all written. Taking turns, the system calls would push
 # the interpreter out of the processor's caches, and wake a client for each one.
@@ -13,9 +19,62 @@ _outbox: list[tuple[asyncio.Transport, bytes]] = []
 
 
 class Connection(HttpToolsProtocol):
+    patience: float = 60
+    """How long a client may take to send a request, and may leave its reply unread."""
+
+    _head_bytes: int | None = 0
+    _is_receiving = False
+    _receive_deadline: asyncio.TimerHandle | None = None
+    _read_deadline: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._receive_deadline = self.loop.call_later(self.patience, self._too_slow)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        for deadline in filter(None, (self._receive_deadline, self._read_deadline)):
+            deadline.cancel()
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        self._is_receiving = True
+        was_in_head = self._head_bytes is not None
+        super().data_received(data)
+        if not self._is_receiving:
+            return
+        if not self._receive_deadline:
+            self._receive_deadline = self.loop.call_later(self.patience, self._too_slow)
+        if was_in_head and self._head_bytes is not None:
+            self._head_bytes += len(data)
+            if self._head_bytes > _LARGEST_HEAD:
+                self._refuse(431, f"The headers are above the limit of {_LARGEST_HEAD} bytes.")
+
     def on_message_begin(self) -> None:
         super().on_message_begin()
+        self._is_receiving = True
         self.scope["extensions"] = {_EXTENSION: {"connection": self}}
+
+    def on_headers_complete(self) -> None:
+        self._head_bytes = None
+        super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        super().on_message_complete()
+        if self._receive_deadline:
+            self._receive_deadline.cancel()
+        self._head_bytes, self._is_receiving, self._receive_deadline = 0, False, None
+        if self.cycle and self.cycle.response_complete and not self.timeout_keep_alive_task:
+            # It was refused before it was whole, and the rest of it has stopped the idle timer.
+            self._receive_deadline = self.loop.call_later(self.patience, self._too_slow)
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._read_deadline = self.loop.call_later(self.patience, self.transport.abort)
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        if self._read_deadline:
+            self._read_deadline.cancel()
 
     @property
     def keeps_up(self) -> bool:
@@ -28,14 +87,37 @@ class Connection(HttpToolsProtocol):
         if data:  # An empty chunk would end it.
             _outbox.append((self.transport, b"%x\r\n%b\r\n" % (len(data), data)))
 
+    def _too_slow(self) -> None:
+        if self._is_receiving:
+            self._refuse(408, f"The request was not sent within the limit of {self.patience:g} s.")
+        self.transport.close()
+
+    def _refuse(self, status: int, message: str) -> None:
+        is_in_body = self._head_bytes is None
+        if is_in_body:
+            is_free = not self.cycle.response_started
+        else:
+            is_free = not self.cycle or self.cycle.response_complete
+        if is_free and not self.transport.is_closing():
+            body = msgspec.json.encode(error_body(InvalidRequest(message)))
+            head = (
+                f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\nconnection: close\r\n"
+                f"content-type: application/json\r\ncontent-length: {len(body)}\r\n\r\n"
+            )
+            self.transport.write(head.encode() + body)
+        self.transport.close()
+
+
+def connection_of(scope: Scope) -> Connection | None:
+    """None under any other server."""
+    connection: Connection | None = (
+        scope.get("extensions", {}).get(_EXTENSION, {}).get("connection")
+    )
+    return connection
+
 
 def _flush() -> None:
     for transport, chunk in _outbox:
         if not transport.is_closing():
             transport.write(chunk)
     _outbox.clear()
-
-
-def connection_of(scope: Scope) -> Connection | None:
-    """None under any other server."""
-    return scope.get("extensions", {}).get(_EXTENSION, {}).get("connection")  # type: ignore[no-any-return]

@@ -1,10 +1,11 @@
 """Errors in OpenAI's shape."""
 
+import math
 from typing import Any
 
 from starlette.responses import JSONResponse
 
-from llmserve.generation.errors import ServingError, Unauthorized
+from llmserve.generation.errors import RateLimited, ServingError, Unauthorized
 
 
 def error_body(error: ServingError) -> dict[str, Any]:
@@ -18,5 +19,9 @@ def error_body(error: ServingError) -> dict[str, Any]:
 
 
 def error_response(error: ServingError, status: int | None = None) -> JSONResponse:
-    headers = {"www-authenticate": "Bearer"} if isinstance(error, Unauthorized) else None
+    headers = {}
+    if isinstance(error, Unauthorized):
+        headers["www-authenticate"] = "Bearer"
+    elif isinstance(error, RateLimited):
+        headers["retry-after"] = str(max(1, math.ceil(error.retry_after)))
     return JSONResponse(error_body(error), status or error.status, headers)

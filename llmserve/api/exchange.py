@@ -4,27 +4,33 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import msgspec
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from llmserve.api.access import key_of
+from llmserve.api.body import read_body
 from llmserve.api.connection import Connection, connection_of
 from llmserve.api.encoding import Encoder
 from llmserve.api.errors import error_response
-from llmserve.api.wire import read_body
+from llmserve.api.rate_headers import rate_limit_headers
+from llmserve.api.wire import Reading
 from llmserve.generation.errors import ServingError
 from llmserve.generation.events import Event
 from llmserve.metrics.frontend import FrontendMetrics, RequestMeter
+from llmserve.serving.admission import Admission, Ticket
+from llmserve.serving.catalog import Catalog
 from llmserve.serving.job import Job
 from llmserve.serving.run import Run
 
 log = logging.getLogger("llmserve")
 
+_OUTCOMES = {"invalid_request_error": "refused", "rate_limit_error": "throttled"}
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -33,38 +39,63 @@ _STREAM_HEADERS = [
 
 
 @dataclass(frozen=True)
-class Endpoint:
+class Door:
+    """What every request for a model passes through."""
+
+    catalog: Catalog
     metrics: FrontendMetrics
+    admission: Admission
+    reading: Reading = field(default_factory=Reading)
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    door: Door
     route: str
     answer: Callable[["Exchange", bytes], Awaitable[None]]
-    largest_body: int
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await Exchange(RequestMeter(self.metrics, self.route), scope, receive, send).serve(self)
+        meter = RequestMeter(self.door.metrics, self.route)
+        await Exchange(meter, scope, receive, send).serve(self)
 
 
 class Exchange:
     def __init__(self, meter: RequestMeter, scope: Scope, receive: Receive, send: Send) -> None:
         self.meter = meter
-        self._asgi = scope, receive, send
-        self._send = send
+        self.headers: dict[str, str] = {}
+        """For the reply, whatever it turns out to be."""
+        self.scope, self._receive, self._send = scope, receive, send
         self._streaming: Encoder | None = None
 
+    @property
+    def has_begun(self) -> bool:
+        return self._streaming is not None
+
     async def serve(self, endpoint: Endpoint) -> None:
-        scope, receive, _ = self._asgi
-        outcome = "disconnected"
+        async def answer() -> None:
+            await ticket.take_seat()
+            await endpoint.answer(self, body)
+
+        door, outcome = endpoint.door, "disconnected"
+        ticket = Ticket(door.admission, key_of(self.scope))
         try:
-            body = await read_body(Request(scope, receive), endpoint.largest_body)
+            try:
+                ticket.check_key()
+            finally:
+                self.headers |= rate_limit_headers(ticket.balances())
+            largest = door.reading.largest_body
+            body = await read_body(self.scope, self._receive, largest, ticket.hold_body)
             self.body_bytes = len(body)
-            await self._while_connected(endpoint.answer(self, body), receive)
+            await self._while_connected(answer(), self._receive)
             outcome = "success"
         except ClientDisconnect:
             pass
         except Exception as caught:
             error = _as_serving_error(caught)
-            outcome = "refused" if error.type == "invalid_request_error" else "failed"
+            outcome = _OUTCOMES.get(error.type, "failed")
             await self._fail(error)
         finally:
+            ticket.close(self.meter.prompt_tokens + self.meter.completion_tokens)
             self.meter.end(outcome)
 
     async def generate(self, job: Job, encoder: Encoder, *, stream: bool) -> None:
@@ -75,15 +106,23 @@ class Exchange:
                 await self.reply(encoder.whole(await anext(run), run.usage))
 
     async def reply(self, body: dict[str, Any]) -> None:
-        await Response(msgspec.json.encode(body), media_type="application/json")(*self._asgi)
+        await self.respond(Response(msgspec.json.encode(body), media_type="application/json"))
+
+    async def respond(self, response: Response) -> None:
+        response.raw_headers += self._raw_headers()
+        await response(self.scope, self._receive, self._send)
+
+    def _raw_headers(self) -> list[tuple[bytes, bytes]]:
+        return [(name.encode(), value.encode()) for name, value in self.headers.items()]
 
     async def _stream(self, run: Run, encoder: Encoder) -> None:
         # The header waits for the first token, so that until then an error has its own status.
         first = await anext(run)
         self._streaming = encoder
-        await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        headers = _STREAM_HEADERS + self._raw_headers()
+        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
         await self._write(encoder.opening() + b"".join(map(encoder.event, first)))
-        if connection := connection_of(self._asgi[0]):
+        if connection := connection_of(self.scope):
             run.shortcut = partial(_write_at_once, connection, encoder)
         async for events in run:
             await self._write(b"".join(map(encoder.event, events)))
@@ -93,7 +132,7 @@ class Exchange:
         if self._streaming:
             await self._write(self._streaming.failure(error), more=False)
         else:
-            await error_response(error)(*self._asgi)
+            await self.respond(error_response(error))
 
     def _write(self, data: bytes, *, more: bool = True) -> Awaitable[None]:
         return self._send({"type": "http.response.body", "body": data, "more_body": more})

@@ -28,6 +28,8 @@ def explain(faults: list[ErrorDetails], body: dict[str, Any]) -> InvalidRequest:
             return InvalidRequest(f"Missing required parameter: '{param}'.", param=param)
         case "union_tag_invalid":
             reason = f"expected one of {fault['ctx']['expected_tags']}"
+        case "too_long":
+            reason = f"it is above the limit of {fault['ctx']['max_length']} items"
         case "model_type" | "model_attributes_type":
             reason = "expected an object"
         case _:

@@ -1,6 +1,7 @@
 """The routes that take a body and name a model."""
 
 import asyncio
+import itertools
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -12,13 +13,12 @@ from starlette.routing import Route
 from llmserve.api.chat import ChatBody
 from llmserve.api.completions import CompletionBody
 from llmserve.api.embeddings import EmbeddingBody
-from llmserve.api.exchange import Endpoint, Exchange
+from llmserve.api.exchange import Door, Endpoint, Exchange
 from llmserve.api.openapi import describe_bodies
 from llmserve.api.responses.request import ResponsesBody
 from llmserve.api.tokens import DetokenizeBody, TokenizeBody
-from llmserve.api.wire import ModelBody, Reading, parse
-from llmserve.generation.errors import InvalidRequest, Unavailable
-from llmserve.metrics.frontend import FrontendMetrics
+from llmserve.api.wire import ModelBody, parse
+from llmserve.generation.errors import GenerationFailed, InvalidRequest, RateLimited, Unavailable
 from llmserve.serving.catalog import Catalog
 from llmserve.serving.embedding import embed
 from llmserve.serving.model import ServedModel
@@ -27,15 +27,14 @@ from llmserve.serving.model import ServedModel
 _QUICK_TO_PARSE = 64 * 2**10
 _QUICK_TO_PREPARE = 2 * 2**10
 _COMPILE_SECONDS = 10
+_MOST_RETRIES = 3
 # Threads of their own, so that slow schemas hold up no request that has none.
 _compilers = ThreadPoolExecutor(4, "compiler")
 
 _Body = TypeVar("_Body", bound=ModelBody)
 
 
-def add_inference_routes(
-    app: FastAPI, catalog: Catalog, metrics: FrontendMetrics, reading: Reading
-) -> None:
+def add_inference_routes(app: FastAPI, door: Door) -> None:
     shapes: dict[str, type[ModelBody]] = {}
 
     def add(
@@ -45,14 +44,12 @@ def add_inference_routes(
         handle: Callable[[Exchange, _Body, ServedModel], Awaitable[None]],
     ) -> None:
         async def answer(exchange: Exchange, raw: bytes) -> None:
-            read = partial(parse, raw, shape, ignore_unknown=reading.ignore_unknown_fields)
+            read = partial(parse, raw, shape, ignore_unknown=door.reading.ignore_unknown_fields)
             body = await asyncio.to_thread(read) if len(raw) > _QUICK_TO_PARSE else read()
-            model = catalog.get(body.model)
-            exchange.meter.identify(model.name)
-            await handle(exchange, body, model)
+            await _with_retries(exchange, door.catalog, body.model, partial(handle, exchange, body))
 
         # Plain ASGI, and ahead of the rest: FastAPI's own handling would add a tenth to a request.
-        endpoint = Endpoint(metrics, route, answer, reading.largest_body)
+        endpoint = Endpoint(door, route, answer)
         app.router.routes.insert(len(shapes), Route(path, endpoint, methods=["POST"]))
         shapes[path] = shape
 
@@ -65,6 +62,25 @@ def add_inference_routes(
     describe_bodies(app, shapes)
 
 
+async def _with_retries(
+    exchange: Exchange, catalog: Catalog, name: str, run: Callable[[ServedModel], Awaitable[None]]
+) -> None:
+    """Until its client is sent something, a request can move to another replica or version."""
+    model = catalog.get(name)
+    for retries in itertools.count():
+        exchange.meter.identify(model.name)
+        exchange.headers["x-model-version"] = str(model.version)
+        try:
+            await run(model)
+            break
+        except (Unavailable, GenerationFailed) as error:
+            other = catalog.instead(name, model, error)
+            if exchange.has_begun or not other or retries == _MOST_RETRIES:
+                raise
+            exchange.meter.retried()
+            model = other
+
+
 async def _generate(
     exchange: Exchange, body: ChatBody | CompletionBody | ResponsesBody, model: ServedModel
 ) -> None:
@@ -75,7 +91,7 @@ async def _generate(
                 job, encoder = await asyncio.wrap_future(compiling)
         except TimeoutError as error:
             if compiling.cancel():  # It never started, so the fault is not this request's.
-                raise Unavailable("The server is busy compiling other schemas.") from error
+                raise RateLimited("The server is busy compiling other schemas.") from error
             message = f"The schemas or grammar did not compile within {_COMPILE_SECONDS} seconds."
             raise InvalidRequest(message) from error
     elif exchange.body_bytes <= _QUICK_TO_PREPARE:

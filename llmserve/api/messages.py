@@ -11,6 +11,8 @@ from llmserve.api.wire import Wire, by_type, refusal
 from llmserve.generation.conversation import Message, Role, ToolCall
 from llmserve.generation.request import Image
 
+MOST_MESSAGES = 10_000
+
 _CACHE_HINTS = frozenset({"cache_control", "prompt_cache_breakpoint"})
 
 

@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
-from llmserve.api.messages import ChatMessage
+from llmserve.api.messages import MOST_MESSAGES, ChatMessage
 from llmserve.api.tools import ChatTools, read_chat_tools, tool_use
 from llmserve.api.wire import ModelBody
 from llmserve.generation.errors import InvalidRequest, Unsupported
@@ -18,7 +18,9 @@ class TokenizeBody(ModelBody):
 
     prompt: str | None = None
     add_special_tokens: bool | None = None
-    messages: Annotated[list[ChatMessage], Field(min_length=1)] | None = None
+    messages: Annotated[list[ChatMessage], Field(min_length=1, max_length=MOST_MESSAGES)] | None = (
+        None
+    )
     tools: ChatTools = Field(default_factory=list)
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
 
@@ -52,7 +54,7 @@ class TokenizeBody(ModelBody):
 
 
 class DetokenizeBody(ModelBody):
-    tokens: list[int]
+    tokens: Annotated[list[int], Field(fail_fast=True)]
 
     def reply(self, model: ServedModel) -> dict[str, Any]:
         check_token_ids(model, self.tokens, "tokens")

@@ -14,11 +14,12 @@ from pydantic import (
     model_validator,
 )
 from pydantic_core import PydanticCustomError
-from starlette.requests import Request
 
+from llmserve.api.body import check_structure
 from llmserve.api.faults import explain
-from llmserve.generation.errors import BodyTooLarge, InvalidRequest
+from llmserve.generation.errors import InvalidRequest
 
+_MOST_FAULTS_TO_EXPLAIN = 10_000
 # What clients and gateways add to follow a request.
 _TRACING_FIELD = re.compile(
     r"(x[-_]|litellm_)[\w-]+|(request|trace|span|session|correlation)_id|trace(parent|state)"
@@ -81,25 +82,17 @@ def refusal(reason: str) -> PydanticCustomError:
     return PydanticCustomError("unsupported", "{reason}", {"reason": reason})
 
 
-async def read_body(request: Request, limit: int) -> bytes:
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > limit:
-            raise BodyTooLarge(f"The request body is above the limit of {limit} bytes.")
-    return bytes(body)
-
-
 def parse(body: bytes, shape: type[_Body], *, ignore_unknown: bool) -> _Body:
+    check_structure(body)
     try:
         given = msgspec.json.decode(body)
     except (msgspec.MsgspecError, UnicodeDecodeError) as error:
         raise InvalidRequest(f"The request body is not valid JSON: {error}") from error
-    except RecursionError as error:
-        raise InvalidRequest("The request body is nested too deeply.") from error
     if not isinstance(given, dict):
         raise InvalidRequest("The request body must be a JSON object.")
     try:
         return shape.model_validate(given, extra="ignore" if ignore_unknown else None)
     except ValidationError as error:
+        if (count := error.error_count()) > _MOST_FAULTS_TO_EXPLAIN:
+            raise InvalidRequest(f"The request body has {count} faults.") from error
         raise explain(error.errors(), given) from error

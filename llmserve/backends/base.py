@@ -24,5 +24,8 @@ class Backend(Protocol):
 
     async def is_ready(self) -> bool: ...
 
+    def fail_all(self, reason: str) -> None:
+        """Ends every sequence that is running. `reason` is told to clients."""
+
     def close(self) -> None:
-        """Fails every sequence that is still running."""
+        """Fails all, for good."""

@@ -11,8 +11,9 @@ from llmserve.generation.card import ModelCard
 from llmserve.generation.delta import Cancel, Delta, Emit, failed
 from llmserve.generation.errors import InvalidRequest
 from llmserve.generation.request import Request
-from llmserve.triton.base import Triton, infer
+from llmserve.triton.base import Triton, infer, is_dead_stub
 from llmserve.triton.errors import TritonError
+from llmserve.worker.wire import ENGINE_STOPPED
 
 log = logging.getLogger("llmserve")
 
@@ -53,10 +54,13 @@ class CallBackend:
             return await self._triton.is_ready(self._contract.model)
         return False
 
-    def close(self) -> None:
+    def fail_all(self, reason: str) -> None:
         for request_id, (task, _) in list(self._live.items()):
-            self._emit(request_id, failed("unavailable", "The server is shutting down."))
+            self._emit(request_id, failed("unavailable", reason))
             task.cancel()
+
+    def close(self) -> None:
+        self.fail_all("The server is shutting down.")
 
     async def _run(self, request_id: str, request: Request) -> None:
         name = self._contract.model.name
@@ -76,6 +80,8 @@ class CallBackend:
         except TritonError as error:
             log.error("%s: lost the stream from Triton: %s", name, error)
             self._emit(request_id, failed("unavailable", "The connection to Triton was lost."))
+            if is_dead_stub(str(error)):
+                self.fail_all(ENGINE_STOPPED)
         except Exception:
             log.exception("%s: its reply breaks the %s contract", name, self._contract.engine)
             self._emit(request_id, failed("failed", "The model's reply could not be read."))
@@ -105,6 +111,8 @@ async def call(
     stream.finish_sending()
     try:
         async for response in stream:
+            if is_dead_stub(response.error):
+                raise TritonError(response.error)
             if response.error:
                 break
             if response.outputs:

@@ -15,7 +15,7 @@ from llmserve.backends.frames import FrameSorter
 from llmserve.generation.card import ModelCard
 from llmserve.generation.delta import Cancel, Delta, Emit, failed
 from llmserve.generation.request import Request
-from llmserve.triton.base import ModelVersion, Response, Stream, Triton, infer
+from llmserve.triton.base import ModelVersion, Response, Stream, Triton, infer, is_dead_stub
 from llmserve.triton.errors import TritonError
 from llmserve.triton.tensors import Signature, Tensor
 from llmserve.worker.messages import ROLL_CALL_SECONDS, Abort, Call, Describe, Frame, Generate, Ping
@@ -25,8 +25,10 @@ log = logging.getLogger("llmserve")
 
 # An open stream blocks an unload even when it is idle, so each takes requests only this long.
 _STREAM_SECONDS = 1.0
-# When Triton's stub is killed, its requests get no error. Their silence is the only sign.
-_MISSED_ROLL_CALLS = 10
+# When Triton's stub is killed its requests get no error, and only a new one does, after a second.
+_PING_AFTER_ROLL_CALLS = 3
+_GIVE_UP_AFTER_ROLL_CALLS = 10 / ROLL_CALL_SECONDS
+_PING_ID = "ping"
 _PING_SECONDS = 3
 
 _frames = msgspec.msgpack.Decoder(Frame)
@@ -91,15 +93,16 @@ class StepBackend:
 
     def close(self) -> None:
         self._watchdog.cancel()
-        self._reset("The server is shutting down.")
+        self.fail_all("The server is shutting down.")
 
     def _open_channel(self) -> None:
         self._channel = secrets.token_hex(8)
         self._sorter = FrameSorter()
         self._generations: dict[int, _Generation] = {}
         self._stream: Stream | None = None
+        self._is_pinging = False
 
-    def _reset(self, reason: str) -> None:
+    def fail_all(self, reason: str) -> None:
         """After a lost frame no later one can be trusted, so everything on the channel fails."""
         generations, readers = self._generations, self._readers
         self._readers = {}
@@ -107,7 +110,7 @@ class StepBackend:
         for stream, reader in readers.items():
             stream.cancel()
             reader.cancel()
-        for generation in generations.values():
+        for generation in list(generations.values()):
             if generation.emit:
                 generation.emit(failed("unavailable", reason))
 
@@ -129,13 +132,18 @@ class StepBackend:
                 self._receive(response)
         except Exception as error:
             log.error("%s: lost the stream from Triton: %s", self._model.name, error)
-            self._reset("The connection to Triton was lost.")
+            self.fail_all("The connection to Triton was lost.")
         else:
             self._readers.pop(stream, None)
             self._retire(stream)
 
     def _receive(self, response: Response) -> None:
-        if response.error:
+        if is_dead_stub(response.error):
+            log.error("%s: %s", self._model.name, response.error)
+            self.fail_all(ENGINE_STOPPED)
+        elif response.request_id == _PING_ID:
+            self._is_pinging = False
+        elif response.error:
             # An abort has no id, and nothing waits for it.
             if response.request_id:
                 self._deliver(int(response.request_id), self._failure(response.error))
@@ -150,7 +158,7 @@ class StepBackend:
 
     def _deliver(self, id_: int, delta: Delta) -> None:
         if generation := self._generations.get(id_):
-            if delta.is_last:
+            if delta.finish or delta.failure:
                 del self._generations[id_]
             if generation.emit:
                 generation.emit(delta)
@@ -168,9 +176,13 @@ class StepBackend:
             generations = self._generations
             for generation in generations.values():
                 generation.missed_roll_calls += 1
-            if any(each.missed_roll_calls > _MISSED_ROLL_CALLS for each in generations.values()):
+            missed = max((each.missed_roll_calls for each in generations.values()), default=0)
+            if missed >= _PING_AFTER_ROLL_CALLS and not self._is_pinging:
+                self._is_pinging = True
+                self._send(_PING_ID, Ping())
+            if missed > _GIVE_UP_AFTER_ROLL_CALLS:
                 log.error("%s: the engine has stopped answering", self._model.name)
-                self._reset("The model's engine has stopped answering.")
+                self.fail_all("The model's engine has stopped answering.")
             # An abort can overtake its request, on another stream or through another instance.
             elif cancelled := [id_ for id_, each in generations.items() if not each.emit]:
                 self._send("", Abort(self._channel, cancelled))

@@ -1,7 +1,8 @@
 """Running the doctor's checks: all of them for `doctor`, and the quick ones before a load."""
 
+import contextlib
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,13 +10,17 @@ from llmserve.cli.errors import UsageError
 from llmserve.doctor.examination import examine_leftovers, examine_machine, examine_models
 from llmserve.doctor.findings import Finding, warning
 from llmserve.doctor.machine import Machine, Package
+from llmserve.repository.engine import BuiltEngine
+from llmserve.repository.errors import RepositoryError
 from llmserve.repository.layout import CONFIG, newest_of_each_family
 from llmserve.repository.profile import Profile
-from llmserve.repository.reader import model_folders
+from llmserve.repository.reader import StoredModel, model_folders
 from llmserve.repository.releases import RELEASES
+from llmserve.repository.rollout import Plan
 from llmserve.repository.source import refuse_cloud
 from llmserve.serving.profiles import Profiles
 from llmserve.triton.installation import find
+from llmserve.triton.tensors import parameters_of
 
 log = logging.getLogger("llmserve")
 
@@ -26,13 +31,18 @@ class Preflight:
     machine: Machine
     default_parameters: Mapping[str, str]
     profiles: Profiles | None
+    can_add_ranks: bool = True
 
-    def faults(self, names: Iterable[str]) -> dict[str, str]:
+    def faults(self, plan: Plan) -> dict[str, str]:
         """Why each model that cannot load cannot. Lesser findings are logged."""
         faults: dict[str, str] = {}
-        folders = (self.repository / name for name in names)
+        folders = [self.repository / name for name in plan]
         profile_of = self.profiles.of_stored if self.profiles else None
-        for finding in examine_models(folders, self.machine, self.default_parameters, profile_of):
+        for folder in folders:
+            if not self.can_add_ranks and (world_size(folder) or 1) > 1:
+                faults[folder.name] = "it spans GPUs: restart with --model-control-mode explicit"
+        parameters = self.default_parameters
+        for finding in examine_models(folders, self.machine, parameters, profile_of, versions=plan):
             if finding.is_fault and finding.model:
                 faults.setdefault(finding.model, finding.message)
             else:
@@ -82,6 +92,14 @@ def checked_repository(repository: Path) -> Path:
 
 def current_models(repository: Path) -> list[str]:
     return newest_of_each_family(folder.name for folder in model_folders(repository))
+
+
+def world_size(folder: Path) -> int | None:
+    """Of a TensorRT-LLM engine."""
+    with contextlib.suppress(RepositoryError, KeyError):
+        if (model := StoredModel.read(folder)).is_engine:
+            return BuiltEngine.read(Path(parameters_of(model.config)["gpt_model_path"])).world_size
+    return None
 
 
 def _summary(machine: Machine) -> str:

@@ -36,6 +36,12 @@ LogLevel = Annotated[str | None, valued("LEVEL", "debug, info (default), warning
 TritonVerbosity = Annotated[int | None, valued("N", "Above 0, show Triton's verbose log.")]
 Tokenizer = Annotated[str | None, valued("ID", "For models whose backend cannot report its own.")]
 TritonRelease = Annotated[str | None, valued("YY.MM", "The image that is to run it.")]
+EngineTimeout = Annotated[
+    float | None, valued("SECONDS", "Give up on a busy engine this silent. [default: 300]")
+]
+DrainSeconds = Annotated[
+    float | None, valued("SECONDS", "What SIGTERM leaves running replies. [default: 30]")
+]
 Config = Annotated[
     Path | None, Option(metavar="FILE", envvar="LLMSERVE_CONFIG", help="A YAML settings file.")
 ]

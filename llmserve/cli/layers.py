@@ -90,6 +90,8 @@ def _triton_defaults(
         yield from default("gpu", "TRITON_GPU_ENABLED")
     if url := environment.get("TRITON_HTTP_URL"):
         scheme, host, port = _split(url)
+        if isinstance(urls := given.get("triton_url"), list | tuple) and len(urls) > 1:
+            return  # It cannot be said which of them this is.
         if is_remote:
             metrics = f"{scheme}://{host}:{_TRITON_METRICS_PORT}"
             yield "triton_metrics_url", "TRITON_HTTP_URL", metrics

@@ -3,19 +3,44 @@
 import asyncio
 import contextlib
 import logging
+import math
 import signal
-import socket
+import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from typing import Any
 
 import uvloop
-from starlette.types import ASGIApp
-
-from llmserve.cli.listener import HttpServer
 
 log = logging.getLogger("llmserve")
 
-_DRAIN_SECONDS = 3
+# Somebody is waiting at the terminal.
+_CTRL_C_SECONDS = 3
+
+
+class Stopping:
+    """How long running replies have left. SIGTERM gives them `drain_seconds`."""
+
+    def __init__(self, drain_seconds: float) -> None:
+        self.listeners: list[Callable[[int], None]] = []
+        self._drain_seconds = drain_seconds
+        self._deadline = math.inf
+
+    @property
+    def has_begun(self) -> bool:
+        return self._deadline < math.inf
+
+    def signalled(self, number: int) -> None:
+        seconds = self._drain_seconds
+        if number == signal.SIGINT:
+            seconds = 0 if self.has_begun else min(seconds, _CTRL_C_SECONDS)
+        self._deadline = min(self._deadline, time.monotonic() + seconds)
+        for listener in self.listeners:
+            listener(number)
+
+    async def wait_until(self, is_drained: Callable[[], bool]) -> None:
+        """Not at all, if the cause of stopping is an error."""
+        while time.monotonic() < self._deadline < math.inf and not is_drained():  # noqa: ASYNC110
+            await asyncio.sleep(0.05)
 
 
 @contextlib.contextmanager
@@ -26,39 +51,22 @@ def interruptible() -> Iterator[None]:
         yield
 
 
-def run_until_signalled(work: Coroutine[Any, Any, None]) -> None:
+def run_until_signalled(work: Coroutine[Any, Any, None], stopping: Stopping) -> None:
     async def main() -> None:
         task = asyncio.create_task(work)
 
-        def stop() -> None:
-            if not task.cancelling():  # A second Ctrl-C must not interrupt the cleaning up.
+        def stop(number: int) -> None:
+            if not stopping.has_begun:  # A second signal must not interrupt the cleaning up.
                 log.info("Stopping")
                 task.cancel()
+            stopping.signalled(number)
 
         for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, stop)
+            asyncio.get_running_loop().add_signal_handler(number, stop, number)
         with contextlib.suppress(asyncio.CancelledError):
             await task
 
     uvloop.run(main())
-
-
-@contextlib.asynccontextmanager
-async def answering(
-    app: ASGIApp,
-    listener: socket.socket,
-    log_level: str = "warning",
-    end_replies: Callable[[], None] = lambda: None,
-) -> AsyncIterator[None]:
-    server = HttpServer(app, shutdown_seconds=_DRAIN_SECONDS + 1, log_level=log_level)
-    serving = asyncio.create_task(server.serve([listener]))
-    try:
-        yield
-    finally:
-        server.should_exit = True
-        await asyncio.wait([serving], timeout=_DRAIN_SECONDS)
-        end_replies()
-        await serving
 
 
 @contextlib.asynccontextmanager

@@ -7,6 +7,7 @@ import typer
 from llmserve import __version__
 from llmserve.cli.doctor import doctor
 from llmserve.cli.install_triton import install_triton
+from llmserve.cli.models import models
 from llmserve.cli.package import package
 from llmserve.cli.serve import ServeCommand, serve
 from llmserve.cli.triton import triton
@@ -20,6 +21,7 @@ app = typer.Typer(
 app.command(cls=ServeCommand)(serve)
 for command in (triton, package, doctor, install_triton):
     app.command()(command)
+app.add_typer(models, name="models")
 
 
 def _show_version(wanted: bool) -> None:

@@ -1,46 +1,37 @@
 """Starting a Triton of our own, as a child or in this process."""
 
-import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable
-from dataclasses import dataclass, field
+from collections.abc import AsyncIterator
+from dataclasses import replace
 from pathlib import Path
 
 from llmserve.cli.errors import UsageError
-from llmserve.cli.examining import Preflight, current_models
+from llmserve.cli.examining import Preflight, current_models, world_size
 from llmserve.cli.listener import listen
 from llmserve.cli.settings import TritonSettings
 from llmserve.doctor.machine import Machine
-from llmserve.metrics.sources import Source, http_source
-from llmserve.repository.engine import BuiltEngine
+from llmserve.metrics.sources import http_source
 from llmserve.repository.errors import RepositoryError
-from llmserve.repository.layout import family_of, folder_name
+from llmserve.repository.layout import CONFIG, family_of, folder_name
 from llmserve.repository.reader import StoredModel
+from llmserve.repository.rollout import Plan, families_in, plan_for
+from llmserve.serving.loading import load_all
 from llmserve.serving.profiles import Profiles
+from llmserve.serving.replica import Replica
+from llmserve.serving.supervisor import Supervisor
 from llmserve.triton.base import Triton
+from llmserve.triton.client import TritonClient
 from llmserve.triton.embedded import embed
-from llmserve.triton.errors import TritonError
 from llmserve.triton.installation import Installation
 from llmserve.triton.launch import Launch, Ports
 from llmserve.triton.process import TritonProcess
-from llmserve.triton.tensors import parameters_of
 from llmserve.worker.staging import stage_backends
 
 log = logging.getLogger("llmserve")
 
 
-@dataclass(frozen=True)
-class Connection:
-    """A Triton that is running, ours or not."""
-
-    triton: Triton
-    metrics: Source | None
-    death: Callable[[], Awaitable[TritonError]] = asyncio.Future
-    engines_dir: Path | None = None
-    to_load: list[str] = field(default_factory=list)
-    unloadable: dict[str, str] = field(default_factory=dict)
-    fault_in: Callable[[str], str | None] = lambda _: None
+OWN = "Triton"
 
 
 class OwnTriton:
@@ -65,93 +56,111 @@ class OwnTriton:
                     ports.host, port, "its flag"
                 ).close()  # Or Triton says so only after loading.
 
-        self._preflight = Preflight(repository, machine, settings.default_parameters, profiles)
-        wanted = _wanted(settings, repository)
-        self._unloadable = self._preflight.faults(wanted)
-        self._sound = [name for name in wanted if name not in self._unloadable]
-        if wanted and not self._sound:
+        is_explicit = settings.model_control_mode == "explicit"
+        self._repository = repository
+        self.preflight = Preflight(repository, machine, settings.default_parameters, profiles)
+        wanted, self._unloadable = _wanted(settings, repository)
+        self._unloadable |= self.preflight.faults(wanted)
+        self.plan = {name: each for name, each in wanted.items() if name not in self._unloadable}
+        if self._unloadable and not self.plan:
             raise UsageError(listing(self._unloadable))
 
-        is_explicit = settings.model_control_mode == "explicit"
         # Whoever reaches the ports of a Triton that takes orders to load can make it run code.
         controlled = is_explicit or not ports
-        engines = current_models(repository) if is_explicit else self._sound
-        self._launch = Launch(
-            _plainly_named(repository, scratch, None if controlled else self._sound),
+        engines = current_models(repository) if is_explicit else self.plan
+        self.launch = launch = Launch(
+            _plainly_named(repository, scratch, None if controlled else self.plan),
             scratch / "backends",
             scratch,
             controlled=controlled,
             ports=ports,
-            engine_ranks={n: ranks for n in engines if (ranks := _world_size(repository / n))},
+            engine_ranks={n: ranks for n in engines if (ranks := world_size(repository / n))},
             engines_reload=is_explicit,
             environment={"CUDA_VISIBLE_DEVICES": ""} if settings.gpu is False else {},
             show_log=settings.log_level == "debug" or settings.tritonserver_log_verbose_level > 0,
             verbosity=settings.tritonserver_log_verbose_level,
+            drain_seconds=settings.drain_seconds,
         )
-        self._engines_dir = scratch / "engines"
-        self._engines_dir.mkdir()
+        self.preflight = replace(self.preflight, can_add_ranks=is_explicit and launch.needs_mpi)
+        launch.engines_dir.mkdir()
         stage_backends(
-            self._launch.backends_dir,
+            launch.backends_dir,
             installation.backends_dir,
-            self._engines_dir,
+            launch.engines_dir,
             stub_only=installation.environment,
             log_level=settings.log_level,
+            stall_seconds=settings.engine_timeout,
             default_parameters=settings.default_parameters,
         )
 
     @contextlib.asynccontextmanager
-    async def run(self, *, in_process: bool = False) -> AsyncIterator[Connection]:
+    async def run(self, *, in_process: bool = False) -> AsyncIterator[tuple[Replica, Supervisor]]:
         log.info("Starting Triton")
-        launch = self._launch
-        rest = (
-            self._engines_dir,
-            self._sound * launch.controlled,
-            self._unloadable,
-            self._fault_in,
-        )
+        launch, repository = self.launch, self._repository
         if in_process:
             async with embed(self._installation, launch) as embedded:
-                yield Connection(embedded, embedded.metrics, asyncio.Future, *rest)
+                supervisor = Supervisor(embedded, None, launch, repository)
+                yield Replica(OWN, embedded, embedded.metrics), supervisor
             return
         process = TritonProcess(self._installation, launch)
         async with process.run() as client, http_source(launch.metrics_socket) as metrics:
-            yield Connection(client, metrics, process.death, *rest)
+            yield Replica(OWN, client, metrics), Supervisor(client, process, launch, repository)
 
-    def _fault_in(self, name: str) -> str | None:
-        return self._preflight.faults([name]).get(name)
+    async def load(self, triton: Triton) -> dict[str, str]:
+        """Returns why each model that failed did."""
+        plan = self.plan if self.launch.controlled else {}
+        return self._unloadable | await load_all(triton, plan, self._repository)
+
+
+@contextlib.asynccontextmanager
+async def reach(launch: Launch) -> AsyncIterator[Replica]:
+    """One that another worker has started."""
+    async with (
+        contextlib.aclosing(TritonClient(launch.grpc_target)) as client,
+        http_source(launch.metrics_socket) as metrics,
+    ):
+        yield Replica(OWN, client, metrics)
 
 
 def listing(faults: dict[str, str]) -> str:
     return "; ".join(f"{name}: {fault}" for name, fault in faults.items())
 
 
-def _wanted(settings: TritonSettings, repository: Path) -> list[str]:
-    current = current_models(repository)
-    if settings.model_control_mode == "none" or settings.load_model == ["*"]:
-        if not current:
-            raise UsageError(f"the model repository {repository} holds no model")
-        return current
-    by_family = {family_of(name): name for name in current}
-    for name in settings.load_model:
-        if name not in current and folder_name(name) not in by_family:
-            raise UsageError(f"--load-model: the repository has no model '{name}'")
-    return [by_family.get(folder_name(name), name) for name in settings.load_model]
+def _wanted(settings: TritonSettings, repository: Path) -> tuple[Plan, dict[str, str]]:
+    """What to load, and why anything that was asked for is left out."""
+    families = families_in(repository)
+    if settings.model_control_mode == "explicit" and settings.load_model != ["*"]:
+        for name in settings.load_model:
+            if not {family_of(name), folder_name(name)}.intersection(families):
+                raise UsageError(f"--load-model: the repository has no model '{name}'")
+        named = {spelling(n) for n in settings.load_model for spelling in (family_of, folder_name)}
+        families = sorted(named.intersection(families))
+    elif not families:
+        raise UsageError(f"the model repository {repository} holds no model")
+    plan, faults = Plan(), {}
+    for family in families:
+        try:
+            plan |= plan_for(repository, family)
+        except RepositoryError as error:
+            faults[family] = str(error)
+    return plan, faults
 
 
-def _plainly_named(repository: Path, scratch: Path, only: list[str] | None) -> Path:
-    """Triton passes its paths through a shell."""
-    link = scratch / "repository"
+def _plainly_named(repository: Path, scratch: Path, only: Plan | None) -> Path:
+    """Triton passes its paths through a shell. One that takes no orders loads all that it sees."""
+    view = scratch / "repository"
     if only is None:
-        link.symlink_to(repository)
-        return link
-    link.mkdir()
-    for name in only:
-        (link / name).symlink_to(repository / name)
-    return link
-
-
-def _world_size(folder: Path) -> int | None:
-    with contextlib.suppress(RepositoryError, KeyError):
-        if (model := StoredModel.read(folder)).is_engine:
-            return BuiltEngine.read(Path(parameters_of(model.config)["gpt_model_path"])).world_size
-    return None
+        view.symlink_to(repository)
+        return view
+    view.mkdir()
+    for name, versions in only.items():
+        if not versions:
+            (view / name).symlink_to(repository / name)
+            continue
+        (view / name).mkdir()
+        config = StoredModel.read(repository / name).only(versions).config
+        (view / name / CONFIG).write_text(str(config), encoding="utf-8")
+        for entry in (repository / name).iterdir():
+            if entry.name != CONFIG:
+                (view / name / entry.name).symlink_to(entry)
+    return view

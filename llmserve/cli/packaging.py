@@ -1,5 +1,6 @@
 """Writing repositories: for `package`, and for the MODELs of `serve`."""
 
+import shlex
 import signal
 import sys
 from collections.abc import Callable, Mapping
@@ -15,11 +16,12 @@ from llmserve.cli.settings import Settings, interpreter_at
 from llmserve.doctor.arguments import unknown_keys
 from llmserve.doctor.examination import examine_models
 from llmserve.doctor.machine import Machine, locate
-from llmserve.repository.layout import folder_name
+from llmserve.repository.layout import family_of, folder_name
 from llmserve.repository.recipes.model_json import model_json_recipe
 from llmserve.repository.recipes.order import Order
 from llmserve.repository.recipes.tensorrt_llm import tensorrt_llm_recipe
 from llmserve.repository.releases import checked_release
+from llmserve.repository.rollout import read_rollout
 from llmserve.repository.source import refuse_cloud
 from llmserve.repository.writer import Recipe, add_version, version_policy
 from llmserve.triton.installation import find
@@ -59,13 +61,17 @@ def run_package(flags: Mapping[str, Any]) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that nothing is left half made.
     written = add_version(Path(flags["model_repository"]).expanduser(), order.name, recipe, policy)
     typer.echo(f"Wrote {written}")
+    family = family_of(written.parent.name)
+    if rollout := read_rollout(written.parents[1], family):
+        promote = shlex.join(["llmserve", "models", "promote", order.name])
+        typer.echo(f"Version {rollout.live} keeps the traffic until: {promote}")
     # Not errors: the model may be meant for another machine.
     for finding in examine_models([written.parent], machine):
         typer.echo(f"warning: {finding}", err=True)
 
 
 def _check_keys(engine: str, order: Order, machine: Machine) -> None:
-    """Before anything is written, as a new version displaces one that works."""
+    """Before anything is written, as a version is never overwritten."""
     if "served_model_name" in order.engine_arg:
         raise UsageError("give the public name as --name, not as an engine argument")
     is_stock = order.backend == "stock"

@@ -9,13 +9,13 @@ from llmserve.backends.recognition import generates_text
 from llmserve.backends.steps import StepBackend
 from llmserve.cli.errors import UsageError
 from llmserve.cli.examining import checked_repository
-from llmserve.cli.lifetime import answering, interruptible, run_until_signalled
-from llmserve.cli.listener import address_of, listen, url_of
+from llmserve.cli.lifetime import Stopping, interruptible, run_until_signalled
+from llmserve.cli.listener import Http, address_of, listen, url_of
 from llmserve.cli.own_triton import OwnTriton, listing
 from llmserve.cli.settings import ReplicaSettings
 from llmserve.generation.errors import Unavailable
-from llmserve.metrics.sources import Scraper
-from llmserve.serving.loading import failures_in, load_all
+from llmserve.metrics.sources import Feed, Scraper, socket_feeds
+from llmserve.serving.loading import failures_in
 from llmserve.triton.base import ModelVersion, Triton
 from llmserve.triton.errors import TritonError
 from llmserve.triton.installation import find_or_install
@@ -37,35 +37,46 @@ def run_replica(settings: ReplicaSettings) -> None:
         installation = find_or_install()
         ports = settings.ports(address_of(listener), is_bundled=installation.is_bundled)
         own = OwnTriton(settings, installation, scratch, repository, ports)
-        run_until_signalled(_serve(own, listener, ports))
+        stopping = Stopping(settings.drain_seconds)
+        run_until_signalled(_serve(own, listener, ports, stopping), stopping)
 
 
-async def _serve(own: OwnTriton, listener: socket.socket, ports: Ports) -> None:
-    loading = True
+async def _serve(own: OwnTriton, listener: socket.socket, ports: Ports, stopping: Stopping) -> None:
+    is_loading = True
 
     async def check_ready() -> None:
-        if loading or not await _can_serve(connection.triton):
+        if is_loading or stopping.has_begun or not await _can_serve(replica.triton):
             raise Unavailable("No model can serve.")
 
-    async with own.run() as connection:
-        scraper = Scraper(triton=connection.metrics, engines_dir=connection.engines_dir)
-        async with answering(create_operator_app(scraper.scrape, check_ready), listener):
-            faults = connection.unloadable | await load_all(connection.triton, connection.to_load)
-            index, loading = await connection.triton.index(), False
+    def feeds() -> list[Feed]:
+        assert replica.metrics
+        return [*socket_feeds("engines", own.launch.engines_dir), Feed("triton", replica.metrics)]
+
+    async with own.run() as (replica, supervisor):
+        is_hopeless = own.launch.hopeless_mark.exists
+        app = create_operator_app(Scraper(feeds).scrape, check_ready, lambda: not is_hopeless())
+        async with Http().answering(app, listener):
+            faults = await own.load(replica.triton)
+            index, is_loading = await replica.triton.index(), False
             faults = failures_in(index) | faults
-            names = sorted({row.name for row in index if row.state == "READY"})
-            if faults and not await _can_serve(connection.triton):
+            if faults and not await _can_serve(replica.triton):
                 raise UsageError(listing(faults))
             for name, fault in faults.items():
                 log.warning("Not serving %s: %s", name, fault)
-            url = url_of(listener)
-            grpc = f"{url.removeprefix('http://').rpartition(':')[0]}:{ports.grpc}"
-            print(
-                f"\nTriton has loaded {', '.join(names) or 'nothing'}. For a frontend:\n\n"
-                f"  llmserve serve --triton-url {grpc} --triton-metrics-url {url}/metrics\n",
-                flush=True,
-            )
-            raise await connection.death()
+            _announce({row.name for row in index if row.state == "READY"}, url_of(listener), ports)
+            try:
+                await supervisor.run()
+            finally:
+                await stopping.wait_until(supervisor.drain())
+
+
+def _announce(names: set[str], url: str, ports: Ports) -> None:
+    grpc = f"{url.removeprefix('http://').rpartition(':')[0]}:{ports.grpc}"
+    print(
+        f"\nTriton has loaded {', '.join(sorted(names)) or 'nothing'}. For a frontend:\n\n"
+        f"  llmserve serve --triton-url {grpc} --triton-metrics-url {url}/metrics\n",
+        flush=True,
+    )
 
 
 async def _can_serve(triton: Triton) -> bool:

@@ -29,7 +29,9 @@ def serve(
     # What to serve.
     models: Annotated[Texts, Argument(metavar="MODEL", help="Hugging Face ids or folders.")] = None,
     model_repository: flags.Repository = None,
-    triton_url: Annotated[Texts, valued("HOST:PORT", "The gRPC of a running Triton.")] = None,
+    triton_url: Annotated[
+        Texts, valued("HOST:PORT", "A running Triton's gRPC. Repeatable.")
+    ] = None,
     served_model_name: Annotated[Texts, valued("NAME", "Its name for clients, per MODEL.")] = None,
     engine: flags.Engine = None,
     engine_args: Annotated[
@@ -43,6 +45,9 @@ def serve(
     # Reaching Triton.
     in_process: Annotated[bool | None, switch("--in-process", "Embed Triton.")] = None,
     triton_metrics_url: Annotated[Texts, valued("URL", "That Triton's metrics.")] = None,
+    routing: Annotated[Text, valued("NAME", "prefix (default) or round-robin.")] = None,
+    engine_timeout: flags.EngineTimeout = None,
+    required_model: Annotated[Texts, valued("NAME", "Be ready only if this one is.")] = None,
     triton_header: Annotated[Texts, valued("KEY=VALUE", "For its restricted APIs.")] = None,
     triton_tls: Annotated[bool | None, switch("--triton-tls", "Reach it over TLS.")] = None,
     triton_ca: Annotated[
@@ -73,7 +78,24 @@ def serve(
     port: Annotated[
         Number, valued("NUMBER", "0 picks a free one. [default: 9000]", "--port", "--openai-port")
     ] = None,
+    workers: Annotated[Number, valued("N", "Frontend processes. [default: 1]")] = None,
+    tls_cert: Annotated[Path | None, valued("FILE", "Serve HTTPS with this chain.")] = None,
+    tls_key: Annotated[Path | None, valued("FILE", "Its key, if it is not in there.")] = None,
+    cors_origin: Annotated[Texts, valued("ORIGIN", "Let this site's pages call.")] = None,
+    drain_seconds: flags.DrainSeconds = None,
+    # Keys and limits.
     api_key: Annotated[Texts, valued("KEY", "Require this key. Repeatable.")] = None,
+    api_key_file: Annotated[Path | None, valued("FILE", "More keys, one to a line.")] = None,
+    admin_key: Annotated[Texts, valued("KEY", "For managing models. Repeatable.")] = None,
+    admin_key_file: Annotated[Path | None, valued("FILE", "More of those.")] = None,
+    key_requests_per_minute: Annotated[Number, valued("N", "For each key.")] = None,
+    key_tokens_per_minute: Annotated[Number, valued("N", "For each key.")] = None,
+    key_concurrency: Annotated[Number, valued("N", "Requests at once, for each key.")] = None,
+    max_concurrent_requests: Annotated[Number, valued("N", "In all. [default: 1024]")] = None,
+    max_queued_requests: Annotated[Number, valued("N", "Past those. [default: as many]")] = None,
+    client_timeout: Annotated[
+        float | None, valued("SECONDS", "To send a request, or to read on. [default: 60]")
+    ] = None,
     public_metrics: Annotated[
         bool | None, switch("--public-metrics/--no-public-metrics", "Let /metrics go keyless.")
     ] = None,

@@ -31,6 +31,7 @@ log = logging.getLogger("llmserve")
 _Port = Annotated[int, Field(ge=0, le=65535)]
 _FixedPort = Annotated[int, Field(ge=1, le=65535)]
 _Positive = Annotated[int, Field(gt=0)]
+_Seconds = Annotated[float, Field(ge=1, le=86_400)]
 _Text = Annotated[str, Field(min_length=1)]
 _Api = Literal["inference", "model-repository", "metrics", "health"]
 
@@ -40,7 +41,7 @@ _ONLY_FOR_OWN_TRITON = (
     *("enable_kserve_frontends", "tritonserver_log_verbose_level"),
 )
 _ONLY_FOR_REMOTE_TRITON = (
-    *("triton_metrics_url", "triton_header"),
+    *("triton_metrics_url", "triton_header", "routing"),
     *("triton_tls", "triton_ca", "triton_client_cert", "triton_client_key"),
 )
 
@@ -67,6 +68,12 @@ def _http_url(given: str) -> str:
     return parts[1] + ("/metrics" if parts[2] in (None, "/") else parts[2])
 
 
+def _origin(given: str) -> str:
+    if not re.fullmatch(r"\*|[a-z-]+://[^/\s]+/?", given):
+        raise ValueError("expected an origin, such as https://app.example.com, or *")
+    return given.removesuffix("/")
+
+
 _HeaderName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]+$")]
 _HeaderValue = Annotated[str, Field(pattern=r"^[!-~]([ -~]*[!-~])?$")]
 _Apis = Annotated[list[_Api], BeforeValidator(lambda v: v.split(",") if isinstance(v, str) else v)]
@@ -87,6 +94,8 @@ class TritonSettings(BaseModel):
     expose_triton: bool = False
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     tritonserver_log_verbose_level: Annotated[int, Field(ge=0)] = 0
+    engine_timeout: _Seconds = 300
+    drain_seconds: Annotated[float, Field(ge=0, le=86_400)] = 30
 
     @property
     def default_parameters(self) -> dict[str, str]:
@@ -140,6 +149,7 @@ class Settings(TritonSettings):
 
     triton_url: Annotated[Names, AfterValidator(lambda urls: list(map(_grpc_address, urls)))] = []
     triton_metrics_url: Annotated[Names, AfterValidator(lambda u: list(map(_http_url, u)))] = []
+    routing: Literal["prefix", "round-robin"] = "prefix"
     triton_header: dict[_HeaderName, _HeaderValue] = Field({}, repr=False)
     triton_tls: bool = False
     triton_ca: FilePath | None = None
@@ -159,7 +169,21 @@ class Settings(TritonSettings):
     backend: Literal["vllm", "tensorrtllm"] | None = None
 
     port: _Port = 9000
+    workers: Annotated[int, Field(ge=1, le=256)] = 1
+    tls_cert: FilePath | None = None
+    tls_key: FilePath | None = None
+    cors_origin: Annotated[Names, AfterValidator(lambda given: list(map(_origin, given)))] = []
     api_key: Names = Field([], repr=False)
+    api_key_file: FilePath | None = None
+    admin_key: Names = Field([], repr=False)
+    admin_key_file: FilePath | None = None
+    key_requests_per_minute: _Positive | None = None
+    key_tokens_per_minute: _Positive | None = None
+    key_concurrency: _Positive | None = None
+    max_concurrent_requests: _Positive = 1024
+    max_queued_requests: Annotated[int, Field(ge=0)] | None = None
+    client_timeout: _Seconds = 60
+    required_model: Names = []
     public_metrics: bool = False
     openai_restricted_api: list[tuple[_Apis, _HeaderName, _HeaderValue]] = Field([], repr=False)
     ignore_unknown_fields: bool = False
@@ -171,7 +195,7 @@ class Settings(TritonSettings):
     def kserve_ports(self, address: str, *, is_bundled: bool) -> Ports | None:
         if not self.enable_kserve_frontends:
             return None
-        is_guarded = self.api_key or self.openai_restricted_api or is_bundled
+        is_guarded = self.api_key or self.api_key_file or self.openai_restricted_api or is_bundled
         if is_guarded and not (self.expose_triton or is_loopback(address)):
             address = "127.0.0.1"
             log.warning("Triton's ports take no keys, so stay on loopback: see --expose-triton")
@@ -189,8 +213,8 @@ class Settings(TritonSettings):
             self._refuse(_ONLY_FOR_OWN_TRITON, "only to a Triton that llmserve starts")
         else:
             self._refuse(_ONLY_FOR_REMOTE_TRITON, "only with --triton-url")
-        if len(self.triton_url) > 1 or len(self.triton_metrics_url) > 1:
-            raise ValueError("several replicas are not supported: give one --triton-url")
+        if len(self.triton_metrics_url) not in (0, len(self.triton_url)):
+            raise ValueError("give --triton-metrics-url once for each --triton-url, in order")
         return self
 
     @model_validator(mode="after")
@@ -201,6 +225,10 @@ class Settings(TritonSettings):
             raise ValueError("give the model as MODEL, not as an engine argument")
         if bool(self.triton_client_cert) != bool(self.triton_client_key):
             raise ValueError("give --triton-client-cert and --triton-client-key together")
+        if self.tls_key and not self.tls_cert:
+            raise ValueError("--tls-key needs --tls-cert")
+        if self.in_process and self.workers > 1:
+            raise ValueError("an embedded Triton is in one process: drop --in-process or --workers")
         restricted = Counter(api for apis, _, _ in self.openai_restricted_api for api in apis)
         for api in (api for api, count in restricted.items() if count > 1):
             raise ValueError(f"--openai-restricted-api names '{api}' more than once")

@@ -11,7 +11,8 @@ from llmserve.cli.errors import UsageError
 from llmserve.repository.profile import Profile
 
 _PATHS = (
-    *("model_repository", "chat_template"),
+    *("model_repository", "chat_template", "tls_cert", "tls_key"),
+    *("api_key_file", "admin_key_file"),
     *("triton_ca", "triton_client_cert", "triton_client_key"),
 )
 
@@ -42,7 +43,7 @@ def read_settings_file(file: Path, known: Collection[str]) -> dict[str, Any]:
     if not isinstance(document, dict | None):
         raise UsageError(f"{file} must hold settings, one `name: value` to a line")
     values = _section(document or {}, known, file, str(file))
-    for name in ("api_key", "openai_restricted_api"):
+    for name in ("api_key", "api_key_file", "admin_key", "admin_key_file", "openai_restricted_api"):
         if values.get(name, "") in (None, []):
             raise UsageError(f"'{name}' in {file} is empty: give a key, or remove the line")
     if isinstance(profiles := values.get("profiles"), dict):

@@ -25,6 +25,8 @@ def triton(
     engine: flags.Engine = None,
     engine_python: flags.EnginePython = None,
     gpu: flags.Gpu = None,
+    engine_timeout: flags.EngineTimeout = None,
+    drain_seconds: flags.DrainSeconds = None,
     tritonserver_log_verbose_level: flags.TritonVerbosity = None,
     log_level: flags.LogLevel = None,
     config: flags.Config = None,

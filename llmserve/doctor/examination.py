@@ -1,7 +1,7 @@
 """All the checks of a machine and a repository."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from llmserve.doctor.drift import tensorrt_llm_drift, vllm_drift
@@ -39,6 +39,7 @@ def examine_models(
     profile_of: Callable[[StoredModel], Profile] | None = None,
     *,
     ask_hub: bool = False,
+    versions: Mapping[str, Sequence[int] | None] = {},
 ) -> list[Finding]:
     """Without `profile_of`, tokenizers are some other machine's concern."""
     findings: list[Finding] = []
@@ -47,7 +48,7 @@ def examine_models(
     for folder in folders:
         own: list[Finding] = []
         try:
-            model = StoredModel.read(folder)
+            model = StoredModel.read(folder).only(versions.get(folder.name))
             for result in _check(model, machine, default_parameters):
                 if isinstance(result, Claim):
                     claims.append(result)

@@ -76,7 +76,7 @@ def _for_the_stock_backend(folder: Path, arguments: Mapping[str, Any]) -> Iterat
     source = str(arguments.get("model", "/"))
     if not Path(source).is_absolute() and (folder / source).is_dir():
         yield Finding(
-            f"the stock backend does not look for '{source}' beside model.json: use its full path"
+            f"the stock backend cannot find '{source}' beside model.json: use its absolute path"
         )
     if arguments.get("reasoning_parser"):
         yield warning("with 'reasoning_parser', vLLM puts off enforcing constraints: remove it")

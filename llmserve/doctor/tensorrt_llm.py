@@ -5,7 +5,7 @@ from pathlib import Path
 
 import yaml
 
-from llmserve.doctor.findings import Finding
+from llmserve.doctor.findings import Finding, warning
 from llmserve.doctor.gpus import Claim, fraction, gpus_needed, too_few_gpus
 from llmserve.doctor.machine import Machine
 from llmserve.repository.engine import BuiltEngine
@@ -47,6 +47,9 @@ def check_engine(
 def check_llm_api(name: str, folder: Path, machine: Machine) -> Iterator[Finding | Claim]:
     try:
         yaml.safe_load((folder / "model.yaml").read_bytes())
+    except FileNotFoundError:
+        yield warning("it has no model.yaml, so LLM_CONFIG_PATH must name its settings")
+        return
     except (OSError, yaml.YAMLError) as error:
         yield Finding(f"cannot read model.yaml: {' '.join(str(error).split())}")
         return

@@ -69,6 +69,7 @@ class ModelCard(Struct, frozen=True):
     """Set if the model embeds text instead of continuing it."""
     text_input: TextInput | None = None
     """Set if the backend takes no token ids."""
+    on_gpu: bool = False
 
 
 def unsupported_field(request: Request, card: ModelCard) -> str | None:

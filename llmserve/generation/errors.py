@@ -5,9 +5,12 @@ ServingError
 │   ├── Unsupported         400
 │   ├── ContextExceeded     400
 │   ├── Unauthorized        401
+│   ├── Forbidden           403
 │   ├── ModelNotFound       404
+│   ├── Conflict            409
 │   └── BodyTooLarge        413
 ├── OutputRejected          422
+├── RateLimited             429
 ├── GenerationFailed        500
 └── Unavailable             503
 """
@@ -49,6 +52,18 @@ class Unauthorized(InvalidRequest):
     code = "invalid_api_key"
 
 
+class Forbidden(InvalidRequest):
+    status = 403
+    code = "admin_key_required"
+
+
+class Conflict(InvalidRequest):
+    """An order that cannot be carried out as things stand."""
+
+    status = 409
+    code = "conflict"
+
+
 class ModelNotFound(InvalidRequest):
     status = 404
     code = "model_not_found"
@@ -66,6 +81,16 @@ class OutputRejected(ServingError):
     status = 422
     type = "invalid_output_error"
     code = "constraint_not_satisfied"
+
+
+class RateLimited(ServingError):
+    status = 429
+    type = "rate_limit_error"
+    code = "rate_limit_exceeded"
+
+    def __init__(self, message: str, retry_after: float = 1) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
 
 
 class GenerationFailed(ServingError):

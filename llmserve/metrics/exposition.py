@@ -5,7 +5,7 @@ which lack the `_total` suffix, and so break every dashboard made for Triton.
 """
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -24,9 +24,11 @@ class Series(NamedTuple):
     labels: frozenset[tuple[str, str]]
 
     @property
-    def model(self) -> tuple[str | None, str | None]:
+    def model(self) -> tuple[str | None, ...] | None:
         labels = dict(self.labels)
-        return labels.get("model"), labels.get("version")
+        return (
+            tuple(map(labels.get, ("model", "version", "replica"))) if "model" in labels else None
+        )
 
 
 @dataclass
@@ -64,6 +66,24 @@ def parse(text: str) -> list[Family]:
     return list(families.values())
 
 
+def with_labels(families: list[Family], labels: Callable[[Series], Mapping[str, str]]) -> None:
+    """A label that a series already has is left as it is."""
+    for family in families:
+        lines, family.lines = family.lines, {}
+        for series, line in lines.items():
+            own = dict(series.labels)
+            if more := [(k, _escaped(v)) for k, v in labels(series).items() if k not in own]:
+                added = ",".join(f'{name}="{value}"' for name, value in more)
+                rest = line.removeprefix(series.name).removeprefix("{}")
+                rest = f",{rest[1:]}" if rest.startswith("{") else f"}}{rest}"
+                line = f"{series.name}{{{added}{rest}"
+            family.lines[Series(series.name, series.labels.union(more))] = line
+
+
+def _escaped(value: str) -> str:
+    return value.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
+
+
 def merge(*sources: Iterable[Family]) -> str:
     """One block per family, best source first.
 
@@ -77,7 +97,7 @@ def merge(*sources: Iterable[Family]) -> str:
             kept = merged.setdefault(family.name, Family(family.name, family.type, family.help))
             if kept.type == family.type:
                 for series, line in family.lines.items():
-                    if (family.name, series.model) not in counted:
+                    if not series.model or (family.name, series.model) not in counted:
                         kept.lines.setdefault(series, line)
     return "".join(f"{line}\n" for family in merged.values() for line in _block(family))
 

@@ -5,10 +5,12 @@ readiness pings as requests, and leaves generation out of its durations.
 """
 
 import time
+from collections.abc import Callable, Mapping
 
 import prometheus_client
-from prometheus_client import CollectorRegistry
+from prometheus_client import CollectorRegistry, Gauge
 
+from llmserve.metrics.outlet import Labelled
 from llmserve.metrics.tally import Counter, Histogram
 
 _SHORT = (0.001, 0.005, 0.01, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 5, 10)
@@ -16,8 +18,9 @@ _LONG = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 16
 
 
 class FrontendMetrics:
-    def __init__(self) -> None:
-        registry = self._registry = CollectorRegistry()
+    def __init__(self, labels: Mapping[str, str] = {}) -> None:
+        registry = self.registry = CollectorRegistry()
+        self.expose = Labelled(registry, labels).expose
         prometheus_client.ProcessCollector(registry=registry)
 
         def counter(name: str, about: str, *labels: str) -> Counter:
@@ -32,6 +35,7 @@ class FrontendMetrics:
         self.structured_outputs = counter(
             "structured_outputs", "Constrained outputs, by the result of verifying them.", "outcome"
         )
+        self.retries = counter("retries", "Requests run again on another replica or version.")
         self.first_token = histogram(
             "time_to_first_token_seconds", "From a request's arrival to its first token.", _LONG
         )
@@ -42,8 +46,12 @@ class FrontendMetrics:
             "request_duration_seconds", "From a successful request's arrival to its end.", _LONG
         )
 
-    def expose(self) -> str:
-        return prometheus_client.generate_latest(self._registry).decode()
+    def watch_load(self, running: Callable[[], float], queued: Callable[[], float]) -> None:
+        for name, about, read in (
+            ("running", "Requests that have been admitted.", running),
+            ("queued", "Requests that wait for --max-concurrent-requests.", queued),
+        ):
+            Gauge(f"llmserve_requests_{name}", about, registry=self.registry).set_function(read)
 
 
 class RequestMeter:
@@ -53,6 +61,7 @@ class RequestMeter:
         self._metrics = metrics
         self._route = route
         self._model = ""
+        self.prompt_tokens = self.completion_tokens = 0
         self._arrived = time.monotonic()
         self._latest: dict[int, float] = {}
 
@@ -68,14 +77,20 @@ class RequestMeter:
             self._metrics.first_token.of(self._model).observe(now - self._arrived)
         self._latest[choice] = now
 
+    def retried(self) -> None:
+        self._metrics.retries.of(self._model).value += 1
+
     def checked(self, outcome: str) -> None:
         self._metrics.structured_outputs.of(self._model, outcome).value += 1
 
     def used(self, prompt_tokens: int, completion_tokens: int) -> None:
-        self._metrics.prompt_tokens.of(self._model).value += prompt_tokens
-        self._metrics.completion_tokens.of(self._model).value += completion_tokens
+        """In place of what an earlier attempt used."""
+        self.prompt_tokens, self.completion_tokens = prompt_tokens, completion_tokens
 
     def end(self, outcome: str) -> None:
         self._metrics.requests.of(self._model, self._route, outcome).value += 1
+        if self._model:
+            self._metrics.prompt_tokens.of(self._model).value += self.prompt_tokens
+            self._metrics.completion_tokens.of(self._model).value += self.completion_tokens
         if outcome == "success":
             self._metrics.duration.of(self._model).observe(time.monotonic() - self._arrived)

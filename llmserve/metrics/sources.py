@@ -3,13 +3,16 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections import defaultdict
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import httpx
+from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
-from llmserve.metrics.exposition import Family, merge, parse
+from llmserve.metrics.exposition import Family, merge, parse, with_labels
 
 log = logging.getLogger("llmserve")
 
@@ -19,31 +22,34 @@ _READ_SECONDS = 2
 _UP = "llmserve_metrics_source_up"
 
 
+class Feed(NamedTuple):
+    kind: str
+    read: Source
+    replica: str | None = None
+
+
 class Scraper:
-    def __init__(
-        self,
-        own: Callable[[], str] = str,
-        triton: Source | None = None,
-        engines_dir: Path | None = None,
-    ) -> None:
+    def __init__(self, feeds: Callable[[], Iterable[Feed]], own: Callable[[], str] = str) -> None:
+        """Where two kinds of feed count the same thing, the earlier is kept."""
+        self._feeds = feeds
         self._own = own
-        self._triton = triton
-        self._engines_dir = engines_dir
 
     async def scrape(self) -> str:
         """A source that is dead, slow or garbled is left out, and shows as down."""
-        sockets = sorted(self._engines_dir.glob("*.prom")) if self._engines_dir else []
-        sources: dict[str, list[Source]] = {
-            "engines": [partial(_read_engine, path) for path in sockets],
-            "triton": [self._triton] if self._triton else [],
-        }
-        results = await asyncio.gather(*(asyncio.gather(*map(_read, s)) for s in sources.values()))
-        up = f"# HELP {_UP} Whether this scrape could read the source.\n# TYPE {_UP} gauge\n"
-        for name, read in zip(sources, results, strict=True):
-            up += f'{_UP}{{source="{name}"}} {int(None not in read)}\n' if read else ""
-        theirs = [[family for one in read for family in one or ()] for read in results]
-        own = self._own() + up
-        return await asyncio.to_thread(lambda: merge(parse(own), *theirs))
+        feeds = list(self._feeds())
+        results = await asyncio.gather(*map(_read, feeds))
+        by_kind: dict[str, list[Family]] = defaultdict(list)
+        up: dict[tuple[str, str], bool] = {}
+        for feed, families in zip(feeds, results, strict=True):
+            by_kind[feed.kind] += families or ()
+            key = feed.kind, feed.replica or ""
+            up[key] = up.get(key, True) and families is not None
+        own = self._own() + _as_gauge(up)
+        return await asyncio.to_thread(lambda: merge(parse(own), *by_kind.values()))
+
+
+def socket_feeds(kind: str, folder: Path, but: Path | None = None) -> list[Feed]:
+    return [Feed(kind, partial(_read_socket, s)) for s in sorted(folder.glob("*.prom")) if s != but]
 
 
 @contextlib.asynccontextmanager
@@ -51,7 +57,7 @@ async def http_source(where: str | Path) -> AsyncIterator[Source]:
     """A URL, or the Unix socket of an HTTP server."""
     is_socket = isinstance(where, Path)
     transport = httpx.AsyncHTTPTransport(uds=str(where), verify=False) if is_socket else None
-    async with httpx.AsyncClient(transport=transport) as client:
+    async with httpx.AsyncClient(transport=transport, trust_env=False) as client:
 
         async def read() -> str:
             response = await client.get("http://triton/metrics" if is_socket else str(where))
@@ -60,7 +66,7 @@ async def http_source(where: str | Path) -> AsyncIterator[Source]:
         yield read
 
 
-async def _read_engine(socket: Path) -> str:
+async def _read_socket(socket: Path) -> str:
     reader, writer = await asyncio.open_unix_connection(socket)
     try:
         return (await reader.read()).decode()
@@ -68,11 +74,26 @@ async def _read_engine(socket: Path) -> str:
         writer.close()
 
 
-async def _read(source: Source) -> list[Family] | None:
+async def _read(feed: Feed) -> list[Family] | None:
+    def labelled(text: str) -> list[Family]:
+        families = parse(text)
+        if replica := feed.replica:
+            with_labels(families, lambda _: {"replica": replica})
+        return families
+
     try:
         async with asyncio.timeout(_READ_SECONDS):
-            text = await source()
-        return await asyncio.to_thread(parse, text)
-    except (OSError, ValueError, httpx.HTTPError) as error:
+            text = await feed.read()
+        return await asyncio.to_thread(labelled, text)
+    except Exception as error:
         log.debug("A metrics source is down: %r", error)
         return None
+
+
+def _as_gauge(up: Mapping[tuple[str, str], bool]) -> str:
+    registry = CollectorRegistry()
+    about = "Whether this scrape could read the source."
+    gauge = Gauge(_UP, about, ["source", "replica"], registry=registry)
+    for labels, is_up in up.items():
+        gauge.labels(*labels).set(is_up)
+    return generate_latest(registry).decode().replace('replica="",', "")

@@ -4,7 +4,8 @@ import codecs
 import contextlib
 import json
 import re
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,7 +14,7 @@ from google.protobuf import text_format
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from llmserve.repository.errors import RepositoryError
-from llmserve.repository.layout import CONFIG
+from llmserve.repository.layout import CONFIG, family_of
 
 _BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _STRING_OR_COMMENT = re.compile(r""""(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'|#.*""")
@@ -41,17 +42,44 @@ class StoredModel:
 
     @property
     def served_folders(self) -> list[Path]:
-        """Those of the versions that its policy loads, oldest first."""
+        return [self.folder / str(version) for version in self.served_versions]
+
+    @property
+    def served_versions(self) -> list[int]:
+        """Those that its policy loads, oldest first."""
         policy, versions = self.config.version_policy, versions_in(self.folder)
         if policy.HasField("specific"):
             versions = [version for version in versions if version in policy.specific.versions]
         elif not policy.HasField("all"):
             versions = versions[-(policy.latest.num_versions or 1) :]
-        return [self.folder / str(version) for version in versions]
+        return versions
+
+    @property
+    def policy(self) -> str | None:
+        """`latest`, `all` or `specific`, if the operator has asked for one."""
+        return self.config.version_policy.WhichOneof("policy_choice")  # type: ignore[no-any-return]
+
+    def only(self, versions: Collection[int] | None) -> Self:
+        """With a policy that loads just these, if any are given."""
+        config = ModelConfig()
+        config.CopyFrom(self.config)
+        if versions:
+            config.version_policy.specific.versions[:] = sorted(versions)
+        return replace(self, config=config)
 
 
 def model_folders(repository: Path) -> list[Path]:
     return sorted(p for p in repository.iterdir() if p.is_dir() and not p.name.startswith("."))
+
+
+def members_of(repository: Path, family: str) -> list[Path]:
+    return [folder for folder in model_folders(repository) if family_of(folder.name) == family]
+
+
+def stored_versions(repository: Path, family: str) -> dict[int, Path]:
+    """Each of a family's versions, with the folder of the Triton model that has it."""
+    members = members_of(repository, family)
+    return dict(sorted((version, folder) for folder in members for version in versions_in(folder)))
 
 
 def versions_in(folder: Path) -> list[int]:

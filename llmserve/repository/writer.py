@@ -1,7 +1,6 @@
 """Adding a version to a repository: whole or not at all, and over nothing."""
 
 import contextlib
-import fcntl
 import logging
 import os
 import re
@@ -23,7 +22,9 @@ from llmserve.repository.layout import (
     folder_name,
     newest_of_each_family,
 )
-from llmserve.repository.reader import StoredModel, model_folders, versions_in
+from llmserve.repository.locking import locked
+from llmserve.repository.reader import StoredModel, members_of, model_folders, versions_in
+from llmserve.repository.rollout import hold_traffic, rollout_file
 from llmserve.repository.steps import Step
 
 log = logging.getLogger("llmserve")
@@ -64,8 +65,13 @@ def add_version(
             for step in recipe.steps:
                 log.info("%s", step)
                 step.run(staged, repository)
-            with _locked(repository):
-                return _publish(staged, repository, folder_name(name), recipe, policy)
+            with locked(repository):
+                family = folder_name(name)
+                hold_traffic(repository, family)
+                folder = _publish(staged, repository, family, recipe, policy)
+                if StoredModel.read(folder.parent).policy == "latest":
+                    rollout_file(repository, family).unlink(missing_ok=True)
+                return folder
     except OSError as error:
         raise RepositoryError(f"cannot write the model in {repository}: {error}") from error
 
@@ -96,7 +102,7 @@ def _check_name(repository: Path, name: str) -> None:
 def _publish(
     staged: Path, repository: Path, family: str, recipe: Recipe, policy: ModelVersionPolicy | None
 ) -> Path:
-    members = [folder for folder in model_folders(repository) if family_of(folder.name) == family]
+    members = members_of(repository, family)
     version = str(1 + max((v for member in members for v in versions_in(member)), default=0))
     folder = repository / family
     if members:
@@ -157,15 +163,3 @@ def _staging(repository: Path, family: str) -> Iterator[Path]:
         yield model / "version"
     finally:
         shutil.rmtree(model, ignore_errors=True)
-
-
-@contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        # Some network file systems cannot lock a folder. There, a rename still replaces nothing.
-        with contextlib.suppress(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(descriptor)

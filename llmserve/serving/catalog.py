@@ -1,79 +1,88 @@
 """The models on offer, by the names that clients use."""
 
 import asyncio
-from collections.abc import Sequence
+import random
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from llmserve.generation.errors import ModelNotFound, Unavailable
+from llmserve.generation.errors import ModelNotFound, ServingError, Unavailable
 from llmserve.serving.model import ServedModel
 
-
-class _Entry(NamedTuple):
-    model: ServedModel
-    listed: dict[str, ServedModel]
-    unlisted: dict[str, ServedModel]
+Variants = Sequence[ServedModel]
+"""One version. There are several only if its replicas describe it differently."""
 
 
-class _Absence(NamedTuple):
+class Family(NamedTuple):
+    versions: Mapping[int, Variants]
+    live: int
+    candidate: int | None = None
+    share: float = 0
+    is_hidden: bool = False
+
+
+class Absence(NamedTuple):
     names: Sequence[str]
     reason: str
+    """Told to clients."""
+
+
+class _Route(NamedTuple):
+    family: str
+    live: Variants
+    candidate: Variants = ()
+    share: float = 0
 
 
 class Catalog:
-    """Each entry has a key of the caller's choosing, under which it is replaced or removed."""
-
-    def __init__(self, lora_separator: str | None = None) -> None:
-        self.loading = True
-        self.outage: str | None = None
+    def __init__(self, lora_separator: str | None = None, required: Sequence[str] = ()) -> None:
+        self.unavailable: str | None = "The server is still loading its models."
         """Why nothing is known about the models, if nothing is."""
+        self.families: dict[str, Family] = {}
         self.listed: dict[str, ServedModel] = {}
-        self._unlisted: dict[str, ServedModel] = {}
         self._separator = lora_separator
-        self._entries: dict[str, _Entry] = {}
-        self._absent: dict[str, _Absence] = {}
+        self._required = required
+        self._routes: dict[str, _Route] = {}
+        self._absent: Mapping[str, Absence] = {}
 
-    def add(
-        self, model: ServedModel, key: str = "", also: Sequence[str] = (), *, hidden: bool = False
-    ) -> None:
-        """Offer a model and its adapters. Raises `ValueError` if a name is taken."""
-        named = [(name, model) for name in model.card.names]
-        unlisted = dict.fromkeys(also, model)
-        for adapter in model.card.adapters:
-            name = f"{model.name}{self._separator}{adapter}" if self._separator else adapter
-            named.append((name, model.with_adapter(adapter)))
-        listed = dict(named)
-        if hidden:
-            listed, unlisted = {}, listed | unlisted
-        taken = [name for k, entry in self._entries.items() if k != key for name in entry.listed]
-        taken += [name for name, _ in named]
-        if clash := next((name for name in listed if taken.count(name) > 1), None):
-            raise ValueError(f"another model is already served as '{clash}'")
-        self._absent.pop(key, None)
-        self._entries[key] = _Entry(model, listed, unlisted)
-        self._index()
+    def replace(
+        self, families: Mapping[str, Family], absent: Mapping[str, Absence] = {}
+    ) -> dict[str, str]:
+        """Returns why each family that had to be left out was."""
+        kept: dict[str, Family] = {}
+        listed: dict[str, _Route] = {}
+        unlisted: dict[str, _Route] = {}
+        faults = {}
+        for key in sorted(families, key=lambda key: (key not in self.families, key)):
+            family = families[key]
+            routes = list(self._routes_of(key, family))
+            names = [] if family.is_hidden else [name for name, _ in routes]
+            if clash := next((n for n in names if n in listed or names.count(n) > 1), None):
+                faults[key] = f"another model is already served as '{clash}'"
+                continue
+            kept[key] = family
+            (unlisted if family.is_hidden else listed).update(routes)
+            unlisted[key] = routes[0][1]
+            unlisted.update(self._pinned(key, family))
+        in_order = sorted(listed.items(), key=lambda item: item[1].family)
+        self.listed = {name: route.live[0] for name, route in in_order}
+        self.families, self._routes = kept, unlisted | listed
+        self._absent = {**absent, **{key: Absence([key], why) for key, why in faults.items()}}
+        return faults
 
-    def add_absent(self, key: str, names: Sequence[str], reason: str) -> None:
-        """`reason` is told to clients."""
-        self.remove(key)
-        self._absent[key] = _Absence(names, reason)
-
-    def remove(self, key: str) -> None:
-        self._absent.pop(key, None)
-        if self._entries.pop(key, None):
-            self._index()
-
-    def key_of(self, name: str) -> str | None:
-        offered = (k for k, e in self._entries.items() if name in e.listed or name in e.unlisted)
-        absent = (key for key, absence in self._absent.items() if name in absence.names)
-        return next(offered, None) or next(absent, None)
+    def family_of(self, name: str) -> str | None:
+        if route := self._routes.get(name):
+            return route.family
+        return next((key for key, absent in self._absent.items() if name in absent.names), None)
 
     def require_loaded(self) -> None:
-        if self.loading:
-            raise Unavailable(self.outage or "The server is still loading its models.")
+        if self.unavailable:
+            raise Unavailable(self.unavailable)
 
     def get(self, name: str) -> ServedModel:
-        if model := self.listed.get(name) or self._unlisted.get(name):
-            return model
+        if route := self._routes.get(name):
+            is_trial = route.share and random.random() < route.share
+            trial = _available(route.candidate) if is_trial else None
+            return trial or _available(route.live) or route.live[0]
         self.require_loaded()
         for absence in self._absent.values():
             if name in absence.names:
@@ -84,12 +93,50 @@ class Catalog:
             f"The model {name[:200]!r} does not exist. This server has: {served}.", param="model"
         )
 
-    async def is_ready(self) -> bool:
-        """Whether any model can serve."""
-        checks = (entry.model.backend.is_ready() for entry in self._entries.values())
-        return any(await asyncio.gather(*checks)) and not self.loading
+    def instead(self, name: str, failed: ServedModel, error: ServingError) -> ServedModel | None:
+        """What might do better with a request that has failed. A bad replica is ejected by now."""
+        if not (route := self._routes.get(name)):
+            return None
+        if not isinstance(error, Unavailable):
+            return _available(route.live) if failed.version != route.live[0].version else None
+        return _available(route.live) or _available(route.candidate)
 
-    def _index(self) -> None:
-        entries = [self._entries[key] for key in sorted(self._entries)]
-        self.listed = {name: model for entry in entries for name, model in entry.listed.items()}
-        self._unlisted = {name: m for entry in entries for name, m in entry.unlisted.items()}
+    async def check_ready(self) -> None:
+        self.require_loaded()
+        for name in self._required:
+            if name not in self._routes or not await _is_ready(self._routes[name]):
+                raise Unavailable("A required model cannot serve.")
+        routes = (self._routes[key] for key in self.families)
+        if not (self._required or any(await asyncio.gather(*map(_is_ready, routes)))):
+            raise Unavailable("No model can serve.")
+
+    def _routes_of(self, key: str, family: Family) -> Iterator[tuple[str, _Route]]:
+        trials = family.versions.get(family.candidate, ()) if family.candidate is not None else ()
+        candidates = dict(self._named(trials)) if family.share else {}
+        for name, live in self._named(family.versions[family.live]):
+            yield name, _Route(key, live, candidates.get(name, ()), family.share)
+
+    def _pinned(self, key: str, family: Family) -> Iterator[tuple[str, _Route]]:
+        for version, variants in family.versions.items():
+            for name, models in [(key, variants), *self._named(variants)]:
+                yield f"{name}@{version}", _Route(key, models)
+
+    def _named(self, variants: Variants) -> Iterator[tuple[str, Variants]]:
+        for first in variants[:1]:
+            yield from ((name, variants) for name in first.card.names)
+            for adapter in first.card.adapters:
+                name = f"{first.name}{self._separator}{adapter}" if self._separator else adapter
+                yield (
+                    name,
+                    [m.with_adapter(adapter) for m in variants if adapter in m.card.adapters],
+                )
+
+
+def _available(variants: Variants) -> ServedModel | None:
+    available = [model for model in variants if model.backend.is_available]
+    return random.choice(available) if available else None
+
+
+async def _is_ready(route: _Route) -> bool:
+    models = (*route.live, *route.candidate)
+    return any(await asyncio.gather(*(model.backend.is_ready() for model in models)))

@@ -1,74 +1,185 @@
-"""Loading and unloading at a client's request."""
+"""Loading and unloading at an operator's request, on every replica."""
 
 import asyncio
+import contextlib
 import logging
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable, Iterator
+from pathlib import Path
+from typing import Any
 
-from llmserve.generation.errors import InvalidRequest, ModelNotFound, Unavailable
+from llmserve.generation.errors import Conflict, InvalidRequest, ModelNotFound, Unavailable
+from llmserve.repository.errors import RepositoryError
 from llmserve.repository.layout import family_of, folder_name, newest_of_each_family
-from llmserve.serving.catalog import Catalog
+from llmserve.repository.reader import stored_versions
+from llmserve.repository.rollout import Plan, Rollout, plan_for, update_rollout
 from llmserve.serving.discovery import Discovery
-from llmserve.serving.loading import load_all, unload
-from llmserve.triton.base import ModelState, Triton
+from llmserve.serving.fleet import Fleet
+from llmserve.serving.loading import load_all, loaded_versions, set_versions, unload
+from llmserve.triton.base import ModelState
 from llmserve.triton.errors import TritonError
 
 log = logging.getLogger("llmserve")
 
+_OFFER_SECONDS = 300
+_TAKES_NO_ORDERS = "explicit model load / unload is not allowed"
+
 
 class ModelControl:
     def __init__(
-        self,
-        triton: Triton,
-        catalog: Catalog,
-        discovery: Discovery,
-        fault_in: Callable[[str], str | None],
+        self, fleet: Fleet, check: Callable[[Plan], dict[str, str]] = lambda _: {}
     ) -> None:
-        self._triton = triton
-        self._catalog = catalog
-        self._discovery = discovery
-        self._fault_in = fault_in
-        self._lock = asyncio.Lock()
+        """`check` says why each model of a plan that cannot load cannot."""
+        self.fleet = fleet
+        self._check = check
+        self._busy: set[str] = set()
 
-    async def load(self, name: str) -> None:
-        async with self._lock:
-            rows = await self._rows(name)
-            (newest,) = newest_of_each_family(row.name for row in rows)
-            if any(row.name == newest and row.state == "READY" for row in rows):
+    async def describe(self) -> list[dict[str, Any]]:
+        await self.fleet.refresh(patience=0)
+        families = sorted({family_of(row.name) for row in self._rows()})
+        return [await asyncio.to_thread(self._describe, family) for family in families]
+
+    async def load(self, name: str, version: int | None = None) -> None:
+        async with self.turn(name) as family:
+            plan = await asyncio.to_thread(self._plan, family, version)
+            lacking = [each for each in self.fleet.reachable if _lacks(each, plan)]
+            if not lacking:
                 raise InvalidRequest(f"The model {name!r} is already loaded.", param="model")
-            fault = await asyncio.to_thread(self._fault_in, newest)
-            fault = fault or (await load_all(self._triton, [newest])).get(newest)
-            self._discovery.unloadable.pop(newest, None)
-            if fault:
-                self._discovery.unloadable[newest] = fault
-            await self._discovery.refresh()
-            if fault:
-                message = f"The model {name!r} failed to load; the server's log says why."
-                raise Unavailable(message, param="model")
+            if version is not None and family in self.fleet.catalog.families:
+                await asyncio.to_thread(self.hold_traffic, family)
+            await asyncio.gather(*(self.load_on(each, plan) for each in lacking))
 
-    async def unload(self, name: str) -> None:
-        if (model := self._catalog.listed.get(name)) and model.adapter:
+    async def unload(self, name: str, version: int | None = None) -> None:
+        if (model := self.fleet.catalog.listed.get(name)) and model.adapter:
             message = f"{name!r} is an adapter, which unloads with its model."
             raise InvalidRequest(message, param="model")
-        async with self._lock:
-            loaded = {row.name for row in await self._rows(name) if row.state == "READY"}
-            if not loaded:
+        async with self.turn(name) as family:
+            loaded = {int(row.version) for row in self._rows(family) if row.state == "READY"}
+            if not (loaded if version is None else version in loaded):
                 raise InvalidRequest(f"The model {name!r} is not loaded.", param="model")
-            try:
-                for each in loaded:
-                    await unload(self._triton, each)
-            except TritonError as error:
-                log.error("Unloading %s failed: %s", name, error)
-                raise Unavailable(f"The model {name!r} could not be unloaded.") from error
-            finally:
-                await self._discovery.refresh()
+            served = self.fleet.catalog.families.get(family)
+            if served and version == served.live and len(loaded) > 1:
+                raise Conflict(f"Version {version} has the traffic. Promote another first.")
+            await asyncio.gather(
+                *(self.unload_on(d, family, version) for d in self.fleet.reachable)
+            )
 
-    async def _rows(self, name: str) -> list[ModelState]:
-        """Only names that Triton lists ever reach it, so none can be a path."""
+    @contextlib.asynccontextmanager
+    async def turn(self, name: str) -> AsyncIterator[str]:
+        """One order at a time for each family. Yields the one that `name` belongs to."""
+        family = await self.find(name)
+        rollout = self.fleet.rollouts.get(family)
+        if family in self._busy or (rollout and rollout.is_under_way):
+            raise Conflict(f"The model {name!r} is already being loaded, unloaded or promoted.")
+        self._busy.add(family)
         try:
-            index = await self._triton.index()
-        except TritonError as error:
-            raise Unavailable("Triton cannot be reached.") from error
-        for family in (self._catalog.key_of(name), name, folder_name(name)):
-            if rows := [row for row in index if family in (row.name, family_of(row.name))]:
-                return rows
+            with as_conflict():
+                yield family
+        finally:
+            self._busy.remove(family)
+            await self.fleet.refresh(_OFFER_SECONDS)
+
+    async def find(self, name: str) -> str:
+        """Only names that Triton lists ever reach it or the repository, so none can be a path."""
+        await self.fleet.refresh(patience=0)
+        if not self.fleet.reachable:
+            raise Unavailable("Triton cannot be reached.")
+        for family in (self.fleet.catalog.family_of(name), name, folder_name(name)):
+            if family and self._rows(family):
+                if family_of(name) != name:
+                    raise InvalidRequest("Give the version apart from the name.", param="model")
+                return family
         raise ModelNotFound(f"The repository has no model {name[:200]!r}.", param="model")
+
+    @property
+    def repository(self) -> Path:
+        if not self.fleet.repository:
+            raise Conflict("Versions need --model-repository: the one that the replicas share.")
+        return self.fleet.repository
+
+    def folder_of(self, family: str, version: int) -> Path:
+        if not (folder := stored_versions(self.repository, family).get(version)):
+            raise ModelNotFound(f"The model {family!r} has no version {version}.", param="version")
+        return folder
+
+    def hold_traffic(self, family: str) -> None:
+        """Where it is now, or loading a newer version would move it."""
+        live = self.fleet.catalog.families[family].live
+        update_rollout(self.repository, family, lambda found: found or Rollout(live=live))
+
+    async def load_on(self, discovery: Discovery, plan: Plan) -> None:
+        for name in plan:
+            self.fleet.unloadable.pop(name, None)
+        faults = await asyncio.to_thread(self._check, plan)
+        faults = faults or await load_all(discovery.replica.triton, plan, self.fleet.repository)
+        for name, fault in faults.items():
+            raise _failure(f"The model {name!r} failed to load", discovery, fault)
+
+    async def unload_on(self, discovery: Discovery, family: str, version: int | None) -> None:
+        triton = discovery.replica.triton
+        try:
+            for name in {row.name for row in discovery.index if family_of(row.name) == family}:
+                loaded = await loaded_versions(triton, name)
+                if version in loaded and len(loaded) > 1:
+                    await set_versions(triton, self.repository / name, loaded - {version})
+                elif version in loaded or (loaded and version is None):
+                    await unload(triton, name)
+        except TritonError as error:
+            what = f"The model {family!r} could not be unloaded"
+            raise _failure(what, discovery, str(error)) from error
+
+    def _rows(self, family: str | None = None) -> list[ModelState]:
+        rows = (row for each in self.fleet.reachable for row in each.index)
+        return [row for row in rows if family in (None, family_of(row.name))]
+
+    def _plan(self, family: str, version: int | None) -> Plan:
+        if version is not None:
+            return {self.folder_of(family, version).name: [version]}
+        if self.fleet.repository and (plan := plan_for(self.fleet.repository, family)):
+            return plan
+        return dict.fromkeys(newest_of_each_family(row.name for row in self._rows(family)))
+
+    def _describe(self, family: str) -> dict[str, Any]:
+        repository, served = self.fleet.repository, self.fleet.catalog.families.get(family)
+        rollout = self.fleet.rollouts.get(family)
+        states: dict[int, dict[str, str]] = {
+            version: {} for version in (stored_versions(repository, family) if repository else ())
+        }
+        for discovery in self.fleet.reachable:
+            for row in discovery.index:
+                if family_of(row.name) == family and row.state and row.reason != "unloaded":
+                    state = row.state.lower().replace("unavailable", "failed")
+                    states.setdefault(int(row.version), {})[discovery.replica.name] = state
+        under_way = rollout if rollout and rollout.is_under_way else None
+        return {
+            "id": served.versions[served.live][0].name if served else family,
+            "live": rollout.live if rollout else served and served.live,
+            "previous": rollout and rollout.previous,
+            "candidate": under_way and under_way.candidate,
+            "share": under_way.share if under_way else 0,
+            "versions": [{"version": v, "replicas": states[v]} for v in sorted(states)],
+        }
+
+
+def _lacks(discovery: Discovery, plan: Plan) -> bool:
+    ready = [row for row in discovery.index if row.state == "READY"]
+    for name, versions in plan.items():
+        loaded = {int(row.version) for row in ready if row.name == name}
+        if not (loaded and loaded.issuperset(versions or ())):
+            return True
+    return False
+
+
+def _failure(what: str, discovery: Discovery, reason: str) -> Conflict | Unavailable:
+    """Triton's reasons hold paths."""
+    if _TAKES_NO_ORDERS in reason:
+        return Conflict(f"{what}: its Triton must run with --model-control-mode explicit.")
+    log.error("%s on %s: %s", what, discovery.replica.name, reason)
+    return Unavailable(f"{what}; the server's log says why.", param="model")
+
+
+@contextlib.contextmanager
+def as_conflict() -> Iterator[None]:
+    try:
+        yield
+    except RepositoryError as error:
+        raise Conflict(f"The repository does not allow it: {error}.") from error

@@ -1,140 +1,143 @@
-"""Keeping the catalog in step with the models that a Triton has loaded."""
+"""Following the models that one replica has loaded."""
 
 import asyncio
 import logging
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from llmserve.backends.base import Backend, CannotServe
 from llmserve.backends.neighbours import Loaded, Parts, arrange
 from llmserve.backends.recognition import generates_text
-from llmserve.repository.layout import family_of, newest_of_each_family
-from llmserve.repository.profile import Profile
-from llmserve.serving.catalog import Catalog
-from llmserve.serving.loading import failures_in
-from llmserve.serving.model import Prompting
-from llmserve.serving.offering import offer, profile_of
-from llmserve.serving.profiles import Profiles
-from llmserve.triton.base import ModelState, ModelVersion, Triton
+from llmserve.serving.offering import Offer, Offering
+from llmserve.serving.replica import Replica
+from llmserve.triton.base import ModelState, ModelVersion
 from llmserve.triton.errors import TritonError
+from llmserve.worker.wire import ENGINE_STOPPED
 
 log = logging.getLogger("llmserve")
 
-_POLL_SECONDS = 1
 _RETRY_SECONDS = 15
-_SEE_THE_LOG = "it failed to load, and the server's log says why"
 
 
-class _Basis(NamedTuple):
+class Basis(NamedTuple):
     loaded: Loaded
     parts: Parts
     is_inner: bool
 
 
 @dataclass
-class _Tracked:
-    basis: _Basis
+class Tracked:
+    """A version that is loaded and takes text. Until it has been tried, it has neither result."""
+
+    basis: Basis
+    offer: Offer | None = None
+    fault: Exception | None = None
     attempt: asyncio.Task[None] | None = None
-    backend: Backend | None = None
     retry_at: float | None = 0
+
+    @property
+    def told(self) -> str | None:
+        """What clients may know of its fault."""
+        return str(self.fault) if isinstance(self.fault, CannotServe) else None
 
 
 class Discovery:
     """Models are tried side by side, so that one which is slow to answer holds up no other."""
 
     def __init__(
-        self, triton: Triton, catalog: Catalog, profiles: Profiles, prompting: Prompting
+        self, replica: Replica, offering: Offering, on_change: Callable[[], Awaitable[None]]
     ) -> None:
-        self.faults: dict[str, str] = {}
-        """By model, for the operator."""
-        self.unloadable: dict[str, str] = {}
-        """Models that were never given to Triton, and why."""
-        self._triton = triton
-        self._catalog = catalog
-        self._profiles = profiles
-        self._prompting = prompting
-        self._tracked: dict[str, _Tracked] = {}
+        self.replica = replica
+        self.index: list[ModelState] = []
+        self.tracked: dict[ModelVersion, Tracked] = {}
+        self.is_reachable: bool | None = None
+        self._offering = offering
+        self._on_change = on_change
         self._loaded: dict[ModelVersion, Loaded] = {}
         self._draining: list[Backend] = []
         self._lock = asyncio.Lock()
 
-    async def follow(self) -> None:
-        while True:
-            await asyncio.sleep(_POLL_SECONDS)
-            await self.refresh(patience=0)
+    @property
+    def is_idle(self) -> bool:
+        return all(backend.is_idle for backend in self._backends())
 
     async def refresh(self, patience: float | None = None) -> None:
-        """While Triton cannot be reached its models stay listed, and their requests get a 503."""
+        """While Triton cannot be reached its models stay, and their requests get a 503."""
         try:
             async with self._lock:
-                index = await self._triton.index()
-                self._reconcile(index, await self._read_configs(index))
+                index = await self.replica.triton.index()
+                await self._read_configs(index)
+                self.index = index
+                self._reconcile()
         except Exception as error:
-            if not self._catalog.outage:
-                log.warning("Cannot list Triton's models, and will keep trying: %s", error)
-            self._catalog.outage = "Triton cannot be reached."
+            if self.is_reachable is not False:
+                name = self.replica.name
+                log.warning("Cannot list the models of %s, and will keep trying: %s", name, error)
+            self.is_reachable = False
             self._loaded.clear()
-            for tracked in self._tracked.values():
+            for tracked in self.tracked.values():
                 tracked.retry_at = 0  # It may come back as another release.
             return
-        if attempts := [each.attempt for each in self._tracked.values() if each.attempt]:
+        if attempts := [each.attempt for each in self.tracked.values() if each.attempt]:
             await asyncio.wait(attempts, timeout=patience)
-        self._catalog.loading, self._catalog.outage = False, None
+        self.is_reachable = True
+
+    def fail(self, model: ModelVersion) -> None:
+        """Its stub has died, and Triton will never end the requests that it had."""
+        if (tracked := self.tracked.get(model)) and tracked.offer:
+            tracked.offer.backend.fail_all(ENGINE_STOPPED)
+
+    def withdraw(self) -> None:
+        """Replies that are running carry on."""
+        while self.tracked:
+            self._release(self.tracked.popitem()[1])
 
     def close(self) -> None:
-        """Replies that are still running end in an error, not in silence."""
-        for family in list(self._tracked):
-            self._release(self._tracked.pop(family))
+        """Replies that are running end in an error, not in silence."""
+        self.withdraw()
         for backend in self._draining:
             backend.close()
 
-    async def _read_configs(self, index: list[ModelState]) -> Mapping[str, Loaded]:
+    def _backends(self) -> Iterator[Backend]:
+        yield from self._draining
+        yield from (each.offer.backend for each in self.tracked.values() if each.offer)
+
+    async def _read_configs(self, index: list[ModelState]) -> None:
+        triton = self.replica.triton
         ready = [ModelVersion(row.name, row.version) for row in index if row.state == "READY"]
-        newest = {model.name: model for model in sorted(ready, key=lambda m: int(m.version))}
         # A reload between two looks shows only in the config, so a text model's is read each time.
         kept = {m: was for m, was in self._loaded.items() if not generates_text(was.signature)}
         self._loaded = {}
-        for model in newest.values():
+        for model in sorted(ready, key=lambda model: int(model.version)):
             try:
-                loaded = kept.get(model) or Loaded(model, await self._triton.config(model))
+                loaded = kept.get(model) or Loaded(model, await triton.config(model))
+                loaded.config.ClearField("version_policy")  # It changes as others come and go.
                 self._loaded[model] = loaded
             except TritonError:
-                if await self._triton.is_ready(model):  # Or else it has just been unloaded.
+                if await triton.is_ready(model):  # Or else it has just been unloaded.
                     raise
-        return {model.name: loaded for model, loaded in self._loaded.items()}
 
-    def _reconcile(self, index: list[ModelState], loaded: Mapping[str, Loaded]) -> None:
-        parts, inner = arrange(loaded)
-        wanted = newest_of_each_family(n for n in loaded if generates_text(loaded[n].signature))
-        for family in self._tracked.keys() - map(family_of, wanted):
-            log.info("%s: no longer loaded", family)
-            self._catalog.remove(family)
-            self._release(self._tracked.pop(family))
-        for name in wanted:
-            is_inner = name in inner and not self._profiles.stated(name).names
-            self._track(_Basis(loaded[name], parts[name], is_inner))
-
-        failed = {
-            n: why for n, why in (failures_in(index) | self.unloadable).items() if n not in loaded
-        }
-        for name in self.faults.keys() - failed.keys() - loaded.keys():
-            del self.faults[name]
-            if family_of(name) not in self._tracked:
-                self._catalog.remove(family_of(name))
-        for name, reason in failed.items():
-            if self._note(name, reason) and family_of(name) not in self._tracked:
-                self._absent(name, self._profiles.of_unloaded(name), _SEE_THE_LOG)
-
+    def _reconcile(self) -> None:
+        newest: Mapping[str, Loaded] = {model.name: each for model, each in self._loaded.items()}
+        parts, inner = arrange(newest)
+        wanted = {m: each for m, each in self._loaded.items() if generates_text(each.signature)}
+        for model in self.tracked.keys() - wanted.keys():
+            log.info("%s, version %s: no longer loaded", *model)
+            self._release(self.tracked.pop(model))
+        for (name, _), loaded in wanted.items():
+            is_inner = name in inner and not self._offering.profiles.stated(name).names
+            self._track(Basis(loaded, parts[name], is_inner))
         for backend in [backend for backend in self._draining if backend.is_idle]:
             self._draining.remove(backend)
             backend.close()
 
-    def _track(self, basis: _Basis) -> None:
-        tracked = self._tracked.setdefault(family_of(basis.loaded.model.name), _Tracked(basis))
+    def _track(self, basis: Basis) -> None:
+        tracked = self.tracked.setdefault(basis.loaded.model, Tracked(basis))
         if tracked.attempt and tracked.basis == basis:
             return
-        is_stale = tracked.basis != basis or bool(tracked.backend and tracked.backend.is_outdated)
+        is_outdated = bool(tracked.offer and tracked.offer.backend.is_outdated)
+        is_stale = tracked.basis != basis or is_outdated
         now = asyncio.get_running_loop().time()
         if is_stale or (tracked.retry_at is not None and tracked.retry_at <= now):
             if tracked.attempt:
@@ -142,45 +145,33 @@ class Discovery:
             tracked.basis = basis
             tracked.attempt = asyncio.create_task(self._try(tracked, keep_on_failure=not is_stale))
 
-    async def _try(self, tracked: _Tracked, *, keep_on_failure: bool) -> None:
-        loaded, parts, is_inner = tracked.basis
-        name, family = loaded.model.name, family_of(loaded.model.name)
+    async def _try(self, tracked: Tracked, *, keep_on_failure: bool) -> None:
+        loaded, parts, _ = tracked.basis
         try:
-            model = await offer(self._triton, loaded, parts, self._profiles, self._prompting)
-            self._draining.append(model.backend)  # Until it has a place in the catalog.
-            self._catalog.add(model, family, also=[name, family], hidden=is_inner)
+            offer = await self._offering.offer(self.replica, loaded, parts)
         except Exception as error:  # A model's config and files can be wrong in any way.
-            tracked.retry_at = asyncio.get_running_loop().time() + _RETRY_SECONDS
-            if not (keep_on_failure and tracked.backend):
+            # Triton's own errors pass sooner, as when an engine is being restarted.
+            seconds = 1 if isinstance(error, TritonError) else _RETRY_SECONDS
+            tracked.retry_at = asyncio.get_running_loop().time() + seconds
+            if not (keep_on_failure and tracked.offer):
                 self._swap(tracked, None)
-                self._note(name, str(error) or repr(error))
-                told = str(error) if isinstance(error, CannotServe) else _SEE_THE_LOG
-                self._absent(name, profile_of(loaded, parts, self._profiles), told)
+                tracked.fault = error
         else:
-            self._swap(tracked, self._draining.pop())
-            self.faults.pop(name, None)
-            tracked.retry_at = None
-            context = model.card.context_length
-            log.info("%s: ready, with a context of %d tokens", model.name, context)
+            self._swap(tracked, offer)
+            tracked.fault = tracked.retry_at = None
+            model = offer.model
+            ready = "%s, version %d: ready, with a context of %d tokens"
+            log.info(ready, model.name, model.version, model.card.context_length)
+        await self._on_change()
         tracked.attempt = None
 
-    def _swap(self, tracked: _Tracked, backend: Backend | None) -> None:
-        if tracked.backend:
-            self._draining.append(tracked.backend)
-        tracked.backend = backend
+    def _swap(self, tracked: Tracked, offer: Offer | None) -> None:
+        if tracked.offer:
+            tracked.offer.withdraw()
+            self._draining.append(tracked.offer.backend)
+        tracked.offer = offer
 
-    def _release(self, tracked: _Tracked) -> None:
+    def _release(self, tracked: Tracked) -> None:
         if tracked.attempt:
             tracked.attempt.cancel()
         self._swap(tracked, None)
-
-    def _note(self, name: str, reason: str) -> bool:
-        """Whether it is news."""
-        is_news = self.faults.get(name) != reason
-        if is_news and not self._catalog.loading:
-            log.warning("Not serving %s: %s", name, reason)
-        self.faults[name] = reason
-        return is_news
-
-    def _absent(self, name: str, profile: Profile, told: str) -> None:
-        self._catalog.add_absent(family_of(name), [name, *profile.names, *profile.aliases], told)

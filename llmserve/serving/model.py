@@ -1,4 +1,4 @@
-"""A model on offer: its backend, and everything needed to turn requests into its tokens."""
+"""A model on offer: its replicas, and everything needed to turn requests into its tokens."""
 
 import copy
 import time
@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from msgspec.structs import replace
 
-from llmserve.backends.base import Backend
+from llmserve.backends.pool import Pool
 from llmserve.generation.constraint import Constraint, Format, compile_constraint
 from llmserve.generation.grammar import fault_in
 from llmserve.generation.template import ChatTemplate
@@ -37,9 +37,14 @@ class ServedModel:
     """Slow to make: do so off the event loop."""
 
     def __init__(
-        self, backend: Backend, prompting: Prompting | None = None, **card_changes: Any
+        self,
+        backend: Pool,
+        prompting: Prompting | None = None,
+        version: int = 1,
+        **card_changes: Any,
     ) -> None:
         self.backend = backend
+        self.version = version
         self.prompting = prompting = prompting or Prompting()
         template = prompting.chat_template or backend.card.tokenizer.chat_template
         tokenizer = replace(backend.card.tokenizer, chat_template=template)

@@ -1,43 +1,89 @@
 """From a model that Triton has loaded to one that clients can call."""
 
 import asyncio
+import hashlib
 import logging
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
+
+import msgspec
 
 from llmserve.backends.base import Backend, CannotServe
 from llmserve.backends.cards import card_from_files
 from llmserve.backends.neighbours import Loaded, Parts
+from llmserve.backends.pool import Pool, PoolPolicy
 from llmserve.backends.recognition import connect
 from llmserve.backends.steps import StepBackend
 from llmserve.repository.profile import Profile
 from llmserve.serving.model import Prompting, ServedModel
 from llmserve.serving.profiles import Profiles
-from llmserve.triton.base import Triton
+from llmserve.serving.replica import Replica
 
 log = logging.getLogger("llmserve")
 
 
-def profile_of(loaded: Loaded, parts: Parts, profiles: Profiles) -> Profile:
-    inner = [(part.model.name, part.signature.parameters) for part in (*parts.others, *parts.cores)]
-    return profiles.of(*loaded.model, loaded.signature.parameters, inner)
+class Offer(NamedTuple):
+    model: ServedModel
+    backend: Backend
+    """One replica's. It is in the model's pool until it is withdrawn."""
+
+    def withdraw(self) -> None:
+        self.model.backend.remove(self.backend)
 
 
-async def offer(
-    triton: Triton, loaded: Loaded, parts: Parts, profiles: Profiles, prompting: Prompting
-) -> ServedModel:
-    profile = await asyncio.to_thread(profile_of, loaded, parts, profiles)
-    if profiles.for_all.tokenizer not in (None, profile.tokenizer):
-        log.info("%s: keeps its own tokenizer, in place of --tokenizer", loaded.model.name)
-    backend = await connect(triton, loaded, parts, profile)
-    try:
-        if isinstance(backend, StepBackend):
-            stated = profiles.stated(loaded.model.name)
-            profile = _over_own_card(backend, profiles.for_all, stated)
-        return await asyncio.to_thread(_served, backend, profile, profiles.for_all, prompting)
-    except BaseException:
-        backend.close()
-        raise
+class Offering:
+    """Replicas that describe a version alike share one `ServedModel`, and so one tokenizer."""
+
+    def __init__(self, profiles: Profiles, prompting: Prompting, policy: PoolPolicy) -> None:
+        self.profiles = profiles
+        self._prompting = prompting
+        self._policy = policy
+        self._models: WeakValueDictionary[object, ServedModel] = WeakValueDictionary()
+
+    def profile_of(self, loaded: Loaded, parts: Parts) -> Profile:
+        inner = [(p.model.name, p.signature.parameters) for p in (*parts.others, *parts.cores)]
+        return self.profiles.of(*loaded.model, loaded.signature.parameters, inner)
+
+    async def offer(self, replica: Replica, loaded: Loaded, parts: Parts) -> Offer:
+        name, for_all = loaded.model.name, self.profiles.for_all
+        profile = await asyncio.to_thread(self.profile_of, loaded, parts)
+        if for_all.tokenizer not in (None, profile.tokenizer):
+            log.info("%s: keeps its own tokenizer, in place of --tokenizer", name)
+        backend = await connect(replica.triton, loaded, parts, profile)
+        try:
+            if isinstance(backend, StepBackend):
+                profile = _over_own_card(backend, for_all, self.profiles.stated(name))
+            card = msgspec.msgpack.encode(backend.card, order="deterministic")
+            key = loaded.model, hashlib.sha256(card).digest(), profile.model_dump_json()
+            pool, version = Pool(backend.card, self._policy), int(loaded.model.version)
+            model = self._models.get(key) or self._models.setdefault(
+                key, await asyncio.to_thread(self._served, pool, version, profile)
+            )
+        except BaseException:
+            backend.close()
+            raise
+        model.backend.add(replica.name, backend)
+        return Offer(model, backend)
+
+    def _served(self, pool: Pool, version: int, profile: Profile) -> ServedModel:
+        card, for_all = pool.card, self.profiles.for_all
+        template = None
+        if profile.chat_template:
+            template = profile.chat_template.read_text("utf-8-sig")
+        elif for_all.tokenizer and not card.tokenizer.chat_template:
+            limited = for_all.updated(Profile(context_length=card.context_length))
+            template = card_from_files(limited, card.engine).tokenizer.chat_template
+        parsers: dict[str, Any] = profile.model_dump(
+            include={"tool_call_parser", "reasoning_parser"}, exclude_none=True
+        )
+        return ServedModel(
+            pool,
+            replace(self._prompting, chat_template=template, **parsers),
+            version,
+            names=[*profile.names, *profile.aliases],
+            context_length=min(card.context_length, profile.context_length or card.context_length),
+        )
 
 
 def _over_own_card(backend: Backend, for_all: Profile, stated: Profile) -> Profile:
@@ -46,24 +92,3 @@ def _over_own_card(backend: Backend, for_all: Profile, stated: Profile) -> Profi
     for name in sorted(stated.model_fields_set & {"tokenizer", "adapters", "grammar_backend"}):
         raise CannotServe(f"its engine reports its own {name}, so the config file must not")
     return Profile(names=card.names).updated(for_all).updated(stated)
-
-
-def _served(
-    backend: Backend, profile: Profile, for_all: Profile, prompting: Prompting
-) -> ServedModel:
-    card = backend.card
-    template = None
-    if profile.chat_template:
-        template = profile.chat_template.read_text("utf-8-sig")
-    elif for_all.tokenizer and not card.tokenizer.chat_template:
-        limited = for_all.updated(Profile(context_length=card.context_length))
-        template = card_from_files(limited, card.engine).tokenizer.chat_template
-    parsers: dict[str, Any] = profile.model_dump(
-        include={"tool_call_parser", "reasoning_parser"}, exclude_none=True
-    )
-    return ServedModel(
-        backend,
-        replace(prompting, chat_template=template, **parsers),
-        names=[*profile.names, *profile.aliases],
-        context_length=min(card.context_length, profile.context_length or card.context_length),
-    )

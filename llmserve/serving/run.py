@@ -126,7 +126,10 @@ class Run:
         self._resamples[choice] += 1
         self._cancels[choice]()
         self._events[:] = (event for event in self._events if event.choice != choice)
-        self._start(choice)
+        try:
+            self._start(choice)
+        except errors.Unavailable as unloaded:
+            self._fail(unloaded)
 
     def _fail(self, error: errors.ServingError) -> None:
         self._error = self._error or error

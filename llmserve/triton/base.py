@@ -57,7 +57,8 @@ class Triton(Protocol):
 
     async def is_ready(self, model: ModelVersion) -> bool: ...
 
-    async def load(self, name: str) -> None: ...
+    async def load(self, name: str, config: ModelConfig | None = None) -> None:
+        """With a `config` in place of its file. Versions that it leaves unchanged keep running."""
 
     async def unload(self, name: str) -> None:
         """With the steps that it loaded. Returns before it has gone: see `index`."""
@@ -79,3 +80,8 @@ async def infer(
     if not responses or responses[0].error:
         raise TritonError(responses[0].error if responses else "the model sent no response")
     return responses[0].outputs
+
+
+def is_dead_stub(error: str) -> bool:
+    """Then every request that the model already had is lost, though Triton says nothing of them."""
+    return "Stub process" in error and "is not healthy" in error

@@ -12,7 +12,7 @@ from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from llmserve.triton.base import ModelState, ModelVersion, Response
 from llmserve.triton.errors import TritonError
-from llmserve.triton.tensors import Tensor
+from llmserve.triton.tensors import Tensor, as_json
 
 _LARGEST_MESSAGE = 2**31 - 1
 _QUERY_SECONDS = 5
@@ -32,6 +32,8 @@ class Tls:
     authority: bytes | None = None
     key: bytes | None = field(default=None, repr=False)
     certificate: bytes | None = None
+    server_name: str | None = None
+    """What its certificate must name, when it is reached by address."""
 
 
 class GrpcStream:
@@ -80,8 +82,9 @@ class TritonClient:
         self, target: str, tls: Tls | None = None, restricted: Mapping[str, str] | None = None
     ) -> None:
         """`restricted` holds the keys and values of Triton's `--grpc-restricted-protocol`."""
-        options = list(_CHANNEL_OPTIONS.items())
+        options: list[tuple[str, Any]] = list(_CHANNEL_OPTIONS.items())
         if tls:
+            options += [("grpc.default_authority", tls.server_name)] * bool(tls.server_name)
             credentials = grpc.ssl_channel_credentials(tls.authority, tls.key, tls.certificate)
             self._channel = grpc.aio.secure_channel(target, credentials, options)
         else:
@@ -107,8 +110,9 @@ class TritonClient:
     async def is_ready(self, model: ModelVersion) -> bool:
         return bool((await self._call("ModelReady", **model._asdict())).ready)
 
-    async def load(self, name: str) -> None:
-        await self._call("RepositoryModelLoad", seconds=None, model_name=name)
+    async def load(self, name: str, config: ModelConfig | None = None) -> None:
+        override = {"config": {"string_param": as_json(config)}} if config else {}
+        await self._call("RepositoryModelLoad", seconds=None, model_name=name, parameters=override)
 
     async def unload(self, name: str) -> None:
         dependents = {"unload_dependents": {"bool_param": True}}

@@ -16,7 +16,7 @@ from llmserve.triton.base import ModelState, ModelVersion, Response
 from llmserve.triton.errors import TritonError
 from llmserve.triton.installation import Installation
 from llmserve.triton.launch import Launch, Ports
-from llmserve.triton.tensors import Tensor
+from llmserve.triton.tensors import Tensor, as_json
 
 
 class EmbeddedStream:
@@ -92,9 +92,10 @@ class EmbeddedTriton:
         with _translated_errors():
             return bool(self._model(model).ready())
 
-    async def load(self, name: str) -> None:
+    async def load(self, name: str, config: ModelConfig | None = None) -> None:
+        override = {"config": as_json(config)} if config else None
         with _translated_errors():
-            await asyncio.to_thread(self._server.load, name)
+            await asyncio.to_thread(self._server.load, name, override)
 
     async def unload(self, name: str) -> None:
         with _translated_errors():

@@ -2,7 +2,7 @@
 
 Run as a script: `keeper.py SCRATCH_DIR SHM_PREFIX COMMAND...`. Its standard input is a pipe from
 the frontend, which closes however the frontend ends, SIGKILL included. It then stops Triton and
-all its descendants, removes their files, and exits as Triton did.
+all its descendants, removes their files, and exits as Triton did. The pipe also carries orders.
 """
 
 import contextlib
@@ -15,6 +15,9 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+
+DRAIN = b"d"  # Triton is to refuse new requests, and exit once the rest are done.
+STOP = b"s"  # As if the pipe had closed, but the scratch folder stays for the next Triton.
 
 # Triton unloads its models at once, but its gRPC can then take ten seconds to wind down.
 _TRITON_GRACE_SECONDS = 2
@@ -37,7 +40,10 @@ def main(scratch_dir: str, shm_prefix: str, *command: str) -> int:
         preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
     )
     statuses: dict[int, int] = {}
-    while triton.pid not in statuses and not select.select([sys.stdin], [], [], 0.2)[0]:
+    order = None
+    while triton.pid not in statuses and order not in (STOP, b""):
+        if (order := _next_order(0.1)) == DRAIN:
+            os.kill(triton.pid, signal.SIGTERM)
         _reap(statuses)
     if triton.pid not in statuses:
         os.kill(triton.pid, signal.SIGTERM)
@@ -53,9 +59,14 @@ def main(scratch_dir: str, shm_prefix: str, *command: str) -> int:
 
     for region in Path("/dev/shm").glob(f"{shm_prefix}*"):
         region.unlink(missing_ok=True)
-    shutil.rmtree(scratch_dir, ignore_errors=True)
+    if _next_order(0) == b"":
+        shutil.rmtree(scratch_dir, ignore_errors=True)
     status = os.waitstatus_to_exitcode(statuses[triton.pid])
     return 128 - status if status < 0 else status
+
+
+def _next_order(seconds: float) -> bytes | None:
+    return os.read(0, 1) if select.select([0], [], [], seconds)[0] else None
 
 
 def _reap(statuses: dict[int, int]) -> bool:

@@ -32,6 +32,7 @@ class Launch:
     environment: Mapping[str, str] = field(default_factory=dict)
     show_log: bool = False
     verbosity: int = 0
+    drain_seconds: float = 0
 
     @property
     def shm_prefix(self) -> str:
@@ -40,6 +41,15 @@ class Launch:
     @property
     def metrics_socket(self) -> Path:
         return self.scratch / "metrics"
+
+    @property
+    def engines_dir(self) -> Path:
+        return self.scratch / "engines"
+
+    @property
+    def hopeless_mark(self) -> Path:
+        """Exists while restarting Triton keeps failing. A file, so that every worker sees it."""
+        return self.scratch / "hopeless"
 
     @property
     def grpc_target(self) -> str:
@@ -88,7 +98,7 @@ class Launch:
             ),
             *self._listeners(rank),
             f"--log-verbose={self.verbosity}",
-            "--exit-timeout-secs=2",
+            f"--exit-timeout-secs={round(self.drain_seconds) + 2}",
         ]
 
     def _listeners(self, rank: int) -> list[str]:

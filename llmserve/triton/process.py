@@ -10,12 +10,12 @@ import tempfile
 from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 
+from llmserve.triton import keeper
 from llmserve.triton.client import TritonClient
 from llmserve.triton.errors import TritonError
 from llmserve.triton.installation import Installation
 from llmserve.triton.launch import Launch
 
-_KEEPER = Path(__file__).with_name("keeper.py")
 _START_SECONDS = 120
 # A Unix socket's path may be 107 bytes long, and ours add up to 45 to the temporary folder's.
 _LONGEST_TEMP_DIR = 60
@@ -42,16 +42,51 @@ class TritonProcess:
     def __init__(self, installation: Installation, launch: Launch) -> None:
         self._installation = installation
         self._launch = launch
+        self._log = launch.scratch / "triton.log"
 
     @contextlib.asynccontextmanager
     async def run(self) -> AsyncIterator[TritonClient]:
         """On leaving, waits until every descendant has gone."""
-        launch = self._launch
-        if launch.needs_mpi and not shutil.which("mpirun"):
+        if self._launch.needs_mpi and not shutil.which("mpirun"):
             raise TritonError("an engine spans several GPUs, and that needs mpirun on PATH")
-        with (launch.scratch / "triton.log").open("w+", errors="replace") as self._log:
+        await self._start()
+        try:
+            async with contextlib.aclosing(TritonClient(self._launch.grpc_target)) as self._client:
+                await self._wait_until_live()
+                yield self._client
+        finally:
+            assert self._keeper.stdin
+            self._keeper.stdin.close()
+            await self._keeper.wait()
+
+    async def restart(self) -> None:
+        """The client that `run` gave out reconnects by itself."""
+        self._order(keeper.STOP)
+        await self._keeper.wait()
+        for stale in (self._launch.metrics_socket, *self._launch.engines_dir.glob("*")):
+            stale.unlink(missing_ok=True)
+        await self._start()
+        await self._wait_until_live()
+
+    def drain(self) -> None:
+        self._order(keeper.DRAIN)
+
+    @property
+    def death(self) -> TritonError | None:
+        """Why Triton has exited, if it has."""
+        if (status := self._keeper.returncode) is None:
+            return None
+        if status > 128:
+            return TritonError(f"Triton was ended by signal {status - 128}")
+        log = self._log.read_text(errors="replace")
+        last_line = log.strip().rpartition("\n")[2] or "see --log-level debug"
+        return TritonError(f"Triton exited with status {status}: {last_line}")
+
+    async def _start(self) -> None:
+        launch = self._launch
+        with self._log.open("w") as log:
             self._keeper = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-I", "-S", _KEEPER, launch.scratch, launch.shm_prefix),
+                *(sys.executable, "-I", "-S", keeper.__file__, launch.scratch, launch.shm_prefix),
                 *launch.command(self._installation.executable),
                 cwd=launch.scratch,  # The stub imports from its working directory first.
                 env={**os.environ, **self._installation.environment, **launch.environment},
@@ -59,35 +94,22 @@ class TritonProcess:
                 # Engines write their progress to Triton's stdout. Its own log, which on a CPU is
                 # mostly alarms about CUDA, goes to its stderr.
                 stdout=sys.stderr.fileno(),
-                stderr=sys.stderr.fileno() if launch.show_log else self._log.fileno(),
+                stderr=sys.stderr.fileno() if launch.show_log else log.fileno(),
                 start_new_session=True,  # Ctrl-C is for the frontend, which drains first.
             )
-            try:
-                async with contextlib.aclosing(TritonClient(launch.grpc_target)) as client:
-                    await self._wait_until_live(client)
-                    yield client
-            finally:
-                assert self._keeper.stdin
-                self._keeper.stdin.close()
-                await self._keeper.wait()
 
-    async def death(self) -> TritonError:
-        """Waits for Triton to exit, and says why it did."""
-        status = await self._keeper.wait()
-        if status > 128:
-            return TritonError(f"Triton was ended by signal {status - 128}")
-        self._log.seek(0)
-        last_line = self._log.read().strip().rpartition("\n")[2] or "see --log-level debug"
-        return TritonError(f"Triton exited with status {status}: {last_line}")
+    def _order(self, order: bytes) -> None:
+        if self._keeper.stdin and not self._keeper.stdin.is_closing() and not self.death:
+            self._keeper.stdin.write(order)
 
-    async def _wait_until_live(self, client: TritonClient) -> None:
+    async def _wait_until_live(self) -> None:
         # A Triton that loads its own models listens only afterwards, however long they take.
         seconds = _START_SECONDS if self._launch.controlled else None
         try:
             async with asyncio.timeout(seconds):
-                while not await client.is_live():
-                    if self._keeper.returncode is not None:
-                        raise await self.death()
+                while not await self._client.is_live():
+                    if death := self.death:
+                        raise death
                     await asyncio.sleep(0.05)
         except TimeoutError as error:
             raise TritonError("Triton did not start: see --log-level debug") from error

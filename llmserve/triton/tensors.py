@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+from google.protobuf import json_format
 from numpy.typing import NDArray
 from tritonclient.grpc.model_config_pb2 import DataType, ModelConfig
 from tritonclient.utils import triton_to_np_dtype
@@ -72,3 +73,7 @@ def parameters_of(config: ModelConfig) -> dict[str, str]:
     """As TensorRT-LLM reads them: an empty value or an unfilled `${placeholder}` is unset."""
     values = {name: parameter.string_value for name, parameter in config.parameters.items()}
     return {name: value for name, value in values.items() if value and not value.startswith("${")}
+
+
+def as_json(config: ModelConfig) -> str:
+    return str(json_format.MessageToJson(config, preserving_proto_field_name=True))

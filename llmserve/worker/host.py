@@ -9,7 +9,7 @@ from typing import assert_never
 import msgspec
 
 from llmserve.worker import wire
-from llmserve.worker.engines.base import Engine
+from llmserve.worker.engines.stall import StallWatch
 from llmserve.worker.messages import ROLL_CALL_SECONDS, Abort, Call, Describe, Generate, Ping
 from llmserve.worker.siblings import Siblings
 from llmserve.worker.steps import StepMultiplexer
@@ -22,7 +22,7 @@ _calls: msgspec.msgpack.Decoder[Call] = msgspec.msgpack.Decoder(Call)
 class Host(asyncio.Protocol):
     _transport: asyncio.Transport
 
-    def __init__(self, engine: Engine, siblings_address: Path) -> None:
+    def __init__(self, engine: StallWatch, siblings_address: Path) -> None:
         self._engine = engine
         self._description = msgspec.msgpack.encode(engine.card, order="deterministic")
         self._checksum = zlib.crc32(self._description)
@@ -39,9 +39,11 @@ class Host(asyncio.Protocol):
         self._send(Kind.LOADED, 0, b"")
         disconnected = asyncio.ensure_future(self._disconnected.wait())
         while not disconnected.done() and self._engine.healthy:
+            self._send(Kind.ALIVE, 0, b"")
             self._steps.call_roll()
             self._stock.call_roll()
             await asyncio.wait([disconnected], timeout=ROLL_CALL_SECONDS)
+            self._engine.tick(ROLL_CALL_SECONDS)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._disconnected.set()

@@ -5,7 +5,7 @@ from msgspec import Struct
 from llmserve.generation.delta import Delta
 from llmserve.generation.request import Request
 
-ROLL_CALL_SECONDS = 1.0
+ROLL_CALL_SECONDS = 0.2
 
 
 class Describe(Struct, tag=True):

@@ -5,10 +5,13 @@ import os
 import socket
 from pathlib import Path
 
+from prometheus_client import REGISTRY
+
+from llmserve.metrics.outlet import Labelled, serve_metrics
 from llmserve.worker import wire
 from llmserve.worker.engines.base import Engine
 from llmserve.worker.engines.selection import load_engine
-from llmserve.worker.exposition import serve_metrics
+from llmserve.worker.engines.stall import StallWatch
 from llmserve.worker.host import Host
 from llmserve.worker.spec import LoadError, ModelSpec
 
@@ -17,14 +20,17 @@ log = logging.getLogger("llmserve")
 
 async def run(launch: wire.Launch, relay: socket.socket) -> None:
     try:
-        engine = await _load(launch)
+        engine = StallWatch(await _load(launch), launch.stall_seconds)
     except LoadError as error:
         relay.sendall(wire.pack(wire.Kind.NOT_LOADED, payload=str(error).encode()))
         return
-    metrics, aborts = (Path(launch.sockets_dir, f"{os.getpid()}.{x}") for x in ("prom", "abort"))
+    # Named after the stub, so that they replace those of an engine that crashed under it.
+    metrics, aborts = (Path(launch.sockets_dir, f"{os.getppid()}.{x}") for x in ("prom", "abort"))
+    aborts.unlink(missing_ok=True)
     labels = {"model": launch.model, "version": launch.version, "model_instance": launch.instance}
     try:
-        await serve_metrics(metrics, labels)
+        # The interpreter's own families would be mistaken for the frontend's.
+        await serve_metrics(metrics, Labelled(REGISTRY, labels, but=("process_", "python_")).expose)
         await Host(engine, aborts).serve(relay)
         if engine.healthy:  # A broken engine's socket stays, so that scrapes show it as down.
             metrics.unlink(missing_ok=True)

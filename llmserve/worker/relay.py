@@ -5,27 +5,19 @@ the default text encoding is ASCII. It decides nothing: the engine says what to 
 request.
 """
 
-import contextlib
 import itertools
 import json
 import os
-import signal
-import socket
-import subprocess
 import threading
-import time
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import triton_python_backend_utils as triton
 
 from llmserve.worker import wire
+from llmserve.worker.backoff import Backoff
+from llmserve.worker.link import EngineLink, NotLoaded
 from llmserve.worker.wire import Kind
-
-_BACKEND_DIR = Path(__file__).parents[2]
-_EXIT_SECONDS = 5
 
 # The stock vLLM backend's tensors, as name: (type, length).
 _STOCK_INPUTS = {
@@ -71,21 +63,18 @@ class TritonPythonModel:
         return config
 
     def initialize(self, args: dict[str, str]) -> None:
+        self._args = args
         self._handles = itertools.count(1)
         self._senders: dict[int, Any] = {}
-        self._lock = threading.Lock()  # Guards `_running` and writes to the socket.
+        self._lock = threading.Lock()  # Guards `_running` and writes to the engine.
+        self._unloading = threading.Event()
+        try:
+            self._engine = EngineLink(args)
+            self._engine.wait_until_loaded()
+        except NotLoaded as error:
+            raise triton.TritonModelException(str(error)) from None
         self._running = True
-
-        self._socket, engine_end = socket.socketpair()
-        with engine_end:
-            self._engine = _start_engine(args, engine_end)
-        messages = _read(self._socket)
-        kind, _, reason = next(messages, (Kind.NOT_LOADED, 0, b""))
-        if kind != Kind.LOADED:
-            self._end_engine()
-            died = f"the engine exited with status {self._engine.returncode} while loading"
-            raise triton.TritonModelException(reason.decode("utf-8") or died)
-        self._responder = threading.Thread(target=self._respond, args=(messages,), daemon=True)
+        self._responder = threading.Thread(target=self._keep_responding, daemon=True)
         self._responder.start()
 
     def execute(self, requests: list[Any]) -> None:
@@ -102,29 +91,50 @@ class TritonPythonModel:
                     continue
                 handle = next(self._handles)
                 self._senders[handle] = sender
-                self._write(kind, handle, payload)
+                self._engine.write(kind, handle, payload)
 
     def finalize(self) -> None:
-        with contextlib.suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
-        self._responder.join()
+        self._unloading.set()
+        while self._responder.is_alive():  # It may be starting another engine just now.
+            self._engine.hang_up()
+            self._responder.join(0.1)
 
-    def _respond(self, messages: Iterator[wire.Message]) -> None:
+    def _keep_responding(self) -> None:
+        backoff = Backoff()
+        self._respond()
+        reason = "the engine has stopped"
+        while not self._unloading.is_set():
+            seconds = backoff.after_failure()
+            notice = f"{self._args['model_name']}: {reason}; restarting it in {seconds:g} s\n"
+            os.write(1, notice.encode("utf-8"))
+            if self._unloading.wait(seconds):
+                return
+            try:
+                self._engine = EngineLink(self._args)
+                self._engine.wait_until_loaded()
+            except NotLoaded as error:
+                reason = str(error)
+            else:
+                backoff.recovered()
+                self._running, reason = True, "the engine has stopped"
+                self._respond()
+
+    def _respond(self) -> None:
         # The only thread to touch a registered sender: `is_cancelled` racing the same request's
         # final send crashes Triton.
         try:
-            for kind, handle, payload in messages:
-                if kind != Kind.POLL:
+            for kind, handle, payload in self._engine.messages:
+                if kind not in (Kind.POLL, Kind.ALIVE):
                     self._send(kind, handle, payload)
-                elif self._senders[handle].is_cancelled():
+                elif kind == Kind.POLL and self._senders[handle].is_cancelled():
                     with self._lock:
-                        self._write(Kind.CANCELLED, handle)
+                        self._engine.write(Kind.CANCELLED, handle)
         finally:
             with self._lock:
                 self._running = False
             while self._senders:
                 _fail(self._senders.popitem()[1], wire.ENGINE_STOPPED)
-            self._end_engine()
+            self._engine.end()
 
     def _send(self, kind: Kind, handle: int, payload: bytes) -> None:
         if kind in (Kind.REPLY, Kind.STOCK_REPLY):
@@ -134,69 +144,6 @@ class TritonPythonModel:
         else:
             response = None if kind == Kind.CLOSE else _response(kind, payload)
             self._senders.pop(handle).send(response, triton.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
-
-    def _write(self, kind: Kind, handle: int, payload: bytes = b"") -> None:
-        # If the engine has gone, the responder is about to fail everything that it held.
-        with contextlib.suppress(OSError):
-            self._socket.sendall(wire.pack(kind, handle, payload))
-
-    def _end_engine(self) -> None:
-        self._socket.close()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._engine.wait(_EXIT_SECONDS)
-        # The whole group, politely at first: an engine that crashed leaves its workers behind.
-        with contextlib.suppress(ProcessLookupError):
-            for _ in range(20):
-                os.killpg(self._engine.pid, signal.SIGTERM)
-                time.sleep(0.1)
-            os.killpg(self._engine.pid, signal.SIGKILL)
-        self._engine.wait()
-
-
-def _start_engine(args: dict[str, str], connection: socket.socket) -> "subprocess.Popen[bytes]":
-    host = json.loads((_BACKEND_DIR / "host.json").read_bytes())
-    declared = json.loads(args["model_config"]).get("parameters", {})
-    parameters = host["default_parameters"] | {k: v["string_value"] for k, v in declared.items()}
-    launch = wire.Launch(
-        socket=connection.fileno(),
-        model=args["model_name"],
-        version=args["model_version"],
-        instance=args["model_instance_name"],
-        repository=args["model_repository"],
-        parameters=parameters,
-        sockets_dir=host["sockets_dir"],
-        log_level=host["log_level"],
-    )
-    # Undo what was changed for the stub's sake. The engine's interpreter need not have llmserve.
-    restored = {**os.environ, **host["environment"]}
-    environment = {key: value for key, value in restored.items() if value is not None}
-    search_path = [str(_BACKEND_DIR), environment.get("PYTHONPATH")]
-    environment["PYTHONPATH"] = os.pathsep.join(filter(None, search_path))
-    python = parameters.get("engine_python") or host["python"]
-    try:
-        return subprocess.Popen(
-            [_as_bytes(python), "-P", "-m", "llmserve.worker", json.dumps(launch._asdict())],
-            env={key: _as_bytes(value) for key, value in environment.items()},
-            cwd=_as_bytes(host["working_dir"]),
-            pass_fds=[connection.fileno()],
-            stdin=subprocess.DEVNULL,
-            stderr=subprocess.STDOUT,  # Triton's stderr is its log; its stdout is the operator's.
-            start_new_session=True,
-        )
-    except OSError as error:
-        message = f"cannot run the engine's Python {python}: {error.strerror}"
-        raise triton.TritonModelException(message) from None
-
-
-def _as_bytes(text: str) -> bytes:
-    return text.encode("utf-8", "surrogateescape")
-
-
-def _read(connection: socket.socket) -> Iterator[wire.Message]:
-    unpacker = wire.Unpacker()
-    with contextlib.suppress(ConnectionResetError):
-        while data := connection.recv(1 << 18):
-            yield from unpacker.feed(data)
 
 
 def _call_from(request: Any) -> tuple[Kind, bytes]:

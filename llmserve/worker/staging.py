@@ -22,6 +22,7 @@ def stage_backends(
     *,
     stub_only: Iterable[str],
     log_level: str = "info",
+    stall_seconds: float = 300,
     default_parameters: Mapping[str, str] = {},
 ) -> None:
     """Fill `backends_dir` with Triton's `installed` backends, and ours.
@@ -35,6 +36,7 @@ def stage_backends(
         "working_dir": str(Path.cwd()),
         "sockets_dir": str(sockets_dir),
         "log_level": log_level,
+        "stall_seconds": stall_seconds,
         "default_parameters": default_parameters,
         "environment": {name: os.environ.get(name) for name in stub_only},
     }

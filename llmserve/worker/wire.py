@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 REQUEST_TENSOR = "llmserve_request"
 RESPONSE_TENSOR = "llmserve_response"
+# Changing this parameter makes Triton replace a model's stubs.
+RESTARTS_PARAMETER = "llmserve_restarts"
 
 ENGINE_STOPPED = "The model's engine has stopped."
 MODEL_CHANGED = "The model has just been replaced. Send the request again."
@@ -28,6 +30,7 @@ class Launch(NamedTuple):
     parameters: dict[str, str]
     sockets_dir: str
     log_level: str
+    stall_seconds: float
 
 
 class Kind(IntEnum):
@@ -41,6 +44,7 @@ class Kind(IntEnum):
     NOT_LOADED = 11
 
     # From the engine. Every call gets exactly one of the last four.
+    ALIVE = 19  # Concerns no call.
     POLL = 20  # Answer CANCELLED if Triton's client has gone.
     REPLY = 21
     STOCK_REPLY = 22

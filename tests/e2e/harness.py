@@ -63,10 +63,11 @@ def clean_environment():
     return {k: v for k, v in os.environ.items() if not k.startswith(("LLMSERVE_", "TRITON_"))}
 
 
-def llmserve(*arguments):
+def llmserve(*arguments, status=0):
     command = [LLMSERVE, *map(str, arguments)]
     result = subprocess.run(command, env=clean_environment(), capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr
+    assert result.returncode == status, result.stdout + result.stderr
+    return result.stdout + result.stderr
 
 
 class Server:
@@ -132,6 +133,24 @@ class Server:
             for process in self.descendants()
             if word in " ".join(process.cmdline()) and "-S" not in process.cmdline()
         )
+
+    def part_of(self, model, word, version=1):
+        """A model's stub or engine."""
+        marks = (f"/{model}/{version}/", f'"model": "{model}", "version": "{version}"')
+        commands = ((process, " ".join(process.cmdline())) for process in alive(self.descendants()))
+        return next(p for p, line in commands if word in line and any(m in line for m in marks))
+
+    def leftovers(self):
+        """What should be gone once it is."""
+        processes = self.descendants()
+        scratch = Path(next(p.cmdline() for p in processes if "-S" in p.cmdline())[4])
+        files = [scratch, *Path("/dev/shm").glob(f"{scratch.name}*")]
+        assert len(files) > 1
+        assert len(processes) >= 4
+        return lambda: alive(processes) + [file for file in files if file.exists()]
+
+    def is_ready(self):
+        return self.http.get("/health/ready").is_success
 
     def metric(self, name, **labels):
         return total(self.http.get("/metrics").raise_for_status().text, name, **labels)

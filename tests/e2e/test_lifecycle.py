@@ -12,20 +12,10 @@ import pytest
 from huggingface_hub import snapshot_download
 
 from llmserve.triton.installation import install_bundled
-from tests.e2e.harness import KEY, MODEL, SYNTHETIC, Server, alive, eventually, write_model
+from tests.e2e.harness import KEY, MODEL, SYNTHETIC, Server, eventually, write_model
 from tests.replies import chat_reply, error_object, error_reply
 
 ROOT = Path(__file__).parents[2]
-
-
-def leftovers(server):
-    """What should be gone once `server` is."""
-    scratch = Path(server.descendants()[0].cmdline()[4])
-    files = [scratch, *Path("/dev/shm").glob(f"{scratch.name}*")]
-    processes = server.descendants()
-    assert len(files) > 1
-    assert len(processes) >= 4
-    return lambda: alive(processes) + [file for file in files if file.exists()]
 
 
 def last_event(lines):
@@ -34,7 +24,7 @@ def last_event(lines):
 
 def test_ctrl_c_ends_streams_with_an_error_and_leaves_nothing():
     with Server(*SYNTHETIC) as server, server.stream() as response:
-        left = leftovers(server)
+        left = server.leftovers()
         server.ctrl_c()
         assert "shutting down" in error_object(last_event(response.iter_lines())).message
         assert server.process.wait(30) == 0
@@ -46,7 +36,7 @@ def test_ctrl_c_while_loading_leaves_nothing():
     server = Server(MODEL)
     try:
         eventually(lambda: "loading on" in server.output, 120)
-        left = leftovers(server)
+        left = server.leftovers()
         server.ctrl_c()
         assert server.process.wait(30) == 0
         assert left() == []
@@ -57,30 +47,9 @@ def test_ctrl_c_while_loading_leaves_nothing():
 
 def test_sigkill_of_the_frontend_leaves_nothing():
     with Server(*SYNTHETIC) as server, server.stream():
-        left = leftovers(server)
+        left = server.leftovers()
         server.process.kill()
         eventually(lambda: left() == [])
-
-
-@pytest.mark.parametrize("part", ["llmserve.worker", "triton_python_backend_stub"])
-def test_a_dead_engine_or_stub_is_an_error_not_a_hang(part):
-    with Server(*SYNTHETIC) as server, server.stream() as response:
-        engine = server.find("llmserve.worker")
-        server.find(part).kill()
-        assert error_object(last_event(response.iter_lines())).code == "model_unavailable"
-        error_reply(server.http.get("/health/ready"), 503)
-        error_reply(server.chat(stream=True), 503)
-        eventually(lambda: not alive([engine]))
-
-
-def test_a_dead_triton_is_an_error_and_an_exit():
-    with Server(*SYNTHETIC) as server, server.stream() as response:
-        left = leftovers(server)
-        server.find("bin/tritonserver").kill()
-        assert error_object(last_event(response.iter_lines())).code == "model_unavailable"
-        assert server.process.wait(30) == 1
-        assert server.output.endswith("error: Triton was ended by signal 9\n")
-        assert left() == []
 
 
 def test_the_examples_and_their_neighbours_each_keep_their_own_template(tmp_path):

@@ -41,7 +41,10 @@ def test_a_frontend_needs_nothing_but_the_replicas_addresses(repository):
 
         assert replica.http.get("/health/ready").status_code == 200
         replica.find("llmserve.worker").kill()
-        eventually(lambda: replica.http.get("/health/ready").status_code == 503)
+        for status in (503, 200):
+            eventually(
+                lambda status=status: replica.http.get("/health/ready").status_code == status
+            )
 
 
 def test_a_reload_behind_the_frontends_back_is_never_served_by_the_old_card(repository):

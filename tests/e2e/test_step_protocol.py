@@ -14,7 +14,7 @@ from transformers import PreTrainedTokenizerFast
 
 from llmserve.backends.steps import StepBackend
 from llmserve.generation.request import Request, Sampling
-from llmserve.metrics.sources import Scraper, http_source
+from llmserve.metrics.sources import Feed, Scraper, http_source, socket_feeds
 from llmserve.triton.base import ModelVersion
 from llmserve.triton.client import TritonClient
 from llmserve.triton.installation import install_bundled
@@ -93,7 +93,8 @@ async def triton():
             http_source(launch.metrics_socket) as metrics,
         ):
             await asyncio.gather(client.load("one"), client.load("two"))
-            yield Triton(client, Scraper(triton=metrics, engines_dir=scratch), launch.grpc_target)
+            scraper = Scraper(lambda: [*socket_feeds("engines", scratch), Feed("triton", metrics)])
+            yield Triton(client, scraper, launch.grpc_target)
             assert await client.is_live()
 
 

@@ -6,27 +6,31 @@ from llguidance import LLMatcher
 
 from llmserve.api.access import Access
 from llmserve.api.app import create_app
+from llmserve.api.exchange import Door
+from llmserve.api.wire import Reading
 from llmserve.metrics.frontend import FrontendMetrics
-from llmserve.serving.catalog import Catalog
-from llmserve.serving.model import ServedModel
+from llmserve.serving.admission import Admission, Allowance
+from llmserve.serving.catalog import Catalog, Family
 from tests.replies import total
-from tests.unit.toys import END, ScriptedBackend, spelled
+from tests.unit.toys import END, ScriptedBackend, served, spelled
 
 
 class Api(httpx.AsyncClient):
     """The real application over a scripted backend."""
 
-    def __init__(self, card=None, prompting=None, reading=None, **access):
+    def __init__(self, card=None, prompting=None, reading=None, admission=None, **access):
         self.backend = ScriptedBackend(card)
         self.catalog = Catalog()
-        self.catalog.add(ServedModel(self.backend, prompting))
-        self.catalog.loading = False
+        self.catalog.replace({"toy": Family({1: [served(self.backend, prompting=prompting)]}, 1)})
+        self.catalog.unavailable = None
+        self.admission = admission or Admission([Allowance()] * 4)
         self.metrics = FrontendMetrics()
 
         async def scrape():
             return self.metrics.expose()
 
-        self.app = create_app(self.catalog, self.metrics, scrape, Access(**access), reading)
+        door = Door(self.catalog, self.metrics, self.admission, reading or Reading())
+        self.app = create_app(door, scrape, Access(**access))
         super().__init__(transport=httpx.ASGITransport(self.app), base_url="http://test")
 
     async def chat(self, **fields):

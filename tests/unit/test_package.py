@@ -48,6 +48,7 @@ def test_a_repeat_adds_a_version_and_overwrites_nothing(package, repository):
     package("vllm", "--context-length", 64, env={"TRITON_MAX_BATCH_SIZE": "8"})
     after = files(repository)
     second = json.loads(after.pop("m/2/model.json"))
+    assert json.loads(after.pop("m.rollout.json"))["live"] == 1
     assert after == before
     assert (second["served_model_name"], second["max_model_len"], second["max_num_seqs"]) == (
         "m",
@@ -62,7 +63,7 @@ def test_a_version_that_needs_another_config_is_another_triton_model(package, re
     for kind in ("vllm", "transformers", "transformers"):
         package(kind)
     assert sorted(files(repository)) == [
-        *("m/1/model.json", "m/config.pbtxt"),
+        *("m.rollout.json", "m/1/model.json", "m/config.pbtxt"),
         *("m@2/2/model.json", "m@2/3/model.json", "m@2/config.pbtxt"),
     ]
 

@@ -237,7 +237,7 @@ async def test_a_slow_compilation_times_out_and_holds_up_nobody(api, monkeypatch
     monkeypatch.setattr(api.catalog.get("toy"), "compile", lambda _: release.wait())
     try:
         statuses = [(await api.chat(guided_regex="a")).status_code for _ in range(12)]
-        assert statuses == [400] * 4 + [503] * 8  # Those that were only waiting are not to blame.
+        assert statuses == [400] * 4 + [429] * 8  # Those that were only waiting are not to blame.
         chat_reply(await api.chat())
     finally:
         release.set()

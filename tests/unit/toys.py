@@ -7,10 +7,12 @@ import zlib
 import msgspec
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
 
+from llmserve.backends.pool import Pool
 from llmserve.generation.card import ALL_FEATURES, ModelCard, TokenizerCard
 from llmserve.generation.delta import Delta, Prefill, Score
 from llmserve.generation.request import Sampling
 from llmserve.generation.vocabulary import Vocabulary
+from llmserve.serving.model import ServedModel
 
 CHATML = (
     "{{ bos_token }}"
@@ -67,6 +69,13 @@ def json_schema(schema, **rest):
 
 def spelled(vocabulary, tokens):
     return b"".join(map(vocabulary.piece, tokens)).decode()
+
+
+def served(*backends, policy=None, **options):
+    pool = Pool(backends[0].card, policy)
+    for number, backend in enumerate(backends):
+        pool.add(f"replica{number}", backend)
+    return ServedModel(pool, **options)
 
 
 class ScriptedBackend:

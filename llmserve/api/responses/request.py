@@ -7,6 +7,7 @@ from pydantic import Field
 from llmserve.api.encoding import Encoder
 from llmserve.api.fields import INERT, Effort, Probability, Temperature
 from llmserve.api.formats import JsonObjectFormat, JsonSchema, TextFormat
+from llmserve.api.messages import MOST_MESSAGES
 from llmserve.api.responses.encoder import ResponseEncoder
 from llmserve.api.responses.items import InputItem, conversation
 from llmserve.api.responses.tools import (
@@ -56,7 +57,7 @@ class ResponsesBody(ModelBody):
         "stream_options": ({}, {"include_obfuscation": False}),
     }
 
-    input: str | list[InputItem]
+    input: str | Annotated[list[InputItem], Field(max_length=MOST_MESSAGES)]
     instructions: str | None = None
     stream: bool = False
     max_output_tokens: Annotated[Integer, Field(ge=1)] | None = None

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from llmserve.worker.engines.base import Engine
 from llmserve.worker.spec import LoadError, ModelSpec
+from llmserve.worker.wire import RESTARTS_PARAMETER
 
 log = logging.getLogger("llmserve")
 
@@ -22,7 +23,7 @@ _ALWAYS_ON = ("REPORT_CUSTOM_METRICS", "ENABLE_VLLM_HEALTH_CHECK")
 
 async def load_engine(parameters: Mapping[str, str], spec: ModelSpec) -> Engine:
     for key in parameters:
-        if key not in (*_PARAMETERS, *_ALWAYS_ON):
+        if key not in (*_PARAMETERS, *_ALWAYS_ON, RESTARTS_PARAMETER):
             known = " and ".join(_PARAMETERS)
             raise LoadError(f"config.pbtxt sets the parameter '{key}'; there are only {known}")
     name, reason = parameters.get("engine", "auto"), "as configured"

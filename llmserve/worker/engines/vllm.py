@@ -98,6 +98,7 @@ class VllmEngine:
             features=ALL_FEATURES - {"prompt_logprobs"} if adapters else ALL_FEATURES,
             adapters=tuple(adapters),
             embedding_size=config.embedding_size if embeds else None,
+            on_gpu=not current_platform.is_cpu(),
         )
         self._keys = map(str, itertools.count())
         self._tasks = Tasks()

@@ -1,0 +1,60 @@
+"""Receiving a request's body, and refusing one that would cost too much to parse."""
+
+from collections.abc import Callable
+
+import numpy as np
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope
+
+from llmserve.api.access import header
+from llmserve.generation.errors import BodyTooLarge, InvalidRequest
+
+DEEPEST = 256
+MOST_CONTAINERS = 250_000
+MOST_VALUES = 2_000_000
+
+_ALL_BUT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
+_SCAN_BYTES = 2**20
+
+
+async def read_body(
+    scope: Scope, receive: Receive, limit: int, on_growth: Callable[[int], None] = lambda _: None
+) -> bytes:
+    declared = header(scope, b"content-length")
+    chunks: list[bytes] = []
+    size, more = 0, True
+    while max(size, int(declared) if declared.isdigit() else 0) <= limit:
+        if not more:
+            return b"".join(chunks)
+        message = await receive()
+        if message["type"] == "http.disconnect":
+            raise ClientDisconnect
+        chunks.append(message.get("body", b""))
+        size, more = size + len(chunks[-1]), message.get("more_body", False)
+        on_growth(size)
+    raise BodyTooLarge(f"The request body is above the limit of {limit} bytes.")
+
+
+def check_structure(body: bytes) -> None:
+    """Parsed, a few bytes of JSON become a hundred. This counts them first, a piece at a time."""
+    if len(body) < MOST_VALUES and body.count(b"[") + body.count(b"{") <= DEEPEST:
+        return
+    quotes = depth = containers = commas = 0
+    escape = b""
+    for start in range(0, len(body), _SCAN_BYTES):
+        piece = (escape + body[start : start + _SCAN_BYTES]).replace(b"\\\\", b"__")
+        escape = b"\\" * piece.endswith(b"\\")
+        marks = np.frombuffer(piece.replace(b'\\"', b"").translate(None, _ALL_BUT_STRUCTURE), "S1")
+        is_quote = marks == b'"'
+        outside = marks[(quotes + is_quote.cumsum()) % 2 == 0]
+        opens, closes = (np.isin(outside, pair) for pair in ([b"[", b"{"], [b"]", b"}"]))
+        depths = depth + opens.cumsum() - closes.cumsum()
+        quotes += int(is_quote.sum())
+        containers += int(opens.sum())
+        commas += int((outside == b",").sum())
+        depth += int(opens.sum() - closes.sum())
+        if depths.max(initial=0) > DEEPEST:
+            raise InvalidRequest(f"The request body is nested too deeply: the limit is {DEEPEST}.")
+        if containers > MOST_CONTAINERS or commas >= MOST_VALUES:
+            limits = f"{MOST_VALUES} values, and {MOST_CONTAINERS} arrays and objects"
+            raise BodyTooLarge(f"The request body is above the limit of {limits}.")

@@ -1,0 +1,85 @@
+"""Calling a server's admin routes, and showing what they say."""
+
+import contextlib
+import ssl
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import httpx
+
+from llmserve.cli.errors import UsageError
+
+_PROGRESS_SECONDS = 1
+
+_Model = dict[str, Any]
+
+
+class AdminClient:
+    def __init__(self, url: str, key: str | None, authority: Path | None) -> None:
+        self._url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+        if key and not (key.isascii() and key.isprintable()):  # Or httpx's error would quote it.
+            raise UsageError("a key must be printable ASCII")
+        try:
+            self._http = httpx.Client(
+                base_url=f"{self._url}/admin",
+                headers={"authorization": f"Bearer {key.strip()}"} if key else {},
+                verify=ssl.create_default_context(cafile=authority),
+                timeout=httpx.Timeout(None, connect=10),
+            )
+        except (OSError, httpx.InvalidURL) as error:
+            raise UsageError(f"--url or --ca: {error}") from error
+
+    def models(self) -> list[_Model]:
+        return list(self._call("GET", "/models")["data"])
+
+    def order(
+        self, verb: str, name: str, body: dict[str, Any], on_progress: Callable[[str], None]
+    ) -> None:
+        done = threading.Event()
+
+        def watch() -> None:
+            seen: set[str] = set()
+            while not done.wait(_PROGRESS_SECONDS):
+                with contextlib.suppress(UsageError):
+                    for news in {_progress(m) for m in self.models() if m["candidate"]} - seen:
+                        seen.add(news)
+                        on_progress(news)
+
+        threading.Thread(target=watch, daemon=True).start()
+        try:
+            self._call("POST", f"/models/{quote(name, safe='')}/{verb}", body)
+        finally:
+            done.set()
+
+    def _call(self, method: str, path: str, body: dict[str, Any] | None = None) -> Any:
+        try:
+            response = self._http.request(method, path, json=body)
+            if response.is_error:
+                raise UsageError(response.json()["error"]["message"])
+            return response.json()
+        except httpx.HTTPError as error:
+            raise UsageError(f"cannot reach {self._url} ({error}): check --url") from error
+        except (ValueError, KeyError, TypeError) as error:
+            raise UsageError(f"{self._url} did not answer as llmserve does") from error
+
+
+def table(models: list[_Model]) -> str:
+    rows = [("MODEL", "VERSION", "TRAFFIC", "STATE")]
+    for model in models:
+        shares = {model["live"]: 1 - model["share"], model["candidate"]: model["share"]}
+        for each in model["versions"] or [{"version": "-", "replicas": {}}]:
+            version, states = each["version"], list(each["replicas"].values())
+            traffic = f"{shares[version]:.0%}" if version in shares and states else "-"
+            counts = (f"{state} on {states.count(state)}" for state in sorted(set(states)))
+            state = ", ".join(counts) if len(states) > 1 else "".join(states) or "not loaded"
+            rows.append((model["id"], str(version), traffic, state))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def _progress(model: _Model) -> str:
+    state = f"has {model['share']:.0%} of the traffic" if model["share"] else "has no traffic"
+    return f"{model['id']}: version {model['candidate']} {state}"

@@ -1,0 +1,41 @@
+"""A process's metrics, written to whoever connects to its socket.
+
+vLLM registers its families in the engine's process, so all are there, in whichever version. A
+socket leaves no files to pile up, and a dead process's gauges go with it.
+"""
+
+import asyncio
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+
+import prometheus_client
+from prometheus_client import CollectorRegistry, Metric
+from prometheus_client.registry import Collector
+
+
+class Labelled(Collector):
+    def __init__(
+        self, registry: CollectorRegistry, labels: Mapping[str, str], but: tuple[str, ...] = ()
+    ) -> None:
+        prometheus_client.disable_created_metrics()
+        self._registry, self._labels, self._left_out = registry, labels, but
+
+    def collect(self) -> Iterator[Metric]:
+        for family in self._registry.collect():
+            if not family.name.startswith(self._left_out):
+                family.samples = [
+                    sample._replace(labels={**self._labels, **sample.labels})
+                    for sample in family.samples
+                ]
+                yield family
+
+    def expose(self) -> str:
+        return prometheus_client.generate_latest(self).decode()
+
+
+async def serve_metrics(address: Path, expose: Callable[[], str]) -> asyncio.Server:
+    def answer(_: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        writer.write(expose().encode())
+        writer.close()
+
+    return await asyncio.start_unix_server(answer, address)

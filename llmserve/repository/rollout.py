@@ -1,0 +1,110 @@
+"""Which of a family's versions gets its traffic: `NAME.rollout.json`, beside its folders.
+
+It is the only state that frontends share. Without it, the newest version that is loaded does.
+"""
+
+import contextlib
+import secrets
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from llmserve.repository.errors import RepositoryError
+from llmserve.repository.layout import family_of, newest_of_each_family
+from llmserve.repository.locking import locked
+from llmserve.repository.reader import StoredModel, members_of, model_folders, stored_versions
+
+_SUFFIX = ".rollout.json"
+
+Plan = dict[str, list[int] | None]
+"""The Triton models to load, each with its versions unless those are its policy's."""
+
+
+class Rollout(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    format: Literal[1] = 1
+    live: int
+    previous: int | None = None
+    candidate: int | None = None
+    share: Annotated[float, Field(ge=0, le=1)] = 0
+    """Of requests, for the candidate."""
+    until: float = 0
+    """The promoting frontend keeps putting this off. If it dies, its candidate lapses."""
+
+    @property
+    def is_under_way(self) -> bool:
+        return self.candidate is not None and time.time() < self.until
+
+    def settled(self) -> "Rollout":
+        return Rollout(live=self.live, previous=self.previous)
+
+
+def rollout_file(repository: Path, family: str) -> Path:
+    return repository / f"{family}{_SUFFIX}"
+
+
+def read_rollout(repository: Path, family: str) -> Rollout | None:
+    path = rollout_file(repository, family)
+    try:
+        return Rollout.model_validate_json(path.read_text("utf-8-sig"))
+    except FileNotFoundError:
+        return None
+    except (OSError, UnicodeError, ValidationError) as error:
+        advice = 'write {"live": VERSION} in it, or delete it to serve the newest'
+        raise RepositoryError(f"cannot read {path.name}: {advice}") from error
+
+
+def update_rollout(
+    repository: Path, family: str, change: Callable[[Rollout | None], Rollout]
+) -> Rollout:
+    try:
+        with locked(repository):
+            return _write(repository, family, change(read_rollout(repository, family)))
+    except OSError as error:
+        raise RepositoryError(f"cannot write in the repository: {error.strerror}") from error
+
+
+def hold_traffic(repository: Path, family: str) -> None:
+    """On the version that has it, before another is added. The caller holds the lock."""
+    members = newest_of_each_family(folder.name for folder in members_of(repository, family))
+    if members and not rollout_file(repository, family).exists():
+        model = StoredModel.read(repository / members[0])
+        if model.served_versions and model.policy != "latest":
+            _write(repository, family, Rollout(live=model.served_versions[-1]))
+
+
+def families_in(repository: Path) -> list[str]:
+    return sorted({family_of(folder.name) for folder in model_folders(repository)})
+
+
+def plan_for(repository: Path, family: str) -> Plan:
+    """The live version, and any others that a policy asks for."""
+    members = members_of(repository, family)
+    rollout = read_rollout(repository, family)
+    plan: Plan = {}
+    for folder in members:
+        with contextlib.suppress(RepositoryError):  # The doctor's checks will say what is wrong.
+            if StoredModel.read(folder).policy in ("all", "specific"):
+                plan[folder.name] = None
+    if not rollout:
+        return plan | dict.fromkeys(newest_of_each_family(folder.name for folder in members))
+    if not (home := stored_versions(repository, family).get(rollout.live)):
+        name = rollout_file(repository, family).name
+        raise RepositoryError(f"{name} names version {rollout.live}, which does not exist")
+    model = StoredModel.read(home)
+    versions = sorted({rollout.live, *(model.served_versions if model.policy else ())})
+    return plan | {model.name: None if versions == model.served_versions else versions}
+
+
+def _write(repository: Path, family: str, rollout: Rollout) -> Rollout:
+    draft = repository / f".{secrets.token_hex(4)}.draft"
+    try:
+        draft.write_text(rollout.model_dump_json() + "\n")
+        draft.replace(rollout_file(repository, family))
+    finally:
+        draft.unlink(missing_ok=True)
+    return rollout

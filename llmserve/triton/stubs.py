@@ -1,0 +1,29 @@
+"""The processes in which Triton runs Python models. It neither reports nor replaces a dead one."""
+
+import contextlib
+import os
+from pathlib import Path
+
+from llmserve.triton.base import ModelVersion
+
+
+def find_stubs(shm_prefix: str) -> dict[int, ModelVersion]:
+    """By process id. The name of their shared memory tells one Triton's from another's."""
+    stubs = {}
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError, ValueError):
+            command, script, region, *_ = _arguments(int(process.name))
+            if command.endswith("triton_python_backend_stub") and shm_prefix in region:
+                name, version, _file = Path(script).parts[-3:]
+                stubs[int(process.name)] = ModelVersion(name, version)
+    return stubs
+
+
+def is_running(pid: int) -> bool:
+    with contextlib.suppress(OSError):
+        return _arguments(pid) != [""]  # A zombie has none.
+    return False
+
+
+def _arguments(pid: int) -> list[str]:
+    return os.fsdecode(Path(f"/proc/{pid}/cmdline").read_bytes()).split("\0")

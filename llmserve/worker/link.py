@@ -1,0 +1,115 @@
+"""The relay's hold on one engine process. Standard library only."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from llmserve.worker import wire
+from llmserve.worker.wire import Kind
+
+_BACKEND_DIR = Path(__file__).parents[2]
+_EXIT_SECONDS = 5
+# An engine says that it is alive several times a second, however busy it is.
+_FROZEN_SECONDS = 15
+
+
+class NotLoaded(Exception):
+    pass
+
+
+class EngineLink:
+    def __init__(self, args: dict[str, str]) -> None:
+        """`args` are those that Triton gives a model."""
+        self._host = json.loads((_BACKEND_DIR / "host.json").read_bytes())
+        self._socket, engine_end = socket.socketpair()
+        with engine_end:
+            self._process = self._start(args, engine_end)
+        self.messages = self._read()
+        """Ends when the engine has gone, or is frozen."""
+
+    def wait_until_loaded(self) -> None:
+        kind, _, reason = next(self.messages, (Kind.NOT_LOADED, 0, b""))
+        if kind != Kind.LOADED:
+            self.end()
+            died = f"the engine exited with status {self._process.returncode} while loading"
+            raise NotLoaded(reason.decode("utf-8") or died)
+        self._socket.settimeout(min(_FROZEN_SECONDS, self._host["stall_seconds"]))
+
+    def write(self, kind: Kind, handle: int, payload: bytes = b"") -> None:
+        try:
+            self._socket.sendall(wire.pack(kind, handle, payload))
+        except OSError:
+            self.hang_up()  # Which ends `messages`, and so fails everything that it held.
+
+    def hang_up(self) -> None:
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def end(self) -> None:
+        self._socket.close()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(_EXIT_SECONDS)
+        # The whole group, politely at first: an engine that crashed leaves its workers behind.
+        with contextlib.suppress(ProcessLookupError):
+            for _ in range(20):
+                os.killpg(self._process.pid, signal.SIGTERM)
+                time.sleep(0.1)
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+
+    def _read(self) -> Iterator[wire.Message]:
+        unpacker = wire.Unpacker()
+        try:
+            while data := self._socket.recv(1 << 18):
+                yield from unpacker.feed(data)
+        except TimeoutError:
+            self._process.kill()
+        except ConnectionResetError:
+            pass
+
+    def _start(self, args: dict[str, str], connection: socket.socket) -> "subprocess.Popen[bytes]":
+        host = self._host
+        declared = json.loads(args["model_config"]).get("parameters", {})
+        parameters = host["default_parameters"] | {
+            k: v["string_value"] for k, v in declared.items()
+        }
+        launch = wire.Launch(
+            socket=connection.fileno(),
+            model=args["model_name"],
+            version=args["model_version"],
+            instance=args["model_instance_name"],
+            repository=args["model_repository"],
+            parameters=parameters,
+            sockets_dir=host["sockets_dir"],
+            log_level=host["log_level"],
+            stall_seconds=host["stall_seconds"],
+        )
+        # Undo what was changed for the stub's sake. The engine's Python need not have llmserve.
+        restored = {**os.environ, **host["environment"]}
+        environment = {key: value for key, value in restored.items() if value is not None}
+        search_path = [str(_BACKEND_DIR), environment.get("PYTHONPATH")]
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, search_path))
+        python = parameters.get("engine_python") or host["python"]
+        try:
+            return subprocess.Popen(
+                [_as_bytes(python), "-P", "-m", "llmserve.worker", json.dumps(launch._asdict())],
+                env={key: _as_bytes(value) for key, value in environment.items()},
+                cwd=_as_bytes(host["working_dir"]),
+                pass_fds=[connection.fileno()],
+                stdin=subprocess.DEVNULL,
+                stderr=subprocess.STDOUT,  # Triton's stderr is its log, not the operator's.
+                start_new_session=True,
+            )
+        except OSError as error:
+            message = f"cannot run the engine's Python {python}: {error.strerror}"
+            raise NotLoaded(message) from None
+
+
+def _as_bytes(text: str) -> bytes:
+    return text.encode("utf-8", "surrogateescape")

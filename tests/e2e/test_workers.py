@@ -1,0 +1,36 @@
+"""Several frontend processes on one port count and limit as one."""
+
+import httpx
+
+from tests.e2e.crowd import Crowd
+from tests.e2e.harness import SYNTHETIC, Server, eventually
+from tests.replies import assert_valid_exposition
+
+
+def test_metrics_and_limits_are_right_in_total():
+    limits = ("--max-concurrent-requests", 20, "--max-queued-requests", 0)
+    with Server(*SYNTHETIC, "--workers", 2, *limits, "--key-requests-per-minute", 9000) as server:
+        port = httpx.URL(server.url).port
+        assert "is taken" in Server(*SYNTHETIC, "--workers", 2, "--port", port).failure()
+
+        with Crowd(server, 40, max_tokens=150) as crowd:
+            assert sorted(crowd.begun) == [200] * 20 + [429] * 20
+            assert server.metric("llmserve_requests_running") == 20
+        assert_valid_exposition(server.http.get("/metrics").text)
+        assert server.metric("llmserve_requests_total", outcome="success") == 20
+        assert server.metric("llmserve_requests_total", outcome="throttled") == 20
+        assert server.metric("llmserve_completion_tokens_total") == 20 * 150
+        assert server.metric("vllm:generation_tokens_total") == 20 * 150
+        assert all(server.metric("llmserve_requests_total", worker=n) for n in "01")
+
+        server.find("llmserve.cli.workers").kill()
+        server.http = httpx.Client(base_url=server.url, headers=server.http.headers)
+        eventually(lambda: server.output.count("ready, with a context") == 3)
+        eventually(lambda: server.metric("process_open_fds", worker="1"))
+        left = server.leftovers()
+        with Crowd(server, 20, max_tokens=50) as crowd:
+            server.process.terminate()
+        assert all(ending.is_complete for ending in crowd.endings)
+        assert server.process.wait(30) == 0
+        assert left() == []
+        assert "Traceback" not in server.output
