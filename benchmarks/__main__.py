@@ -5,7 +5,7 @@ import resource
 import shlex
 from pathlib import Path
 
-from benchmarks import engines, prompts, requests, streaming
+from benchmarks import engines, operations, prompts, requests, streaming
 from benchmarks.report import Bench
 
 _BENCHMARKS = {
@@ -17,8 +17,11 @@ _BENCHMARKS = {
     "conversation": prompts.conversation,
     "memory": requests.memory,
     "help": requests.help_text,
+    "faults": operations.faults,
+    "overload": operations.overload,
     "transformers": engines.transformers,
     "vllm": engines.vllm,
+    "prefixes": operations.prefixes,
 }
 
 

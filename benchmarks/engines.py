@@ -16,8 +16,8 @@ from tests.e2e.harness import MODEL
 
 _TOKENS = 48
 _PROMPT_WORDS = 12
-_VLLM = {"dtype": "float32", "max_model_len": 2048, "enforce_eager": True}
-_VLLM_ON_A_CPU = {
+VLLM = {"dtype": "float32", "max_model_len": 2048, "enforce_eager": True}
+VLLM_ON_A_CPU = {
     "VLLM_CPU_KVCACHE_SPACE": "2",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_HOST_IP": "127.0.0.1",
@@ -34,14 +34,14 @@ def vllm(bench: Bench) -> None:
         return
     ours = [MODEL, "--served-model-name", "m", "--engine", "vllm"]
     ours += ["--engine-python", str(bench.vllm_python)]
-    ours += [f"--engine-arg={key}={value}".replace("True", "true") for key, value in _VLLM.items()]
+    ours += [f"--engine-arg={key}={value}".replace("True", "true") for key, value in VLLM.items()]
     # What `vllm serve` runs. The command itself looks for a distribution that a CPU build lacks.
     theirs = [bench.vllm_python, "-m", "vllm.entrypoints.openai.api_server", "--model", MODEL]
     theirs += ["--served-model-name", "m", "--host", "127.0.0.1", "--port", "{port}"]
-    theirs += [f"--{key}={value}".removesuffix("=True") for key, value in _VLLM.items()]
+    theirs += [f"--{key}={value}".removesuffix("=True") for key, value in VLLM.items()]
     with (
-        servers.llmserve(*ours, env=_VLLM_ON_A_CPU) as llmserve,
-        servers.running(theirs, "/health", _VLLM_ON_A_CPU) as vllm_serve,
+        servers.llmserve(*ours, env=VLLM_ON_A_CPU) as llmserve,
+        servers.running(theirs, "/health", VLLM_ON_A_CPU) as vllm_serve,
     ):
         for server in (llmserve, vllm_serve):
             _rate(server, 8)

@@ -2,14 +2,13 @@
 
 import json
 import time
-from types import SimpleNamespace
-from typing import Any
 
 from benchmarks.report import Bench, ratios
 from benchmarks.requests import prose
 from llmserve.api.chat import ChatBody
 from llmserve.api.wire import parse
 from llmserve.backends.cards import card_from_files
+from llmserve.backends.pool import Pool
 from llmserve.repository.profile import Profile
 from llmserve.serving.model import ServedModel
 from tests.e2e.harness import MODEL
@@ -19,7 +18,7 @@ _TURNS = 50
 
 def conversation(bench: Bench) -> None:
     card = card_from_files(Profile(names=["m"], tokenizer=MODEL, context_length=10**5), "none")
-    backend: Any = SimpleNamespace(card=card)
+    backend = Pool(card)
     followed, fresh = ServedModel(backend), ServedModel(backend)
     warm, cold = [], []
     for seed in range(bench.rounds):

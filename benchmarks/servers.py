@@ -72,6 +72,13 @@ def llmserve(*arguments: object, env: Mapping[str, str] = {}) -> Any:
     return running([LLMSERVE, "serve", "--port", "{port}", "--api-key", KEY, *arguments], env=env)
 
 
+def replica(repository: Path, port: int, *arguments: object, env: Mapping[str, str] = {}) -> Any:
+    ports = ("--grpc-port", port, "--metrics-port", "{port}")
+    return running(
+        [LLMSERVE, "triton", "--model-repository", repository, *ports, *arguments], env=env
+    )
+
+
 def floor() -> Any:
     return running([sys.executable, "-m", "benchmarks.floor", "{port}"])
 

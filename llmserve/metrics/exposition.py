@@ -16,6 +16,7 @@ _SAMPLE = re.compile(
     rf"(?P<name>{_NAME})(?:\{{(?P<labels>(?:{_LABEL},?)*)\}})? (?P<value>\S+)( -?\d+)?"
 )
 _LABELS = re.compile(_LABEL)
+_WHOSE = ("model", "version", "replica", "worker")
 _SUFFIXES = {"histogram": ("_bucket", "_sum", "_count"), "summary": ("_sum", "_count")}
 
 
@@ -26,9 +27,7 @@ class Series(NamedTuple):
     @property
     def model(self) -> tuple[str | None, ...] | None:
         labels = dict(self.labels)
-        return (
-            tuple(map(labels.get, ("model", "version", "replica"))) if "model" in labels else None
-        )
+        return tuple(map(labels.get, _WHOSE)) if "model" in labels else None
 
 
 @dataclass

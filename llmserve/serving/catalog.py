@@ -111,8 +111,9 @@ class Catalog:
             raise Unavailable("No model can serve.")
 
     def _routes_of(self, key: str, family: Family) -> Iterator[tuple[str, _Route]]:
-        trials = family.versions.get(family.candidate, ()) if family.candidate is not None else ()
-        candidates = dict(self._named(trials)) if family.share else {}
+        is_on_trial = family.share and family.candidate is not None
+        trials = family.versions.get(family.candidate or 0, ()) if is_on_trial else ()
+        candidates = {key: trials, **dict(self._named(trials))}
         for name, live in self._named(family.versions[family.live]):
             yield name, _Route(key, live, candidates.get(name, ()), family.share)
 

@@ -145,6 +145,9 @@ class _Promotion:
     async def _prove(self, discovery: Discovery) -> None:
         if not (offer := self._offer_on(discovery)):
             raise Unavailable("It cannot be served; the server's log says why.")
+        name = self._served and self._served.versions[self._served.live][0].name
+        if name and name not in (self._family, *offer.model.card.names):
+            raise Conflict(f"It does not answer to the name {name!r}.")
         pool = offer.model.backend
         self._counts.setdefault(pool, (pool.started, pool.failed))
         await prove(offer)

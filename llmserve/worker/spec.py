@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -36,7 +37,8 @@ class ModelSpec:
         for key in ("model", "tokenizer"):
             if isinstance(given := arguments.get(key), str):
                 arguments[key] = located(given)
-        arguments["served_model_name"] = _as_names(arguments.get("served_model_name") or name)
+        family = re.sub(r"(?<=.)@\d+$", "", name)
+        arguments["served_model_name"] = _as_names(arguments.get("served_model_name") or family)
 
         listing = folder / "multi_lora.json"
         # The stock backend takes "true" as well. Here the file alone is enough.

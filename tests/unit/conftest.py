@@ -8,9 +8,15 @@ from llmserve.api.access import Access
 from llmserve.api.app import create_app
 from llmserve.api.exchange import Door
 from llmserve.api.wire import Reading
+from llmserve.backends.pool import PoolPolicy
 from llmserve.metrics.frontend import FrontendMetrics
 from llmserve.serving.admission import Admission, Allowance
 from llmserve.serving.catalog import Catalog, Family
+from llmserve.serving.control import ModelControl
+from llmserve.serving.fleet import Fleet
+from llmserve.serving.model import Prompting
+from llmserve.serving.offering import Offering
+from llmserve.serving.profiles import Profiles
 from tests.replies import total
 from tests.unit.toys import END, ScriptedBackend, served, spelled
 
@@ -29,8 +35,9 @@ class Api(httpx.AsyncClient):
         async def scrape():
             return self.metrics.expose()
 
+        no_replicas = Fleet(Catalog(), Offering(Profiles(), Prompting(), PoolPolicy()))
         door = Door(self.catalog, self.metrics, self.admission, reading or Reading())
-        self.app = create_app(door, scrape, Access(**access))
+        self.app = create_app(door, scrape, Access(**access), ModelControl(no_replicas))
         super().__init__(transport=httpx.ASGITransport(self.app), base_url="http://test")
 
     async def chat(self, **fields):

@@ -9,18 +9,48 @@ def api():
     return Api(keys=["first", "second"])
 
 
+def every_route(app):
+    documented = app.openapi()["paths"]
+    plain = {route.path: route.methods for route in app.routes if hasattr(route, "path")}
+    return {(m.upper(), path) for path, methods in (plain | documented).items() for m in methods}
+
+
 async def test_only_health_is_public(api):
-    routes = api.app.openapi()["paths"]
-    statuses = {
-        path: (await api.request(method, path)).status_code
-        for path, methods in [*routes.items(), ("/no/such/route", ["get"])]
-        for method in methods
+    routes = every_route(api.app) | {("GET", "/no/such/route")}
+    assert {("POST", "/admin/models/{name}/promote"), ("GET", "/openapi.json")} < routes
+    opened = {
+        path for method, path in routes if (await api.request(method, path)).status_code != 401
     }
-    assert "/v1/chat/completions" in statuses
-    assert {path for path, status in statuses.items() if status != 401} == {
-        "/health/live",
-        "/health/ready",
-    }
+    assert opened == {"/health/live", "/health/ready"}
+
+
+@pytest.mark.parametrize(
+    ("access", "headers", "is_allowed"),
+    [
+        ({"keys": ["k"], "admin_keys": ["a"]}, {"authorization": "Bearer a"}, True),
+        ({"keys": ["k"], "admin_keys": ["a"]}, {"authorization": "Bearer k"}, False),
+        ({"admin_keys": ["a"], "keyless_admin": True}, {}, False),
+        ({"keys": ["k"]}, {"authorization": "Bearer k"}, False),
+        ({"keyless_admin": True}, {}, True),
+        ({"keyless_admin": True}, {"origin": "https://example.com"}, False),
+    ],
+)
+async def test_who_may_manage_models(access, headers, is_allowed):
+    api = Api(**access)
+    routes = [r for r in every_route(api.app) if r[1].startswith("/admin") or "load" in r[1]]
+    assert len(routes) == 7
+    for method, path in routes:
+        response = await api.request(method, path, headers=headers)
+        assert (response.status_code != 403) is is_allowed
+
+
+@pytest.mark.parametrize("origins", [[], ["https://app.example.com"]])
+async def test_cors_is_off_unless_asked_for(origins):
+    api = Api(keys=["key"], origins=origins)
+    for origin in ("https://app.example.com", "https://example.com"):
+        headers = {"origin": origin, "access-control-request-method": "POST"}
+        response = await api.options("/v1/chat/completions", headers=headers)
+        assert ("access-control-allow-origin" in response.headers) is (origin in origins)
 
 
 @pytest.mark.parametrize("header", ["Bearer first", "bearer second"])

@@ -8,9 +8,11 @@ import yaml
 from typer.testing import CliRunner
 
 from llmserve.cli.main import app
+from llmserve.repository.errors import RepositoryError
 from llmserve.repository.reader import StoredModel
 from llmserve.repository.recipes.model_json import model_json_recipe
 from llmserve.repository.recipes.order import Order
+from llmserve.repository.rollout import plan_for
 from llmserve.repository.writer import add_version
 from llmserve.triton.tensors import parameters_of
 from tests.standins import layout
@@ -57,6 +59,26 @@ def test_a_repeat_adds_a_version_and_overwrites_nothing(package, repository):
     )
     assert len(StoredModel.read(repository / "m").served_folders) == 2
     assert "never overwritten" in package("vllm", "--version-policy", "latest", status=1)
+
+
+@pytest.mark.parametrize(
+    ("policy", "plan"),
+    [((), {"m": [1]}), (("--version-policy", "latest"), {"m": None})],
+    ids=["held", "latest"],
+)
+def test_a_new_version_is_not_loaded_unless_the_policy_is_latest(package, repository, policy, plan):
+    package("vllm", *policy)
+    assert ("models promote m" in package("vllm")) is not bool(policy)
+    package("vllm")
+    assert plan_for(repository, "m") == plan
+
+
+@pytest.mark.parametrize("content", ["", '{"live": 7}', '{"format": 2, "live": 1}'])
+def test_a_bad_rollout_file_is_an_error_and_not_the_newest_version(package, repository, content):
+    package("vllm")
+    (repository / "m.rollout.json").write_text(content)
+    with pytest.raises(RepositoryError, match=r"m\.rollout\.json"):
+        plan_for(repository, "m")
 
 
 def test_a_version_that_needs_another_config_is_another_triton_model(package, repository):

@@ -1,0 +1,92 @@
+"""Slow and odd clients, on a real socket."""
+
+import asyncio
+import contextlib
+import json
+import socket
+import ssl
+import subprocess
+
+import httpx
+import pytest
+
+from llmserve.cli.errors import UsageError
+from llmserve.cli.listener import Http, listen, url_of
+from tests.replies import chat_chunks, streamed_text, total
+from tests.unit.conftest import Api
+from tests.unit.toys import toy_card
+
+BODY = {"model": "toy", "messages": [{"role": "user", "content": "Hi"}], "stream": True}
+HEAD = b"POST /v1/chat/completions HTTP/1.1\r\nhost: x\r\n"
+
+
+@contextlib.asynccontextmanager
+async def serving(api, **options):
+    with listen("127.0.0.1", 0) as listener:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+        async with Http(**options).answering(api.app, listener):
+            yield listener
+
+
+@contextlib.asynccontextmanager
+async def sending(listener, data):
+    reader, writer = await asyncio.open_connection(*listener.getsockname(), limit=1024)
+    with contextlib.closing(writer):
+        writer.write(data)
+        yield reader
+
+
+def request(body, head=HEAD):
+    content = json.dumps(body).encode()
+    return head + b"content-length: %d\r\n\r\n" % len(content) + content
+
+
+async def test_a_request_that_is_too_slow_or_has_endless_headers(api):
+    async def answer(data):
+        async with sending(listener, data) as reader:
+            return await reader.read()
+
+    async with serving(api, patience=0.1) as listener:
+        cases = [b"", HEAD, request(BODY)[:-1], HEAD + b"x: " + b"a" * 70_000]
+        silent, in_head, in_body, large = await asyncio.gather(*map(answer, cases))
+    assert silent == b""
+    assert in_head == in_body
+    assert in_head.startswith(b"HTTP/1.1 408")
+    assert b"0.1 s" in in_head
+    assert large.startswith(b"HTTP/1.1 431")
+
+
+async def test_a_client_that_falls_behind_loses_nothing_and_one_that_stops_is_dropped():
+    api = Api(toy_card(context_length=10**6))
+    text = "".join(map(str, range(1200)))
+    api.backend.replies = ["x" * 100_000, text]
+    async with serving(api, patience=0.5) as listener, sending(listener, request(BODY)):
+        while not api.backend.cancelled:  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
+        assert total(api.metrics.expose(), "llmserve_requests_total", outcome="disconnected") == 1
+
+        async with (
+            httpx.AsyncClient(base_url=url_of(listener), verify=False) as client,
+            client.stream("POST", "/v1/chat/completions", json=BODY) as response,
+        ):
+            await asyncio.sleep(0.2)
+            await response.aread()
+    chunks = chat_chunks(response)
+    assert streamed_text(chunks) == text
+    assert len(chunks) == len(text) + 2
+
+
+async def test_tls(api, tmp_path):
+    certificate, key = tmp_path / "certificate.pem", tmp_path / "key.pem"
+    command = "openssl req -x509 -newkey ed25519 -nodes -subj /CN=a -addext".split()  # noqa: SIM905
+    command += ["subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate]
+    await asyncio.to_thread(subprocess.run, command, check=True, capture_output=True)
+    with pytest.raises(UsageError, match="--tls-key"):
+        Http(certificate=certificate).check_certificate()
+    trust = ssl.create_default_context(cafile=certificate)
+    async with (
+        serving(api, certificate=certificate, key=key) as listener,
+        httpx.AsyncClient(base_url=url_of(listener, "https"), verify=trust) as client,
+    ):
+        response = await client.post("/v1/chat/completions", json=BODY)
+    assert streamed_text(chat_chunks(response)) == "Hello"
