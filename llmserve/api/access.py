@@ -10,6 +10,7 @@ from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from llmserve.api.errors import error_response
+from llmserve.api.page import page
 from llmserve.generation.errors import Forbidden, Unauthorized
 
 Api = Literal["inference", "model-repository", "metrics", "health"]
@@ -57,7 +58,10 @@ class Guard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "lifespan" and (refusal := self._refusal(scope)):
-            await error_response(Unauthorized(refusal))(scope, receive, send)
+            # A browser cannot send a key for a page, so the refusal is one that asks for it.
+            is_page = scope["path"] == "/" and b"text/html" in header(scope, b"accept")
+            response = page(status=401) if is_page else error_response(Unauthorized(refusal))
+            await response(scope, receive, send)
         else:
             await self._app(scope, receive, send)
 

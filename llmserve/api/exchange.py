@@ -19,6 +19,7 @@ from llmserve.api.connection import Connection, connection_of
 from llmserve.api.encoding import Encoder
 from llmserve.api.errors import error_response
 from llmserve.api.rate_headers import rate_limit_headers
+from llmserve.api.records import record_of
 from llmserve.api.wire import Reading
 from llmserve.generation.errors import ServingError
 from llmserve.generation.events import Event
@@ -64,6 +65,7 @@ class Exchange:
         self.meter = meter
         self.headers: dict[str, str] = {}
         """For the reply, whatever it turns out to be."""
+        self.record = record_of(scope)
         self.scope, self._receive, self._send = scope, receive, send
         self._streaming: Encoder | None = None
 
@@ -85,7 +87,7 @@ class Exchange:
                 self.headers |= rate_limit_headers(ticket.balances())
             largest = door.reading.largest_body
             body = await read_body(self.scope, self._receive, largest, ticket.hold_body)
-            self.body_bytes = len(body)
+            self.record.body = body
             await self._while_connected(answer(), self._receive)
             outcome = "success"
         except ClientDisconnect:
@@ -93,13 +95,27 @@ class Exchange:
         except Exception as caught:
             error = _as_serving_error(caught)
             outcome = _OUTCOMES.get(error.type, "failed")
+            self.record.facts["error"] = error.code or error.type
             await self._fail(error)
         finally:
             ticket.close(self.meter.prompt_tokens + self.meter.completion_tokens)
-            self.meter.end(outcome)
+            self._account(outcome)
+
+    def _account(self, outcome: str) -> None:
+        meter = self.meter
+        meter.end(outcome)
+        self.record.facts.update(
+            outcome=outcome,
+            model=meter.model or None,
+            version=self.headers.get("x-model-version"),
+            prompt_tokens=meter.prompt_tokens,
+            completion_tokens=meter.completion_tokens,
+            first_token_seconds=meter.first_token_seconds and round(meter.first_token_seconds, 4),
+            retries=meter.retries or None,
+        )
 
     async def generate(self, job: Job, encoder: Encoder, *, stream: bool) -> None:
-        with contextlib.closing(Run(job, self.meter, streamed=stream)) as run:
+        with contextlib.closing(Run(job, self.meter, self.record.origin, streamed=stream)) as run:
             if stream:
                 await self._stream(run, encoder)
             else:

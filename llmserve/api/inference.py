@@ -94,7 +94,7 @@ async def _generate(
                 raise RateLimited("The server is busy compiling other schemas.") from error
             message = f"The schemas or grammar did not compile within {_COMPILE_SECONDS} seconds."
             raise InvalidRequest(message) from error
-    elif exchange.body_bytes <= _QUICK_TO_PREPARE:
+    elif len(exchange.record.body) <= _QUICK_TO_PREPARE:
         job, encoder = body.prepare(model)
     else:
         job, encoder = await asyncio.to_thread(body.prepare, model)
@@ -103,7 +103,7 @@ async def _generate(
 
 async def _embed(exchange: Exchange, body: EmbeddingBody, model: ServedModel) -> None:
     requests = await asyncio.to_thread(body.prepare, model)
-    vectors = await embed(model, requests, body.dimensions)
+    vectors = await embed(model, requests, body.dimensions, exchange.record.origin)
     tokens = sum(len(request.prompt) for request in requests)
     exchange.meter.used(tokens, 0)
     await exchange.reply(body.reply(vectors, tokens))

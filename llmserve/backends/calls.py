@@ -37,7 +37,7 @@ class CallBackend:
         return not self._tasks
 
     def start(self, request: Request, emit: Emit) -> Cancel:
-        request_id = secrets.token_hex(12)
+        request_id = f"{request.origin.request_id}/{secrets.token_hex(8)}"  # Clients repeat theirs.
         task = asyncio.create_task(self._run(request_id, request))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)

@@ -77,7 +77,10 @@ class StepBackend:
 
     def start(self, request: Request, emit: Emit) -> Cancel:
         id_ = next(self._ids)
-        self._send(str(id_), Generate(self._channel, id_, request, self._checksum))
+        self._send(
+            f"{request.origin.request_id}/{id_}",
+            Generate(self._channel, id_, request, self._checksum),
+        )
         generation = self._generations[id_] = _Generation(emit)
 
         def cancel() -> None:
@@ -146,7 +149,8 @@ class StepBackend:
         elif response.error:
             # An abort has no id, and nothing waits for it.
             if response.request_id:
-                self._deliver(int(response.request_id), self._failure(response.error))
+                id_ = int(response.request_id.rpartition("/")[2])
+                self._deliver(id_, self._failure(response.error))
         elif RESPONSE_TENSOR in response.outputs:
             content = response.outputs[RESPONSE_TENSOR].content
             for frame in self._sorter.add(_frames.decode(content)):

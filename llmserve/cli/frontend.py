@@ -2,19 +2,22 @@
 
 import contextlib
 import socket
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from llmserve.api.access import Access
 from llmserve.api.app import create_app
 from llmserve.api.exchange import Door
+from llmserve.api.records import Recording
+from llmserve.api.tracing import Tracer
 from llmserve.api.wire import Reading
 from llmserve.backends.pool import PoolPolicy
 from llmserve.cli.examining import Preflight
 from llmserve.cli.keys import Keys
 from llmserve.cli.lifetime import Stopping
 from llmserve.cli.listener import Http, address_of
+from llmserve.cli.own_triton import EngineFeeds
 from llmserve.cli.remote import RemoteReplicas
 from llmserve.cli.settings import Settings, is_loopback
 from llmserve.cli.tuning import tune
@@ -69,14 +72,18 @@ class Frontend:
         settings, admission, has_team = self.settings, self.admission(), self.settings.workers > 1
         metrics = FrontendMetrics({"worker": str(self.worker)} if has_team else {})
         metrics.watch_load(lambda: admission.running, lambda: admission.queued)
+        metrics.watch_models(fleet.catalog.states)
         outlet = self.scratch / f"worker{self.worker}.prom"
         reading = Reading(settings.ignore_unknown_fields, settings.http_max_input_size)
+        engine_feeds: Callable[[], list[Feed]] = EngineFeeds(self.launch) if self.launch else list
+        tracer = Tracer(settings.otlp_endpoint) if settings.otlp_endpoint else None
         app = create_app(
             Door(fleet.catalog, metrics, admission, reading),
-            Scraper(lambda: self._feeds(fleet, outlet), metrics.expose).scrape,
+            Scraper(lambda: self._feeds(fleet, outlet, engine_feeds()), metrics.expose).scrape,
             self._access(listener),
             ModelControl(fleet, self.preflight.faults) if self.preflight else ModelControl(fleet),
             lambda: not (self.launch and self.launch.hopeless_mark.exists()),
+            Recording(settings.log_requests, settings.log_prompts, tracer),
         )
         tune()
         with contextlib.closing(await serve_metrics(outlet, metrics.expose)):
@@ -91,9 +98,7 @@ class Frontend:
     @property
     def http(self) -> Http:
         settings = self.settings
-        verbosity = settings.uvicorn_log_level or (
-            "info" if settings.log_level == "debug" else "warning"
-        )
+        verbosity = settings.uvicorn_log_level or "warning"
         return Http(verbosity, settings.tls_cert, settings.tls_key, settings.client_timeout)
 
     def admission(self) -> Admission:
@@ -109,10 +114,9 @@ class Frontend:
         shared = self.scratch / "ledger", settings.workers, self.worker
         return Admission(self.keys.allowances, capacity, shared)
 
-    def _feeds(self, fleet: Fleet, outlet: Path) -> Iterator[Feed]:
+    def _feeds(self, fleet: Fleet, outlet: Path, engines: list[Feed]) -> Iterator[Feed]:
         yield from socket_feeds("workers", self.scratch, but=outlet)
-        if self.launch:
-            yield from socket_feeds("engines", self.launch.engines_dir)
+        yield from engines
         for name, discovery in fleet.replicas.items():
             if read := discovery.replica.metrics:
                 yield Feed("triton", read) if self.launch else Feed("replica", read, name)

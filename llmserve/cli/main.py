@@ -7,6 +7,7 @@ import typer
 from llmserve import __version__
 from llmserve.cli.doctor import doctor
 from llmserve.cli.install_triton import install_triton
+from llmserve.cli.metrics_proxy import metrics_proxy
 from llmserve.cli.models import models
 from llmserve.cli.package import package
 from llmserve.cli.serve import ServeCommand, serve
@@ -19,7 +20,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command(cls=ServeCommand)(serve)
-for command in (triton, package, doctor, install_triton):
+for command in (triton, package, doctor, metrics_proxy, install_triton):
     app.command()(command)
 app.add_typer(models, name="models")
 

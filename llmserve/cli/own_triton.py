@@ -11,7 +11,8 @@ from llmserve.cli.examining import Preflight, current_models, world_size
 from llmserve.cli.listener import listen
 from llmserve.cli.settings import TritonSettings
 from llmserve.doctor.machine import Machine
-from llmserve.metrics.sources import http_source
+from llmserve.metrics.multiprocess import MultiprocessFolder
+from llmserve.metrics.sources import Feed, folder_feed, http_source, socket_feeds
 from llmserve.repository.errors import RepositoryError
 from llmserve.repository.layout import CONFIG, family_of, folder_name
 from llmserve.repository.reader import StoredModel
@@ -26,12 +27,14 @@ from llmserve.triton.embedded import embed
 from llmserve.triton.installation import Installation
 from llmserve.triton.launch import Launch, Ports
 from llmserve.triton.process import TritonProcess
+from llmserve.triton.stubs import find_stubs
 from llmserve.worker.staging import stage_backends
 
 log = logging.getLogger("llmserve")
 
 
 OWN = "Triton"
+_MULTIPROCESS = "PROMETHEUS_MULTIPROC_DIR"
 
 
 class OwnTriton:
@@ -82,12 +85,16 @@ class OwnTriton:
             drain_seconds=settings.drain_seconds,
         )
         self.preflight = replace(self.preflight, can_add_ranks=is_explicit and launch.needs_mpi)
+        if (installation.backends_dir / "vllm").exists():
+            launch.multiprocess_dir.mkdir()
+            environment = {**launch.environment, _MULTIPROCESS: str(launch.multiprocess_dir)}
+            self.launch = replace(launch, environment=environment)
         launch.engines_dir.mkdir()
         stage_backends(
             launch.backends_dir,
             installation.backends_dir,
             launch.engines_dir,
-            stub_only=installation.environment,
+            stub_only=[*installation.environment, _MULTIPROCESS],
             log_level=settings.log_level,
             stall_seconds=settings.engine_timeout,
             default_parameters=settings.default_parameters,
@@ -110,6 +117,22 @@ class OwnTriton:
         """Returns why each model that failed did."""
         plan = self.plan if self.launch.controlled else {}
         return self._unloadable | await load_all(triton, plan, self._repository)
+
+
+class EngineFeeds:
+    """The metrics of our engines, and of the vLLMs in the stock backend's stubs."""
+
+    def __init__(self, launch: Launch) -> None:
+        self._launch = launch
+        folder = MultiprocessFolder(launch.multiprocess_dir, self._owners)
+        self._stock = [folder_feed(folder)] if launch.multiprocess_dir.exists() else []
+
+    def __call__(self) -> list[Feed]:
+        return [*socket_feeds("engines", self._launch.engines_dir), *self._stock]
+
+    def _owners(self) -> dict[str, dict[str, str]]:
+        stubs = find_stubs(self._launch.shm_prefix).items()
+        return {str(pid): {"model": model.name, "version": model.version} for pid, model in stubs}
 
 
 @contextlib.asynccontextmanager

@@ -4,17 +4,17 @@ import contextlib
 import logging
 import socket
 
-from llmserve.api.app import create_operator_app
+from llmserve.api.operator import create_operator_app
 from llmserve.backends.recognition import generates_text
 from llmserve.backends.steps import StepBackend
 from llmserve.cli.errors import UsageError
 from llmserve.cli.examining import checked_repository
 from llmserve.cli.lifetime import Stopping, interruptible, run_until_signalled
 from llmserve.cli.listener import Http, address_of, listen, url_of
-from llmserve.cli.own_triton import OwnTriton, listing
+from llmserve.cli.own_triton import EngineFeeds, OwnTriton, listing
 from llmserve.cli.settings import ReplicaSettings
 from llmserve.generation.errors import Unavailable
-from llmserve.metrics.sources import Feed, Scraper, socket_feeds
+from llmserve.metrics.sources import Feed, Scraper
 from llmserve.serving.loading import failures_in
 from llmserve.triton.base import ModelVersion, Triton
 from llmserve.triton.errors import TritonError
@@ -42,7 +42,7 @@ def run_replica(settings: ReplicaSettings) -> None:
 
 
 async def _serve(own: OwnTriton, listener: socket.socket, ports: Ports, stopping: Stopping) -> None:
-    is_loading = True
+    is_loading, engine_feeds = True, EngineFeeds(own.launch)
 
     async def check_ready() -> None:
         if is_loading or stopping.has_begun or not await _can_serve(replica.triton):
@@ -50,7 +50,7 @@ async def _serve(own: OwnTriton, listener: socket.socket, ports: Ports, stopping
 
     def feeds() -> list[Feed]:
         assert replica.metrics
-        return [*socket_feeds("engines", own.launch.engines_dir), Feed("triton", replica.metrics)]
+        return [*engine_feeds(), Feed("triton", replica.metrics)]
 
     async with own.run() as (replica, supervisor):
         is_hopeless = own.launch.hopeless_mark.exists

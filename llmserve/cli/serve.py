@@ -107,6 +107,12 @@ def serve(
         ),
     ] = None,
     http_max_input_size: Annotated[Number, valued("BYTES", "[default: 64 MiB]")] = None,
+    # Logs and traces.
+    log_requests: Annotated[
+        bool | None, switch("--log-requests/--no-log-requests", "A JSON line each. [default: on]")
+    ] = None,
+    log_prompts: Annotated[bool | None, switch("--log-prompts", "With each one's body.")] = None,
+    otlp_endpoint: Annotated[Text, valued("URL", "Send spans to this OTLP/HTTP collector.")] = None,
     # The rest of what Triton's stock frontend takes.
     openai_restricted_api: Annotated[
         Texts, valued("APIS KEY VALUE", "Require this header for these APIs. Repeatable.")
@@ -122,7 +128,7 @@ def serve(
         Number, valued("BYTES", "Cut a reply that may call tools at this length.")
     ] = None,
     tritonserver_log_verbose_level: flags.TritonVerbosity = None,
-    uvicorn_log_level: Annotated[Text, valued("LEVEL", "From info, a line per request.")] = None,
+    uvicorn_log_level: Annotated[Text, valued("LEVEL", "For the HTTP server's own log.")] = None,
     log_level: flags.LogLevel = None,
     config: flags.Config = None,
 ) -> None:

@@ -1,5 +1,7 @@
 """What `serve` and `triton` can be told, and which settings go together."""
 
+import contextlib
+import importlib
 import ipaddress
 import logging
 import re
@@ -61,7 +63,7 @@ def _grpc_address(given: str) -> str:
     return address
 
 
-def _http_url(given: str) -> str:
+def http_url(given: str) -> str:
     url = given if "://" in given else f"http://{given}"
     if not (parts := re.fullmatch(r"(https?://[^/\s]+)(/\S*)?", url)):
         raise ValueError("expected a URL, such as http://127.0.0.1:8002/metrics")
@@ -148,7 +150,7 @@ class Settings(TritonSettings):
     kserve_grpc_port: _FixedPort = 8001
 
     triton_url: Annotated[Names, AfterValidator(lambda urls: list(map(_grpc_address, urls)))] = []
-    triton_metrics_url: Annotated[Names, AfterValidator(lambda u: list(map(_http_url, u)))] = []
+    triton_metrics_url: Annotated[Names, AfterValidator(lambda u: list(map(http_url, u)))] = []
     routing: Literal["prefix", "round-robin"] = "prefix"
     triton_header: dict[_HeaderName, _HeaderValue] = Field({}, repr=False)
     triton_tls: bool = False
@@ -184,6 +186,9 @@ class Settings(TritonSettings):
     max_queued_requests: Annotated[int, Field(ge=0)] | None = None
     client_timeout: _Seconds = 60
     required_model: Names = []
+    log_requests: bool = True
+    log_prompts: bool = False
+    otlp_endpoint: Annotated[str, Field(pattern=r"^https?://\S+$")] | None = None
     public_metrics: bool = False
     openai_restricted_api: list[tuple[_Apis, _HeaderName, _HeaderValue]] = Field([], repr=False)
     ignore_unknown_fields: bool = False
@@ -225,6 +230,8 @@ class Settings(TritonSettings):
             raise ValueError("give the model as MODEL, not as an engine argument")
         if bool(self.triton_client_cert) != bool(self.triton_client_key):
             raise ValueError("give --triton-client-cert and --triton-client-key together")
+        if self.otlp_endpoint and not _has_exporter():
+            raise ValueError('--otlp-endpoint needs the otel extra: pip install ".[otel]"')
         if self.tls_key and not self.tls_cert:
             raise ValueError("--tls-key needs --tls-cert")
         if self.in_process and self.workers > 1:
@@ -237,6 +244,12 @@ class Settings(TritonSettings):
     def _refuse(self, names: tuple[str, ...], applies: str) -> None:
         for name in sorted(self.model_fields_set.intersection(names)):
             raise ValueError(f"'{name}' applies {applies}")
+
+
+def _has_exporter() -> bool:
+    with contextlib.suppress(ImportError):
+        return bool(importlib.import_module("opentelemetry.exporter.otlp.proto.http"))
+    return False
 
 
 def is_loopback(address: str) -> bool:

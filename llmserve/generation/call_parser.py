@@ -54,6 +54,10 @@ class CallParser:
         pieces, self._pieces = self._pieces, []
         return pieces
 
+    def is_all_arguments(self, text: str) -> bool:
+        """A quick test, which consumes `text` if it passes. Otherwise, `feed` it."""
+        return bool(self._depth) and "}" not in text and not self._end_of_object(text)
+
     def finish(self, *, cut_short: bool) -> list[Piece]:
         if self._state in (self._before_trigger, self._at_start, self._in_content):
             return [Content(self._text)] if self._text else []
@@ -94,7 +98,7 @@ class CallParser:
             self._text = self._text.lstrip()
             if self._text[:1] not in ("", "{"):
                 raise _malformed()
-        end = self._end_of_object()
+        end = self._end_of_object(self._text)
         self._emit(CallArguments, end or len(self._text))
         if end:
             self._state = self._after_call
@@ -120,10 +124,10 @@ class CallParser:
                 return True
         return False
 
-    def _end_of_object(self) -> int | None:
-        """Follows JSON's nesting through `_text`, and returns where the arguments end."""
+    def _end_of_object(self, text: str) -> int | None:
+        """Follows JSON's nesting through `text`, and returns where the arguments end."""
         escaped_at = 0 if self._escaped else -1
-        for found in _JSON_STRUCTURE.finditer(self._text):
+        for found in _JSON_STRUCTURE.finditer(text):
             if found.start() == escaped_at:
                 continue
             if found[0] == "\\":
@@ -135,7 +139,7 @@ class CallParser:
                 if not self._depth:
                     self._escaped = False
                     return found.end()
-        self._escaped = escaped_at == len(self._text)
+        self._escaped = escaped_at == len(text)
         return None
 
     def _emit(self, kind: type[Content | CallArguments], length: int) -> None:

@@ -62,7 +62,7 @@ class ChoiceDecoder:
         self._bytes_left = how.most_tool_bytes or sys.maxsize
         self._stops = StopFilter(how.stops)
         self._is_plain = request.logprobs is None and not (
-            shape.thinking or shape.tools or how.stops
+            shape.thinking or how.stops or how.most_tool_bytes
         )
         self._echo_due = bool(how.echoes)
         self._text: list[str] = []
@@ -71,7 +71,13 @@ class ChoiceDecoder:
     def feed(self, delta: Delta) -> None:
         if self.tokens and self._is_plain and len(delta.tokens) == 1 and not delta.finish:
             self.tokens += 1  # Most deltas are like this one, and can skip all of the below.
-            self._show(self._detokenizer.feed(delta.tokens[0]))
+            text = self._detokenizer.feed(delta.tokens[0])
+            if not self._parser:
+                self._show(text)
+            elif text and self._parser.is_all_arguments(text):
+                self._add_arguments(text)
+            else:
+                self._reply(text)
             return
         if delta.prefill:
             self.prompt_tokens = delta.prefill.tokens
@@ -157,8 +163,11 @@ class ChoiceDecoder:
                     self._events.append(CallStart(self._choice, len(self._calls), call_id, name))
                     self._calls.append((name, []))
                 case CallArguments(text):
-                    self._events.append(CallDelta(self._choice, len(self._calls) - 1, text))
-                    self._calls[-1][1].append(text)
+                    self._add_arguments(text)
+
+    def _add_arguments(self, text: str) -> None:
+        self._events.append(CallDelta(self._choice, len(self._calls) - 1, text))
+        self._calls[-1][1].append(text)
 
     def _say(self, text: str) -> None:
         """Stop strings apply here: to the text, and not to thoughts or arguments."""

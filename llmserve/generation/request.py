@@ -41,6 +41,13 @@ class Guide(Struct, frozen=True):
     """A schema or a list of choices as JSON text, a pattern, or a grammar in GBNF."""
 
 
+class Origin(Struct, frozen=True, array_like=True):
+    """The client's request, for logs and traces."""
+
+    request_id: str = "none"
+    traceparent: str | None = None
+
+
 class Request(Struct, frozen=True, omit_defaults=True):
     """One sequence to generate."""
 
@@ -65,6 +72,7 @@ class Request(Struct, frozen=True, omit_defaults=True):
     guide: Guide | None = None
     special_tokens: bool = False
     """The reply has markers among the special tokens, which text usually leaves out."""
+    origin: Origin = Origin()
 
     @property
     def is_constrained(self) -> bool:

@@ -58,11 +58,24 @@ def parse(text: str) -> list[Family]:
             suffixes = ("", *_SUFFIXES.get(current.type, ()))
             if name not in (current.name + suffix for suffix in suffixes):
                 current = families.setdefault(name, Family(name))
-            labels = frozenset(_LABELS.findall(sample["labels"] or ""))
+            labels = _labels_in(sample["labels"] or "")
             current.lines[Series(name, labels)] = line
         elif line.strip() and not line.startswith("#"):
             raise ValueError(f"not a sample: {line[:80]!r}")
     return list(families.values())
+
+
+def _labels_in(text: str) -> frozenset[tuple[str, str]]:
+    pairs = _LABELS.findall(text)
+    if len(dict(pairs)) < len(pairs):
+        raise ValueError(f"a label is repeated in {text[:80]!r}")
+    if "\\" in text:
+        pairs = [(name, re.sub(r"\\(.)", _unescaped, value)) for name, value in pairs]
+    return frozenset(pairs)
+
+
+def _unescaped(escape: re.Match[str]) -> str:
+    return "\n" if escape[1] == "n" else escape[1]
 
 
 def with_labels(families: list[Family], labels: Callable[[Series], Mapping[str, str]]) -> None:
@@ -71,8 +84,8 @@ def with_labels(families: list[Family], labels: Callable[[Series], Mapping[str, 
         lines, family.lines = family.lines, {}
         for series, line in lines.items():
             own = dict(series.labels)
-            if more := [(k, _escaped(v)) for k, v in labels(series).items() if k not in own]:
-                added = ",".join(f'{name}="{value}"' for name, value in more)
+            if more := [(name, value) for name, value in labels(series).items() if name not in own]:
+                added = ",".join(f'{name}="{_escaped(value)}"' for name, value in more)
                 rest = line.removeprefix(series.name).removeprefix("{}")
                 rest = f",{rest[1:]}" if rest.startswith("{") else f"}}{rest}"
                 line = f"{series.name}{{{added}{rest}"

@@ -5,10 +5,12 @@ readiness pings as requests, and leaves generation out of its durations.
 """
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import prometheus_client
-from prometheus_client import CollectorRegistry, Gauge
+from prometheus_client import CollectorRegistry, Gauge, Metric
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
 
 from llmserve.metrics.outlet import Labelled
 from llmserve.metrics.tally import Counter, Histogram
@@ -53,6 +55,21 @@ class FrontendMetrics:
         ):
             Gauge(f"llmserve_requests_{name}", about, registry=self.registry).set_function(read)
 
+    def watch_models(self, states: Callable[[], Mapping[str, bool]]) -> None:
+        self.registry.register(_ModelStates(states))
+
+
+class _ModelStates(Collector):
+    def __init__(self, states: Callable[[], Mapping[str, bool]]) -> None:
+        self._states = states
+
+    def collect(self) -> Iterator[Metric]:
+        about = "Whether the model has a replica that is in service."
+        family = GaugeMetricFamily("llmserve_model_available", about, labels=["model"])
+        for name, is_available in self._states().items():
+            family.add_metric([name], is_available)
+        yield family
+
 
 class RequestMeter:
     """Measures one request. Its model label is empty until the name is known to be ours."""
@@ -60,13 +77,14 @@ class RequestMeter:
     def __init__(self, metrics: FrontendMetrics, route: str) -> None:
         self._metrics = metrics
         self._route = route
-        self._model = ""
-        self.prompt_tokens = self.completion_tokens = 0
+        self.model = ""
+        self.prompt_tokens = self.completion_tokens = self.retries = 0
+        self.first_token_seconds: float | None = None
         self._arrived = time.monotonic()
         self._latest: dict[int, float] = {}
 
     def identify(self, model: str) -> None:
-        self._model = model
+        self.model = model
         self._between_tokens = self._metrics.between_tokens.of(model)
 
     def token(self, choice: int) -> None:
@@ -74,23 +92,25 @@ class RequestMeter:
         if latest := self._latest.get(choice):
             self._between_tokens.observe(now - latest)
         elif not self._latest:
-            self._metrics.first_token.of(self._model).observe(now - self._arrived)
+            self.first_token_seconds = now - self._arrived
+            self._metrics.first_token.of(self.model).observe(self.first_token_seconds)
         self._latest[choice] = now
 
     def retried(self) -> None:
-        self._metrics.retries.of(self._model).value += 1
+        self.retries += 1
+        self._metrics.retries.of(self.model).value += 1
 
     def checked(self, outcome: str) -> None:
-        self._metrics.structured_outputs.of(self._model, outcome).value += 1
+        self._metrics.structured_outputs.of(self.model, outcome).value += 1
 
     def used(self, prompt_tokens: int, completion_tokens: int) -> None:
         """In place of what an earlier attempt used."""
         self.prompt_tokens, self.completion_tokens = prompt_tokens, completion_tokens
 
     def end(self, outcome: str) -> None:
-        self._metrics.requests.of(self._model, self._route, outcome).value += 1
-        if self._model:
-            self._metrics.prompt_tokens.of(self._model).value += self.prompt_tokens
-            self._metrics.completion_tokens.of(self._model).value += self.completion_tokens
+        self._metrics.requests.of(self.model, self._route, outcome).value += 1
+        if self.model:
+            self._metrics.prompt_tokens.of(self.model).value += self.prompt_tokens
+            self._metrics.completion_tokens.of(self.model).value += self.completion_tokens
         if outcome == "success":
-            self._metrics.duration.of(self._model).observe(time.monotonic() - self._arrived)
+            self._metrics.duration.of(self.model).observe(time.monotonic() - self._arrived)

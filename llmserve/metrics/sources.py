@@ -13,6 +13,8 @@ import httpx
 from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
 from llmserve.metrics.exposition import Family, merge, parse, with_labels
+from llmserve.metrics.multiprocess import MultiprocessFolder
+from llmserve.metrics.naming import Names, reconcile
 
 log = logging.getLogger("llmserve")
 
@@ -33,6 +35,8 @@ class Scraper:
         """Where two kinds of feed count the same thing, the earlier is kept."""
         self._feeds = feeds
         self._own = own
+        self.names: Names = {}
+        self._doubts: Mapping[str, list[str]] = {}
 
     async def scrape(self) -> str:
         """A source that is dead, slow or garbled is left out, and shows as down."""
@@ -44,8 +48,23 @@ class Scraper:
             by_kind[feed.kind] += families or ()
             key = feed.kind, feed.replica or ""
             up[key] = up.get(key, True) and families is not None
-        own = self._own() + _as_gauge(up)
-        return await asyncio.to_thread(lambda: merge(parse(own), *by_kind.values()))
+        return await asyncio.to_thread(self._merge, self._own(), by_kind, up)
+
+    def _merge(
+        self, own: str, by_kind: dict[str, list[Family]], up: Mapping[tuple[str, str], bool]
+    ) -> str:
+        tritons = by_kind.get("triton", []) + by_kind.get("replica", [])
+        doubts = reconcile(by_kind.get("vllm", []), tritons, self.names)
+        for name in doubts.keys() - self._doubts.keys():
+            suspects = " or ".join(doubts[name]) or "none of them"
+            advice = "give --model-name, and each model a served_model_name of its own"
+            log.warning("Among Triton's models, vLLM's %r may be %s: %s", name, suspects, advice)
+        self._doubts = doubts
+        return merge(parse(own + _about_itself(up, doubts)), *by_kind.values())
+
+
+def folder_feed(folder: MultiprocessFolder) -> Feed:
+    return Feed("vllm", partial(asyncio.to_thread, folder.read))
 
 
 def socket_feeds(kind: str, folder: Path, but: Path | None = None) -> list[Feed]:
@@ -90,10 +109,14 @@ async def _read(feed: Feed) -> list[Family] | None:
         return None
 
 
-def _as_gauge(up: Mapping[tuple[str, str], bool]) -> str:
+def _about_itself(up: Mapping[tuple[str, str], bool], doubts: Iterable[str]) -> str:
     registry = CollectorRegistry()
     about = "Whether this scrape could read the source."
     gauge = Gauge(_UP, about, ["source", "replica"], registry=registry)
     for labels, is_up in up.items():
         gauge.labels(*labels).set(is_up)
+    about = "A model of vLLM's that could not be matched with one of Triton's."
+    gauge = Gauge("llmserve_metrics_ambiguous_model", about, ["model_name"], registry=registry)
+    for name in doubts:
+        gauge.labels(name).set(1)
     return generate_latest(registry).decode().replace('replica="",', "")

@@ -74,6 +74,12 @@ class Catalog:
             return route.family
         return next((key for key, absent in self._absent.items() if name in absent.names), None)
 
+    def states(self) -> dict[str, bool]:
+        """Whether each model can serve, as far as is known without asking."""
+        served = {name: bool(_available(self._routes[name].live)) for name in self.listed}
+        absent = (each for key, each in self._absent.items() if key not in self.families)
+        return {each.names[0]: False for each in absent} | served
+
     def require_loaded(self) -> None:
         if self.unavailable:
             raise Unavailable(self.unavailable)

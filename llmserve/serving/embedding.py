@@ -4,11 +4,12 @@ import asyncio
 from collections.abc import Sequence
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from llmserve.generation.delta import Delta
 from llmserve.generation.errors import ContextExceeded, InvalidRequest
-from llmserve.generation.request import Request
+from llmserve.generation.request import Origin, Request
 from llmserve.serving.job import check_token_ids
 from llmserve.serving.model import ServedModel
 from llmserve.serving.run import error_for
@@ -41,10 +42,10 @@ def prepare_embedding(
 
 
 async def embed(
-    model: ServedModel, requests: Sequence[Request], dimensions: int | None
+    model: ServedModel, requests: Sequence[Request], dimensions: int | None, origin: Origin
 ) -> list[NDArray[np.float32]]:
     queues: list[asyncio.Queue[Delta]] = [asyncio.Queue() for _ in requests]
-    pairs = zip(requests, queues, strict=True)
+    pairs = zip((replace(each, origin=origin) for each in requests), queues, strict=True)
     cancels = [model.backend.start(request, queue.put_nowait) for request, queue in pairs]
     try:
         return [_vector(await queue.get(), dimensions) for queue in queues]

@@ -123,7 +123,7 @@ class Fleet:
                 self._names[key] = family.versions[family.live][0].card.names
             else:
                 reasons[key] = family
-        absent = {k: Absence([k, *self._names.get(k, ())], why) for k, why in reasons.items()}
+        absent = {k: Absence([*self._names.get(k, ()), k], why) for k, why in reasons.items()}
         faults |= self.catalog.replace(families, absent)
         for name, fault in faults.items():
             if self._is_following and self.faults.get(name) != fault:

@@ -6,10 +6,13 @@ from collections import Counter
 from collections.abc import Callable
 from functools import partial
 
+from msgspec.structs import replace
+
 from llmserve.generation import errors
 from llmserve.generation.decoder import ChoiceDecoder
 from llmserve.generation.delta import Cancel, Delta
 from llmserve.generation.events import Event, Usage
+from llmserve.generation.request import Origin
 from llmserve.metrics.frontend import RequestMeter
 from llmserve.serving.job import Job, reseeded
 
@@ -32,12 +35,13 @@ class Run:
     verification can be taken back and sampled again.
     """
 
-    def __init__(self, job: Job, meter: RequestMeter, *, streamed: bool) -> None:
+    def __init__(self, job: Job, meter: RequestMeter, origin: Origin, *, streamed: bool) -> None:
         self.shortcut: Callable[[list[Event]], bool] | None = None
         """Offered the events first while the iterator waits, as waking it is much of their cost."""
         self._is_awaited = False
         self._job = job
         self._meter = meter
+        self._origin = origin
         self._streamed = streamed
         self._events: list[Event] = []
         self._error: errors.ServingError | None = None
@@ -82,6 +86,7 @@ class Run:
     def _start(self, choice: int) -> None:
         job = self._job
         request = reseeded(job.requests[choice], self._resamples[choice] * job.n)
+        request = replace(request, origin=self._origin)
         self._decoders[choice] = ChoiceDecoder(choice, request, job.decoding, self._events)
         self._cancels[choice] = job.model.backend.start(request, partial(self._on_delta, choice))
 

@@ -47,6 +47,11 @@ class Launch:
         return self.scratch / "engines"
 
     @property
+    def multiprocess_dir(self) -> Path:
+        """Exists if Triton has the stock vLLM backend."""
+        return self.scratch / "multiprocess"
+
+    @property
     def hopeless_mark(self) -> Path:
         """Exists while restarting Triton keeps failing. A file, so that every worker sees it."""
         return self.scratch / "hopeless"

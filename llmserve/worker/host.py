@@ -1,6 +1,7 @@
 """The engine process at work: the relay's messages in, the engine's output out."""
 
 import asyncio
+import logging
 import socket
 import zlib
 from pathlib import Path
@@ -15,6 +16,8 @@ from llmserve.worker.siblings import Siblings
 from llmserve.worker.steps import StepMultiplexer
 from llmserve.worker.stock import StockCalls
 from llmserve.worker.wire import Kind
+
+log = logging.getLogger("llmserve")
 
 _calls: msgspec.msgpack.Decoder[Call] = msgspec.msgpack.Decoder(Call)
 
@@ -68,6 +71,9 @@ class Host(asyncio.Protocol):
             case Generate() if call.card_checksum != self._checksum:
                 self._send(Kind.ERROR, handle, wire.MODEL_CHANGED.encode())
             case Generate():
+                log.debug(
+                    "%s: %s begins", self._engine.card.names[0], call.request.origin.request_id
+                )
                 self._steps.generate(handle, call)
             case Abort():
                 self._siblings.tell(call.channel, self._steps.abort(call))

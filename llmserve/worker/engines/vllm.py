@@ -114,16 +114,26 @@ class VllmEngine:
         self._llm.shutdown()
 
     async def _deltas(self, request: Request) -> AsyncGenerator[Delta]:
-        prompt, key = tokens_input(request.prompt), next(self._keys)
+        prompt, origin = tokens_input(request.prompt), request.origin
+        key = f"{origin.request_id}/{next(self._keys)}"
+        trace = {"traceparent": origin.traceparent} if origin.traceparent else None
         adapter = self._adapters[request.adapter] if request.adapter else None
         try:
             if request.embed:
                 outputs = self._llm.encode(
-                    prompt, PoolingParams(task="embed"), key, lora_request=adapter
+                    prompt,
+                    PoolingParams(task="embed"),
+                    key,
+                    lora_request=adapter,
+                    trace_headers=trace,
                 )
             else:
                 outputs = self._llm.generate(
-                    prompt, self._parameters(request), key, lora_request=adapter
+                    prompt,
+                    self._parameters(request),
+                    key,
+                    lora_request=adapter,
+                    trace_headers=trace,
                 )
             # vLLM aborts a request whose generator is closed.
             async with contextlib.aclosing(outputs):

@@ -1,0 +1,41 @@
+"""`llmserve metrics-proxy`: its flags."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from llmserve.cli.errors import reported
+from llmserve.cli.flags import Texts, valued
+from llmserve.cli.logs import configure_logging
+
+
+def metrics_proxy(
+    triton_metrics_url: Annotated[
+        list[str],
+        Option(metavar="URL", envvar="LLMSERVE_TRITON_METRICS_URL", help="Repeat for replicas."),
+    ],
+    multiproc_dir: Annotated[
+        Path | None,
+        Option(
+            metavar="DIR",
+            envvar=["LLMSERVE_MULTIPROC_DIR", "PROMETHEUS_MULTIPROC_DIR"],
+            help="That Triton's PROMETHEUS_MULTIPROC_DIR.",
+        ),
+    ] = None,
+    model_name: Annotated[
+        Texts, valued("MODEL[:VERSION]=NAME", "vLLM's name for a Triton model. Repeatable.")
+    ] = None,
+    model_repository: Annotated[
+        Path | None,
+        Option(metavar="DIR", exists=True, file_okay=False, help="To read those names from."),
+    ] = None,
+    host: Annotated[str, Option(metavar="ADDRESS", envvar="LLMSERVE_HOST")] = "127.0.0.1",
+    port: Annotated[int, Option(metavar="NUMBER", envvar="LLMSERVE_PORT", min=0, max=65535)] = 9002,
+) -> None:
+    """Serve Triton's metrics and all of vLLM's as one, beside a Triton with the stock backend."""
+    from llmserve.cli.proxy import run_proxy
+
+    configure_logging("info")
+    with reported():
+        run_proxy(triton_metrics_url, multiproc_dir, model_name or [], model_repository, host, port)
