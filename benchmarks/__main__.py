@@ -14,6 +14,7 @@ _BENCHMARKS = {
     "structured": streaming.structured,
     "unstreamed": requests.unstreamed,
     "interference": requests.interference,
+    "scraping": requests.scraping,
     "conversation": prompts.conversation,
     "memory": requests.memory,
     "help": requests.help_text,

@@ -17,7 +17,7 @@ from benchmarks.floor import STEP_SECONDS
 from benchmarks.load import Body, Traffic, burst, chat, connect, encode, sustained
 from benchmarks.report import Bench, percentile, ratios
 from benchmarks.servers import Running
-from tests.e2e.harness import LLMSERVE
+from tests.e2e.harness import KEY, LLMSERVE
 
 _INSTANT = encode(chat(max_tokens=16))
 _WORDS = (  # noqa: SIM905
@@ -95,6 +95,26 @@ def interference(bench: Bench) -> None:
         for what, make in (("100,000-token prompt", long_prompt), ("1 MB schema", large_schema)):
             gaps = [uvloop.run(gap(make)) for _ in range(bench.rounds)]
             bench.show(f"Others' p99 gap beside a {what}, in steps", gaps, at_most=2)
+
+
+def scraping(bench: Bench) -> None:
+    async def gap() -> float:
+        request = f"GET /metrics HTTP/1.1\r\nauthorization: Bearer {KEY}\r\n\r\n".encode()
+        async with (
+            sustained(server.url, chat(stream=True), 64) as traffic,
+            connect(server.url, Traffic()) as client,
+        ):
+            for _ in range(20):
+                await client.ask(request)
+                await asyncio.sleep(0.1)
+            return percentile(traffic.gaps, 99) / STEP_SECONDS
+
+    with (
+        servers.synthetic_repository(m={}) as repository,
+        servers.llmserve("--model-repository", repository) as server,
+    ):
+        gaps = [uvloop.run(gap()) for _ in range(bench.rounds)]
+    bench.show("Streams' p99 gap under ten scrapes a second, in steps", gaps, at_most=2)
 
 
 def memory(bench: Bench) -> None:

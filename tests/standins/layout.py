@@ -6,6 +6,7 @@ import shlex
 import shutil
 from pathlib import Path
 
+import prometheus_client
 from tokenizers import Tokenizer, decoders, models, normalizers, processors
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
@@ -49,6 +50,7 @@ def write_triton(root):
     (root / "backends/python").symlink_to(bundled.backends_dir / "python")
     for backend, source in (("vllm", "vllm"), ("tensorrtllm", "core")):
         _copy_code(source, root / "backends" / backend)
+    (root / "backends/vllm/prometheus_client").symlink_to(Path(prometheus_client.__file__).parent)
     variables = [f"{name}={value}" for name, value in bundled.environment.items()]
     write_script(root / "bin/tritonserver", "env", *variables, str(bundled.executable))
     return {

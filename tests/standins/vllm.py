@@ -7,7 +7,9 @@ from pathlib import Path
 
 import numpy as np
 import toy
+from prometheus_client import Counter
 
+_PROMPT_TOKENS = Counter("vllm:prompt_tokens", "As vLLM counts them.", ["model_name"])
 _RETURNS = (
     "finish_reason",
     "cumulative_logprob",
@@ -62,7 +64,8 @@ class TritonPythonModel(toy.Decoupled):
         if adapter and adapter not in json.loads(Path(self.folder, "multi_lora.json").read_bytes()):
             return toy.failure(f"LoRA {adapter} is not supported, we currently support []")
         prompt = toy.encode(given["text_input"])
-        toy.record(self.name, prompt=prompt, settings=settings)
+        toy.record(self.name, prompt=prompt, settings=settings, request_id=request_id)
+        _PROMPT_TOKENS.labels(arguments["model"]).inc(len(prompt))
         seed = settings.get("seed", id(given)) if settings.get("temperature", 1) else None
         forced = self._forced(settings.get("constraint", {}), arguments)
 

@@ -24,7 +24,9 @@ from tests.unit.toys import END, ScriptedBackend, served, spelled
 class Api(httpx.AsyncClient):
     """The real application over a scripted backend."""
 
-    def __init__(self, card=None, prompting=None, reading=None, admission=None, **access):
+    def __init__(
+        self, card=None, prompting=None, reading=None, admission=None, recording=None, **access
+    ):
         self.backend = ScriptedBackend(card)
         self.catalog = Catalog()
         self.catalog.replace({"toy": Family({1: [served(self.backend, prompting=prompting)]}, 1)})
@@ -37,7 +39,9 @@ class Api(httpx.AsyncClient):
 
         no_replicas = Fleet(Catalog(), Offering(Profiles(), Prompting(), PoolPolicy()))
         door = Door(self.catalog, self.metrics, self.admission, reading or Reading())
-        self.app = create_app(door, scrape, Access(**access), ModelControl(no_replicas))
+        self.app = create_app(
+            door, scrape, Access(**access), ModelControl(no_replicas), recording=recording
+        )
         super().__init__(transport=httpx.ASGITransport(self.app), base_url="http://test")
 
     async def chat(self, **fields):

@@ -1,5 +1,9 @@
+import json
+from urllib.parse import quote
+
 import pytest
 
+from llmserve.api.records import Recording
 from tests.replies import chat_reply, error_reply
 from tests.unit.conftest import Api
 
@@ -81,3 +85,18 @@ async def test_readiness_follows_the_models(api):
     api.backend.healthy = False
     error_reply(await api.get("/health/ready"), 503)
     assert (await api.get("/health/live")).status_code == 200
+
+
+async def test_a_clients_text_stays_text_in_logs_headers_and_labels(capsys, caplog):
+    caplog.set_level("INFO", "llmserve")
+    api, text = Api(recording=Recording(lines=True, prompts=True)), 'a"\n\x1b[2J\u2028'
+    api.headers["x-request-id"] = 'not "plain"'
+    replies = [await api.chat(model=text), await api.get(f"/{quote(text)}")]
+    lines = capsys.readouterr().err.splitlines()
+    assert all(line.isascii() and line.isprintable() for line in lines)
+    first, second = map(json.loads, lines)
+    assert (json.loads(first["body"])["model"], first["error"]) == (text, "model_not_found")
+    assert second["path"] == f"/{text}"
+    assert first["request_id"] == replies[0].headers["x-request-id"]
+    assert first["request_id"].isalnum()
+    assert 'llmserve_requests_total{model="",outcome="refused"' in (await api.get("/metrics")).text

@@ -122,6 +122,7 @@ async def test_what_the_engine_lacks_is_refused_by_name(fields):
 
 
 async def test_fields_that_ask_for_nothing_are_accepted(api):
+    api.headers["x-request-id"] = "same"
     chat_reply(await api.chat(user="u", metadata={"a": "b"}, store=False, modalities=["text"]))
     chat_reply(await api.chat(litellm_trace_id="t", x_span="s", reasoning_effort="none"))
     assert api.backend.requests[0] == api.backend.requests[1]

@@ -5,8 +5,8 @@ import shutil
 import sys
 
 from tests.e2e.foreign.conftest import write_adapter
-from tests.e2e.harness import Server, alive, llmserve
-from tests.replies import chat_reply
+from tests.e2e.harness import Server, alive, eventually, llmserve
+from tests.replies import chat_reply, error_reply
 from tests.standins import layout
 
 # Starts each rank as Open MPI does, and ends with them.
@@ -38,6 +38,7 @@ def test_each_kind_is_served_with_no_further_settings(image, tokenizer, journal,
         flags = ("--tokenizer", tokenizer, "--copy-weights", "--adapter", adapter)
         package("tensorrt-llm", engine, "built", *flags)
         shutil.rmtree(engine)
+    (repository / "built.rollout.json").write_text('{"live": 2}')
 
     with Server("--model-repository", repository, "--lora-separator", ":", env=image) as server:
         models = {model.id: model for model in server.openai.models.list()}
@@ -50,6 +51,29 @@ def test_each_kind_is_served_with_no_further_settings(image, tokenizer, journal,
         assert [entry["model"] for entry in journal.having("loaded")] == ["built@2"]
     info = json.loads(next(repository.glob("built/xgrammar-*")).read_text())
     assert (info["encoded_vocab"][:6], info["stop_token_ids"]) == (layout.SPECIAL, [2, 3])
+
+
+def test_two_stock_models_of_one_checkpoint(image, tokenizer, journal, tmp_path):
+    for name in ("m", "m", "twin"):
+        flags = ("--backend", "stock", "--name", name, "--model-repository", tmp_path)
+        llmserve("package", "vllm", tokenizer, *flags, "--engine-arg=gpu_memory_utilization=0.5")
+    (tmp_path / "m/2/model.json").write_text(json.dumps({"model": str(tokenizer)}))
+
+    with Server("--model-repository", tmp_path, env=image) as server:
+        before = {n: server.metric("vllm:prompt_tokens_total", model=n) for n in ("m", "twin")}
+        server.http.headers["x-request-id"] = "mine"
+        used = chat_reply(server.chat("say:one")).usage.prompt_tokens
+        assert journal.last["request_id"].startswith("mine/")
+        assert server.metric("vllm:prompt_tokens_total", model="m") == before["m"] + used
+        assert server.metric("vllm:prompt_tokens_total", model="twin") == before["twin"] > 0
+
+        refusal = error_reply(server.http.post("/admin/models/m/promote"), 409)
+        assert "50% and 90% of a GPU, and there is only one replica" in refusal.message
+
+        with server.stream("say:" + "word " * 500) as running:
+            server.part_of("m", "triton_python_backend_stub").kill()
+            assert b"model_unavailable" in running.read().splitlines()[-2]
+        eventually(lambda: server.chat("say:one").is_success)
 
 
 def test_an_engine_of_two_ranks_is_launched_under_mpirun(image, tokenizer, journal, tmp_path):
