@@ -1,0 +1,25 @@
+# NVIDIA's Triton with vLLM. Change the two versions together.
+ARG TRITON_RELEASE=26.08
+FROM nvcr.io/nvidia/tritonserver:${TRITON_RELEASE}-vllm-python-py3
+ARG VLLM_VERSION=0.27.1
+
+# Never on PATH: Triton's Python backend takes its packages from the first python3 there.
+RUN --mount=target=/src python3 -m venv /opt/llmserve \
+    && /opt/llmserve/bin/pip install --no-cache-dir "/src[otel]"
+
+# Fails the build if the base holds another version, or one that its backend cannot use.
+RUN report=$(/opt/llmserve/bin/llmserve doctor); status=$?; echo "$report"; [ $status = 0 ] \
+    && echo "$report" | grep -qF "vLLM of the stock backend: ${VLLM_VERSION}"
+
+RUN useradd --uid 10001 --user-group --create-home llmserve \
+    && install -d -o llmserve -g llmserve /models /home/llmserve/.cache
+# A number, so that Kubernetes can verify runAsNonRoot.
+USER 10001:10001
+WORKDIR /home/llmserve
+
+# The engine runs on the image's own vLLM.
+ENV LLMSERVE_ENGINE_PYTHON=python3
+EXPOSE 9000
+HEALTHCHECK --start-period=10m CMD ["/opt/llmserve/bin/python", "-c", "import urllib.request as r; r.urlopen('http://127.0.0.1:9000/health/ready', timeout=5)"]
+ENTRYPOINT ["/opt/llmserve/bin/llmserve"]
+CMD ["serve", "--model-repository", "/models", "--host", "0.0.0.0"]

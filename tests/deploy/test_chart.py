@@ -1,0 +1,304 @@
+"""The Helm chart: before a real API server, and with its commands run."""
+
+import contextlib
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import yaml
+
+import llmserve as package
+from tests.deploy.cluster import NAMESPACE, api_server, dry_run
+from tests.deploy.containers import DEPLOY, Container, moved, synthetic_repository, tool
+from tests.deploy.test_images import variables
+from tests.e2e.harness import MODEL, llmserve
+
+CHART = DEPLOY / "helm/llmserve"
+SCALED = (
+    *("--set", "frontend.autoscaling.enabled=true,triton.autoscaling.enabled=true"),
+    *("--set", "serviceMonitor.enabled=true,serviceMonitor.labels.release=prometheus"),
+)
+VARIANTS = {
+    "default": (),
+    "full": ("--values", CHART / "values-gpu.yaml", "--set", "rollouts.enabled=true", *SCALED),
+    "multi-node": ("--values", CHART / "values-multi-node.yaml", *SCALED),
+}
+# Their definitions belong to other projects, so the API server here does not know them.
+CUSTOM_KINDS = {"LeaderWorkerSet", "ServiceMonitor"}
+SECRET = {"api-keys": "client-key", "admin-keys": "admin-key", "metrics-key": "scrape-key"}
+COMPONENT = "app.kubernetes.io/component"
+
+each_variant = pytest.mark.parametrize("variant", VARIANTS)
+
+
+def render(variant, *options, release="llmserve"):
+    text = tool("helm", "template", release, CHART, "-n", NAMESPACE, *VARIANTS[variant], *options)
+    return list(filter(None, yaml.safe_load_all(text)))
+
+
+def of_kind(resources, kind):
+    return {r["metadata"]["labels"][COMPONENT]: r for r in resources if r["kind"] == kind}
+
+
+def pods_of(resources):
+    pods = [each["spec"]["template"] for each in of_kind(resources, "Deployment").values()]
+    for each in of_kind(resources, "LeaderWorkerSet").values():
+        group = each["spec"]["leaderWorkerTemplate"]
+        pods += [group["leaderTemplate"], group["workerTemplate"]]
+    return {pod["metadata"]["labels"][COMPONENT]: pod for pod in pods}
+
+
+def selected(selector, candidates):
+    def matches(labels):
+        expressions = selector.get("matchExpressions", [])
+        return selector["matchLabels"].items() <= labels.items() and all(
+            each["operator"] == "In" and labels[each["key"]] in each["values"]
+            for each in expressions
+        )
+
+    return {name for name, each in candidates.items() if matches(each["metadata"]["labels"])}
+
+
+def container_of(pod):
+    (container,) = pod["spec"]["containers"]
+    return container
+
+
+def port_of(pod, name):
+    (port,) = (each for each in container_of(pod)["ports"] if each["name"] == name)
+    return port["containerPort"]
+
+
+def flags_of(container):
+    return dict(word.partition("=")[::2] for word in container["args"] if word.startswith("--"))
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    with api_server(tmp_path_factory.mktemp("cluster")) as client:
+        yield client
+
+
+@each_variant
+def test_helm_lint(variant):
+    tool("helm", "lint", "--strict", CHART, *VARIANTS[variant])
+
+
+def test_images_default_to_this_version():
+    images = {container_of(pod)["image"] for pod in pods_of(render("default")).values()}
+    assert images == {f"llmserve-{name}:{package.__version__}" for name in ("frontend", "cpu")}
+
+
+@each_variant
+@pytest.mark.parametrize("release", ["llmserve", "x" * 53], ids=["usual", "longest"])
+def test_the_api_server_accepts_it_under_the_restricted_standard(cluster, variant, release):
+    resources = render(variant, release=release)
+    pods = [
+        {"apiVersion": "v1", "kind": "Pod", **pod, "metadata": {"name": name, **pod["metadata"]}}
+        for name, pod in pods_of(resources).items()
+    ]
+    for resource in [*resources, *pods]:
+        if resource["kind"] not in CUSTOM_KINDS:
+            reply = dry_run(cluster, resource)
+            assert reply.status_code == 201, reply.text
+            assert "warning" not in reply.headers
+
+
+def test_the_api_server_refuses_a_misspelt_field_and_a_root_pod(cluster):
+    resources = render("default", "--set", "frontend.resources.requets.cpu=1")
+    assert "requets" in dry_run(cluster, of_kind(resources, "Deployment")["frontend"]).text
+    pod = pods_of(render("default", "--set", "podSecurityContext.runAsUser=0"))["triton"]
+    pod |= {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "root"}}
+    assert dry_run(cluster, pod).status_code == 403
+
+
+@each_variant
+def test_pods_get_no_service_links_and_time_to_drain(variant):
+    resources = render(variant, "--set", "frontend.drainSeconds=300,triton.drainSeconds=200")
+    for name, pod in pods_of(resources).items():
+        container = container_of(pod)
+        assert pod["spec"]["enableServiceLinks"] is False
+        sleep = container["lifecycle"]["preStop"]["sleep"]["seconds"] if name != "triton" else 0
+        drain = int(flags_of(container).get("--drain-seconds", 0))
+        assert pod["spec"]["terminationGracePeriodSeconds"] > sleep + drain >= 200
+        mounts = [mount["mountPath"] for mount in container["volumeMounts"]]
+        assert ("/dev/shm" in mounts) == (name != "frontend")
+
+
+@each_variant
+def test_each_selector_finds_its_own_pods(variant):
+    resources = render(variant)
+    pods = pods_of(resources)
+    for name, service in of_kind(resources, "Service").items():
+        assert selected({"matchLabels": service["spec"]["selector"]}, pods) == {name}
+    budgets = of_kind(resources, "PodDisruptionBudget").values()
+    assert sorted(n for b in budgets for n in selected(b["spec"]["selector"], pods)) == sorted(pods)
+
+
+@pytest.mark.parametrize("variant", ["full", "multi-node"])
+def test_autoscalers_own_the_size_of_their_workloads(variant):
+    resources = render(variant)
+    specs = {(r["apiVersion"], r["kind"], r["metadata"]["name"]): r["spec"] for r in resources}
+    scalers = of_kind(resources, "HorizontalPodAutoscaler")
+    assert scalers.keys() == {"frontend", "triton"}
+    for scaler in scalers.values():
+        target = scaler["spec"]["scaleTargetRef"]
+        assert "replicas" not in specs[target["apiVersion"], target["kind"], target["name"]]
+
+
+@each_variant
+@pytest.mark.parametrize("scrapers", [True, False])
+def test_only_frontends_and_fellow_ranks_reach_triton(variant, scrapers):
+    resources = render(
+        variant, *(() if scrapers else ("--set-json", "networkPolicy.metricsFrom=[]"))
+    )
+    pods, allowed = pods_of(resources), set()
+    hidden = set()
+    for policy in of_kind(resources, "NetworkPolicy").values():
+        (target,) = selected(policy["spec"]["podSelector"], pods)
+        hidden.add(target)
+        for rule in policy["spec"]["ingress"]:
+            assert rule["from"], "an empty list admits everyone"
+            ports = [each["port"] for each in rule.get("ports", [{"port": "any"}])]
+            for peer in rule["from"]:
+                found = selected(peer["podSelector"], pods) if "podSelector" in peer else {"other"}
+                allowed |= {(source, target, port) for source in found for port in ports}
+    assert hidden == pods.keys() - {"frontend"}
+    expected = {("frontend", "triton", port_of(pods["triton"], "grpc"))}
+    if scrapers:
+        expected.add(("other", "triton", port_of(pods["triton"], "metrics")))
+    if variant == "multi-node":
+        expected |= {(source, target, "any") for source in hidden for target in hidden}
+    assert allowed == expected
+
+
+def test_rollouts_are_refused_across_nodes():
+    options = (*VARIANTS["multi-node"], "--set", "rollouts.enabled=true")
+    assert "rollouts cannot work" in tool("helm", "template", CHART, *options, status=1)
+
+
+def mounted(pod, container, folder):
+    """A folder for each volume. The claim's is the same for every pod."""
+    places = {}
+    for mount in container["volumeMounts"]:
+        (volume,) = (each for each in pod["spec"]["volumes"] if each["name"] == mount["name"])
+        owner = "shared" if "persistentVolumeClaim" in volume else container_of(pod)["name"]
+        places[mount["mountPath"]] = place = folder / owner / mount["name"]
+        place.mkdir(parents=True, exist_ok=True)
+        for field, key in SECRET.items() if "secret" in volume else ():
+            (place / field).write_text(key)
+    return places
+
+
+def start(pod, folder, addresses):
+    container = container_of(pod)
+    env = {"CUDA_VISIBLE_DEVICES": "0"} if "--gpu" in container["args"] else {}
+    for variable in container.get("env", []):
+        source = variable["valueFrom"].get("secretKeyRef")
+        env[variable["name"]] = SECRET[source["key"]] if source else "127.0.0.1"
+    return Container(container["args"], mounted(pod, container, folder) | addresses, env)
+
+
+def probe(pod, server, kinds=("startup", "liveness", "readiness")):
+    for kind in kinds:
+        request = container_of(pod)[f"{kind}Probe"]["httpGet"]
+        server.wait_for(port_of(pod, request["port"]), request["path"])
+
+
+def grpc_address(resources):
+    service = of_kind(resources, "Service")["triton"]
+    assert service["spec"]["clusterIP"] == "None"
+    # Nothing translates the ports of a headless Service.
+    port = port_of(pods_of(resources)["triton"], "grpc")
+    return f"{service['metadata']['name']}.{NAMESPACE}.svc:{port}", port
+
+
+@contextlib.contextmanager
+def running(resources, folder):
+    pods, (address, port) = pods_of(resources), grpc_address(resources)
+    # On loopback it is not missed.
+    assert "--expose-triton" in container_of(pods["triton"])["args"]
+    with (
+        start(pods["triton"], folder, {}) as replica,
+        start(pods["frontend"], folder, {address: replica.address(port)}) as frontend,
+    ):
+        probe(pods["triton"], replica)
+        probe(pods["frontend"], frontend)
+        assert frontend.generate().status_code == 401
+        assert frontend.generate(SECRET["api-keys"]).status_code == 200
+        yield {"frontend": frontend, "triton": replica}
+
+
+def test_the_default_commands_serve_and_stop_cleanly(tmp_path):
+    synthetic_repository(tmp_path / "shared/models")
+    with running(render("default"), tmp_path) as servers:
+        for server in servers.values():
+            server.process.terminate()
+            assert server.process.wait(30) == 0
+
+
+def test_a_frontend_starts_on_an_empty_volume_with_no_replica(tmp_path):
+    """The volume is first filled from inside one."""
+    resources = render("default")
+    pod, (address, _) = pods_of(resources)["frontend"], grpc_address(resources)
+    with start(pod, tmp_path, {address: f"unix:{tmp_path}/absent"}) as frontend:
+        probe(pod, frontend, ("startup", "liveness"))
+        assert frontend.get(9000, "/health/ready").status_code == 503
+
+
+def test_the_full_commands_promote_and_export_what_the_autoscalers_read(tmp_path):
+    resources, models = render("full"), synthetic_repository(tmp_path / "shared/models")
+    pods, services = pods_of(resources), of_kind(resources, "Service")
+    with running(resources, tmp_path) as servers:
+        scraped = {}
+        for monitor in of_kind(resources, "ServiceMonitor").values():
+            (name,) = selected(monitor["spec"]["selector"], services)
+            (endpoint,) = monitor["spec"]["endpoints"]
+            (port,) = (p for p in services[name]["spec"]["ports"] if p["name"] == endpoint["port"])
+            access = endpoint.get("authorization")
+            key = access and SECRET[access["credentials"]["key"]]
+            reply = servers[name].get(
+                port_of(pods[name], port["targetPort"]), endpoint["path"], key
+            )
+            lines = reply.raise_for_status().text.splitlines()
+            scraped[name] = {line.replace("{", " ").split()[0] for line in lines if line}
+        for name, scaler in of_kind(resources, "HorizontalPodAutoscaler").items():
+            wanted = {each["pods"]["metric"]["name"] for each in scaler["spec"]["metrics"]}
+            assert {n for n, families in scraped.items() if wanted <= families} == {name}
+
+        shutil.copytree(models / "m/1", models / "m/2")
+        order = ("/admin/models/m/promote", {"version": 2, "steps": [100], "step_seconds": 0.1})
+        assert servers["frontend"].post(*order, SECRET["api-keys"]).is_client_error
+        reply = servers["frontend"].post(*order, SECRET["admin-keys"])
+        assert reply.is_success, reply.text
+        assert json.loads((models / "m.rollout.json").read_text())["live"] == 2
+
+
+def test_a_groups_leader_and_workers_agree_and_the_leader_serves(tmp_path):
+    resources = render("multi-node", "--set", f"multiNode.model={MODEL},multiNode.name=m")
+    pods = pods_of(resources)
+    (init,) = pods["triton"]["spec"]["initContainers"]
+    places = mounted(pods["triton"], init, tmp_path)
+    repository = Path(moved(flags_of(init)["--model-repository"], places))
+    llmserve(*(moved(word, places) for word in init["args"]))
+
+    written = json.loads((repository / "m/1/model.json").read_text())
+    del written["served_model_name"]  # Only the leader answers to a name.
+    worker = container_of(pods["worker"])
+    assert worker["args"][:2] == ["serve", written.pop("model")]
+    assert flags_of(worker) == {"--headless": "", "--node-rank": "$(LWS_WORKER_INDEX)"} | {
+        f"--{key.replace('_', '-')}": str(value) for key, value in written.items()
+    }
+    size = of_kind(resources, "LeaderWorkerSet")["group"]["spec"]["leaderWorkerTemplate"]["size"]
+    gpus = worker["resources"]["limits"]["nvidia.com/gpu"]
+    assert written["nnodes"] == size
+    assert written["tensor_parallel_size"] * written["pipeline_parallel_size"] == size * gpus
+    pins = variables("vllm", "ARG")
+    machine = ("--triton-release", pins["TRITON_RELEASE"], "--vllm-version", pins["VLLM_VERSION"])
+    llmserve("doctor", "--model-repository", repository, "--gpus", gpus, *machine)
+
+    shutil.rmtree(repository / "m")  # The synthetic engine has no ranks.
+    synthetic_repository(repository)
+    with running(resources, tmp_path):
+        pass
