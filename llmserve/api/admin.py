@@ -12,7 +12,7 @@ from llmserve.api.models import describe, named
 from llmserve.api.wire import Wire, parse
 from llmserve.generation.errors import ModelNotFound
 from llmserve.serving.control import ModelControl
-from llmserve.serving.promotion import Pace, Strategy, promote, roll_back
+from llmserve.serving.promotion import Pace, Rollout, Strategy, promote, roll_back
 
 _LARGEST_ORDER = 4096
 
@@ -38,6 +38,11 @@ def admin_routes(control: ModelControl) -> APIRouter:
         catalog.require_loaded()
         return parse(body or b"{}", shape, ignore_unknown=False)
 
+    def outcome(name: str, rollout: Rollout) -> Response:
+        missed = [n for n, each in control.fleet.replicas.items() if not each.is_reachable]
+        versions = {"live": rollout.live, "previous": rollout.previous}
+        return JSONResponse({"model": name, **versions, "unreachable": missed})
+
     @routes.get("/admin/models")
     async def list_versions() -> Response:
         return JSONResponse({"object": "list", "data": await control.describe()})
@@ -60,13 +65,11 @@ def admin_routes(control: ModelControl) -> APIRouter:
     async def promote_version(name: str, request: Request) -> Response:
         order = await read(request, PromoteOrder)
         pace = Pace([step / 100 for step in order.steps], order.step_seconds, order.strategy)
-        rollout = await promote(control, name, order.version, pace)
-        return JSONResponse({"model": name, "live": rollout.live, "previous": rollout.previous})
+        return outcome(name, await promote(control, name, order.version, pace))
 
     @routes.post("/admin/models/{name:path}/rollback")
     async def rollback(name: str, request: Request) -> Response:
         await read(request, Wire)
-        rollout = await roll_back(control, name)
-        return JSONResponse({"model": name, "live": rollout.live, "previous": rollout.previous})
+        return outcome(name, await roll_back(control, name))
 
     return routes

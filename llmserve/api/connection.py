@@ -1,6 +1,7 @@
 """uvicorn's connection, with what it lacks: deadlines, and writing without waking a task."""
 
 import asyncio
+import sys
 from http import HTTPStatus
 
 import msgspec
@@ -37,14 +38,12 @@ class Connection(HttpToolsProtocol):
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        self._is_receiving = True
         was_in_head = self._head_bytes is not None
         super().data_received(data)
-        if not self._is_receiving:
-            return
-        if not self._receive_deadline:
+        # Any bytes stop uvicorn's idle timer, even an empty line or the rest of a refused request.
+        if (self._is_receiving or not self._is_replying) and not self._receive_deadline:
             self._receive_deadline = self.loop.call_later(self.patience, self._too_slow)
-        if was_in_head and self._head_bytes is not None:
+        if self._is_receiving and was_in_head and self._head_bytes is not None:
             self._head_bytes += len(data)
             if self._head_bytes > _LARGEST_HEAD:
                 self._refuse(431, f"The headers are above the limit of {_LARGEST_HEAD} bytes.")
@@ -63,13 +62,10 @@ class Connection(HttpToolsProtocol):
         if self._receive_deadline:
             self._receive_deadline.cancel()
         self._head_bytes, self._is_receiving, self._receive_deadline = 0, False, None
-        if self.cycle and self.cycle.response_complete and not self.timeout_keep_alive_task:
-            # It was refused before it was whole, and the rest of it has stopped the idle timer.
-            self._receive_deadline = self.loop.call_later(self.patience, self._too_slow)
 
     def pause_writing(self) -> None:
         super().pause_writing()
-        self._read_deadline = self.loop.call_later(self.patience, self.transport.abort)
+        self._drop_unless_read(sys.maxsize)
 
     def resume_writing(self) -> None:
         super().resume_writing()
@@ -87,17 +83,29 @@ class Connection(HttpToolsProtocol):
         if data:  # An empty chunk would end it.
             _outbox.append((self.transport, b"%x\r\n%b\r\n" % (len(data), data)))
 
+    @property
+    def _is_replying(self) -> bool:
+        return bool(self.cycle and not self.cycle.response_complete)
+
+    def _drop_unless_read(self, unread_before: int) -> None:
+        if (unread := self.transport.get_write_buffer_size()) < unread_before:
+            self._read_deadline = self.loop.call_later(
+                self.patience, self._drop_unless_read, unread
+            )
+        else:
+            self.transport.abort()
+
     def _too_slow(self) -> None:
-        if self._is_receiving:
+        if self._is_replying and self._head_bytes is not None:
+            self.cycle.keep_alive = False  # The request before this one still gets its reply.
+        elif self._is_receiving:
             self._refuse(408, f"The request was not sent within the limit of {self.patience:g} s.")
-        self.transport.close()
+        else:
+            self.transport.close()
 
     def _refuse(self, status: int, message: str) -> None:
         is_in_body = self._head_bytes is None
-        if is_in_body:
-            is_free = not self.cycle.response_started
-        else:
-            is_free = not self.cycle or self.cycle.response_complete
+        is_free = not (self.cycle.response_started if is_in_body else self._is_replying)
         if is_free and not self.transport.is_closing():
             body = msgspec.json.encode(error_body(InvalidRequest(message)))
             head = (

@@ -4,7 +4,7 @@ import base64
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, WithJsonSchema
 
 from llmserve.api.wire import refusal
 
@@ -23,5 +23,5 @@ def _decode(url: Any) -> bytes:
     return data
 
 
-DataUrl = Annotated[bytes, BeforeValidator(_decode)]
+DataUrl = Annotated[bytes, BeforeValidator(_decode), WithJsonSchema({"type": "string"})]
 Detail = Literal["auto", "low", "high", "original"]

@@ -65,6 +65,11 @@ class Pool:
             if member.readmission:
                 member.readmission.cancel()
 
+    def eject(self, backend: Backend) -> None:
+        for member in self._members:
+            if member.backend is backend and not member.readmission:
+                member.readmission = asyncio.create_task(self._readmit(member))
+
     async def is_ready(self) -> bool:
         """As soon as any replica is, as a dead one may take seconds to say so."""
         checks = [asyncio.ensure_future(member.backend.is_ready()) for member in self._members]
@@ -129,8 +134,8 @@ class Pool:
         self.failed += 1
         member.failures_in_a_row += 1
         is_bad = kind == "unavailable" or member.failures_in_a_row >= _FAILURES_TO_EJECT
-        if is_bad and not member.readmission and member in self._members:
-            member.readmission = asyncio.create_task(self._readmit(member))
+        if is_bad:
+            self.eject(member.backend)
 
     async def _readmit(self, member: _Member) -> None:
         level = logging.WARNING if len(self._members) > 1 else logging.DEBUG

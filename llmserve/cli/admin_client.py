@@ -50,9 +50,13 @@ class AdminClient:
 
         threading.Thread(target=watch, daemon=True).start()
         try:
-            self._call("POST", f"/models/{quote(name, safe='')}/{verb}", body)
+            reply = self._call("POST", f"/models/{quote(name, safe='')}/{verb}", body)
         finally:
             done.set()
+        for replica in reply.get("unreachable", ()):
+            on_progress(
+                f"warning: {replica} was not reached: restart it, or `load` once it is back"
+            )
 
     def _call(self, method: str, path: str, body: dict[str, Any] | None = None) -> Any:
         try:

@@ -94,8 +94,9 @@ class ChatTemplate:
             messages = instructed(messages, tool_formats.describe(tools, self.tool_format))
         turns = adapt(messages, self._dialect, self.tool_format)
         conversation = [spell(turn, self._dialect) for turn in turns]
+        shielded = self._shield(conversation), self._shield(extra)
         try:
-            text = self._render(self._shield(conversation), self._shield(extra))
+            text = self._render(*shielded)
         except Exception as error:  # A template is a program, and can raise anything.
             reason = unshield(str(error))
             raise InvalidRequest(

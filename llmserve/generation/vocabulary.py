@@ -10,16 +10,19 @@ from llguidance import LLTokenizer
 from tokenizers import Tokenizer
 
 from llmserve.generation.card import ModelCard, TextInput
+from llmserve.generation.errors import ContextExceeded
 from llmserve.generation.turns import TurnCache
 
 # Put inside a control token's text so that the tokenizer does not recognise it, then removed by
 # the tokenizer's normaliser, which runs later. Plain ASCII, so that a template's `tojson` keeps it.
 _BREAK = secrets.token_hex(12)
+_ALWAYS_ENCODED, _SLICE = 2**18, 2**15
 
 
 class Vocabulary:
     def __init__(self, card: ModelCard) -> None:
         self.size = card.vocab_size
+        self._context_length = card.context_length
         self.end_tokens = card.end_tokens
         self._tokenizer = Tokenizer.from_str(card.tokenizer.json)
         self._tokenizer.no_padding()
@@ -47,20 +50,35 @@ class Vocabulary:
         marks = template + "".join(card.tokenizer.special_tokens.values())
         self._turns = TurnCache(list(self._added.values()), marks)
 
+    def refuse_if_endless(self, text: str) -> None:
+        """Encoding takes some 200 bytes a character, so a huge text is first counted in slices."""
+        if len(text) <= max(_ALWAYS_ENCODED, 4 * self._context_length):
+            return
+        tokens = 0
+        for start in range(0, len(text), _SLICE):
+            piece = unshield(text[start : start + _SLICE])
+            tokens += len(_encode(self._tokenizer, piece, add_special_tokens=False))
+            if tokens > 1.1 * self._context_length + 100:  # Each cut can add a few.
+                raise ContextExceeded(
+                    f"This model's maximum context length is {self._context_length} tokens."
+                    " However, the text that you sent is longer than that."
+                )
+
     def shield(self, text: str) -> str:
         """Mark `text` so that `encode_rendered` spells any control token in it as plain text."""
+        self.refuse_if_endless(text)
         if not self._control_initial.search(text):  # Many times quicker, and usually so.
             return text
         return self._control_start.sub(rf"\g<1>{_BREAK}", text)
 
     def encode_rendered(self, text: str) -> list[int]:
         """Encode a chat template's output, which has its own BOS if the model wants one."""
-        tokenizer = self._unshielding_tokenizer if _BREAK in text else self._tokenizer
-        return self._turns.encode(text, partial(_encode_all, tokenizer, add_special_tokens=False))
+        encode_all = partial(_encode_all, self._tokenizer_for(text), add_special_tokens=False)
+        return self._turns.encode(text, encode_all)
 
     def encode_raw(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """Encode a prompt whose author may have written control tokens, a BOS included."""
-        tokens = _encode(self._tokenizer, text, add_special_tokens=add_special_tokens)
+        tokens = _encode(self._tokenizer_for(text), text, add_special_tokens=add_special_tokens)
         if add_special_tokens and tokens[:2] == [self.bos, self.bos] and self._adds_bos:
             return tokens[1:]
         return tokens
@@ -70,6 +88,7 @@ class Vocabulary:
 
         A `raw` prompt is owed the BOS that the tokenizer adds, whether or not the backend adds it.
         """
+        self.refuse_if_endless(text)
         if self.bos is not None and self._adds_bos:
             bos = self._tokenizer.id_to_token(self.bos) or ""
             if how.adds_special_tokens:
@@ -128,6 +147,10 @@ class Vocabulary:
         # Like vLLM, it knows one end token. A grammar has to offer the others itself.
         end = self.end_tokens[0] if self.end_tokens else None
         return LLTokenizer(self._tokenizer.to_str(), n_vocab=size, eos_token=end)
+
+    def _tokenizer_for(self, text: str) -> Tokenizer:
+        self.refuse_if_endless(text)
+        return self._unshielding_tokenizer if _BREAK in text else self._tokenizer
 
     @cached_property
     def _adds_bos(self) -> bool:

@@ -22,7 +22,8 @@ _LONG = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 16
 class FrontendMetrics:
     def __init__(self, labels: Mapping[str, str] = {}) -> None:
         registry = self.registry = CollectorRegistry()
-        self.expose = Labelled(registry, labels).expose
+        self._labelled = Labelled(registry, labels)
+        self._states: Callable[[], Mapping[str, bool]] = dict
         prometheus_client.ProcessCollector(registry=registry)
 
         def counter(name: str, about: str, *labels: str) -> Counter:
@@ -56,7 +57,16 @@ class FrontendMetrics:
             Gauge(f"llmserve_requests_{name}", about, registry=self.registry).set_function(read)
 
     def watch_models(self, states: Callable[[], Mapping[str, bool]]) -> None:
+        self._states = states
         self.registry.register(_ModelStates(states))
+
+    def expose(self) -> str:
+        # `rate()` cannot see the event that creates a series, and a first failure matters.
+        for model in self._states():
+            self.structured_outputs.of(model, "failed")
+            for route in ("chat", "completions", "responses", "embeddings"):
+                self.requests.of(model, route, "failed")
+        return self._labelled.expose()
 
 
 class _ModelStates(Collector):

@@ -39,6 +39,10 @@ class Rollout(BaseModel):
     def is_under_way(self) -> bool:
         return self.candidate is not None and time.time() < self.until
 
+    def lapsed(self) -> "Rollout":
+        """A candidate that was proved still serves while the live version is loaded nowhere."""
+        return self.model_copy(update={"until": 0})
+
     def settled(self) -> "Rollout":
         return Rollout(live=self.live, previous=self.previous)
 

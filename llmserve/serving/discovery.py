@@ -78,6 +78,8 @@ class Discovery:
             self._loaded.clear()
             for tracked in self.tracked.values():
                 tracked.retry_at = 0  # It may come back as another release.
+                if tracked.offer:
+                    tracked.offer.model.backend.eject(tracked.offer.backend)
             return
         if attempts := [each.attempt for each in self.tracked.values() if each.attempt]:
             await asyncio.wait(attempts, timeout=patience)

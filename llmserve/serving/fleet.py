@@ -145,7 +145,6 @@ class Fleet:
         if key in self._unreadable and key not in self.rollouts:
             return _SEE_THE_LOG
         rollout = self.rollouts.get(key) or Rollout(live=max(versions))
-        rollout = rollout if rollout.is_under_way else rollout.settled()
         # This frontend may not have caught up with one that has just promoted a version.
         is_behind = any(int(each.basis.loaded.model.version) == rollout.live for each in found)
         stand_ins = [rollout.candidate] * bool(rollout.share) + [rollout.previous] * is_behind
@@ -153,7 +152,8 @@ class Fleet:
         if live is None:
             return f"its promoted version, {rollout.live}, is not loaded"
         is_hidden = all(each.basis.is_inner for each in found)
-        return Family(dict(versions), live, rollout.candidate, rollout.share, is_hidden)
+        share = rollout.share if rollout.is_under_way else 0
+        return Family(dict(versions), live, rollout.candidate, share, is_hidden)
 
     def _reasons(self, replicas: Iterable[Discovery]) -> Iterator[tuple[str, str]]:
         """For the models that should be there. One that was unloaded on purpose is not."""
@@ -172,4 +172,9 @@ class Fleet:
             for model, each in discovery.tracked.items():
                 if each.fault:
                     faults[model.name] = str(each.fault) or repr(each.fault)
+            for family, rollout in self.rollouts.items():
+                loaded = {int(v) for name, v in discovery.tracked if family_of(name) == family}
+                if loaded and rollout.live not in loaded and not rollout.is_under_way:
+                    lack = f"it lacks version {rollout.live}, which `llmserve models load` loads"
+                    faults[f"{family} on {discovery.replica.name}"] = lack
         return faults

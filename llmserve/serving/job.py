@@ -1,6 +1,6 @@
 """From prompts and options to what an engine is sent. Every refusal happens here or earlier."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -54,7 +54,7 @@ def prepare_completion(
         asked = f"{len(prompts)} prompts times n={options.n}"
         raise InvalidRequest(f"{asked} is above the limit of {_MOST_SEQUENCES}.", param="prompt")
     shape = Shape(answer=constraint_for(model, options.format) if options.format else None)
-    job = prepare(model, [_encode(model, prompt) for prompt in prompts], "prompt", options, shape)
+    job = prepare(model, (_encode(model, prompt) for prompt in prompts), "prompt", options, shape)
     if not options.echo:
         return job
     texts = [each if isinstance(each, str) else model.vocabulary.decode(each) for each in prompts]
@@ -64,7 +64,7 @@ def prepare_completion(
 
 def prepare(
     model: ServedModel,
-    prompts: list[Prompt],
+    prompts: Iterable[Prompt],
     param: str,
     options: Options,
     shape: Shape,

@@ -11,7 +11,8 @@ from typing import Literal
 from llmserve.backends.pool import Pool
 from llmserve.generation.errors import Conflict, ServingError, Unavailable
 from llmserve.repository.reader import StoredModel, stored_versions
-from llmserve.repository.rollout import Rollout, update_rollout
+from llmserve.repository.rollout import Rollout as Rollout
+from llmserve.repository.rollout import update_rollout
 from llmserve.serving.control import ModelControl, as_conflict
 from llmserve.serving.discovery import Discovery
 from llmserve.serving.fleet import POLL_SECONDS
@@ -51,7 +52,7 @@ async def roll_back(control: ModelControl, name: str) -> Rollout:
     if rollout and rollout.is_under_way:
         with as_conflict():
             settled = await asyncio.to_thread(
-                update_rollout, repository, family, lambda found: (found or rollout).settled()
+                update_rollout, repository, family, lambda found: (found or rollout).lapsed()
             )
         await control.fleet.publish()
         return settled
@@ -88,11 +89,12 @@ class _Promotion:
         except ServingError as error:
             log.error("%s: version %d is rolled back: %s", self._family, self._new, error.message)
             await self._undo()
+            await self._update(self._given_up)
             raise Conflict(f"Version {self._new} was rolled back. {error.message}") from error
         finally:
             lease.cancel()
-            with contextlib.suppress(Conflict):
-                await self._change(Rollout.settled)
+            with contextlib.suppress(Conflict):  # It is still ours only if the server is stopping.
+                await self._change(Rollout.lapsed)
         await self._retire_old()
         return done
 
@@ -168,11 +170,8 @@ class _Promotion:
             await self._prove(discovery)
 
     async def _undo(self) -> None:
-        has_old = len(self._replaced) < len(self._replicas)
-        if has_old:
-            with contextlib.suppress(Conflict):
-                await self._shift(0)
-            await asyncio.sleep(_SETTLE_SECONDS)
+        if has_old := len(self._replaced) < len(self._replicas):
+            await self._withdraw()
         for discovery in reversed(self._replicas):
             with contextlib.suppress(ServingError):  # It has been logged, and the rest may work.
                 if discovery not in self._had_new:
@@ -183,8 +182,12 @@ class _Promotion:
                     await discovery.refresh()
                     if not has_old:
                         has_old = True
-                        await self._shift(0)
-                        await asyncio.sleep(_SETTLE_SECONDS)
+                        await self._withdraw()
+
+    async def _withdraw(self) -> None:
+        with contextlib.suppress(Conflict):  # If it was called off, it has no share already.
+            await self._shift(0)
+        await asyncio.sleep(_SETTLE_SECONDS)
 
     async def _retire_old(self) -> None:
         """Unless its policy asks for it. Triton lets its replies finish."""
@@ -205,6 +208,10 @@ class _Promotion:
             raise Conflict("Another promotion has begun.")
         return self._leased(found or Rollout(live=self._old), share=0)
 
+    def _given_up(self, found: Rollout | None) -> Rollout:
+        found = found or Rollout(live=self._old)
+        return found.settled() if found.candidate == self._new else found
+
     def _leased(self, rollout: Rollout, **changes: float) -> Rollout:
         lease = {"candidate": self._new, "until": time.time() + _LEASE_SECONDS}
         return rollout.model_copy(update=lease | changes)
@@ -220,7 +227,7 @@ class _Promotion:
 
     async def _change(self, change: Callable[[Rollout], Rollout]) -> Rollout:
         def if_still_ours(found: Rollout | None) -> Rollout:
-            if not found or found.candidate != self._new:
+            if not found or found.candidate != self._new or not found.until:
                 raise Conflict("The promotion was called off.")
             return change(found)
 

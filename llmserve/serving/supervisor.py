@@ -1,7 +1,6 @@
 """Keeping a Triton of our own running, with the models that it had. Relays restart engines."""
 
 import asyncio
-import contextlib
 import itertools
 import logging
 from collections import Counter, defaultdict
@@ -37,6 +36,8 @@ class Supervisor:
         self._launch = launch
         self._repository = repository
         self._loaded: set[ModelVersion] = set()
+        self._missing: dict[str, list[int]] = {}
+        """What a restart has yet to bring back."""
         self._stubs: dict[int, ModelVersion] = {}
         self._repairs: dict[str, asyncio.Task[None]] = {}
         self._backoffs: dict[str, Backoff] = defaultdict(Backoff)
@@ -100,13 +101,14 @@ class Supervisor:
         self.on_dead_stub(model)
         if not self._launch.controlled:
             raise TritonError(f"the stub of {model.name} has died, and Triton takes no orders")
-        self._repair(model.name, [], "its stub has died")
+        self._repair(model.name, "its stub has died")
 
-    def _repair(self, name: str, missing: list[int], reason: str) -> None:
+    def _repair(self, name: str, reason: str) -> None:
         if name not in self._repairs:
-            self._repairs[name] = asyncio.create_task(self._reload(name, missing, reason))
+            self._repairs[name] = asyncio.create_task(self._reload(name, reason))
 
-    async def _reload(self, name: str, missing: list[int], reason: str) -> None:
+    async def _reload(self, name: str, reason: str) -> None:
+        missing = self._missing.get(name, [])
         while True:
             seconds = self._backoffs[name].after_failure()
             log.error("%s: %s; reloading it in %g s", name, reason, seconds)
@@ -120,6 +122,7 @@ class Supervisor:
                 reason = str(error)
         self._backoffs[name].recovered()
         self._stubs |= await asyncio.to_thread(find_stubs, self._launch.shm_prefix)
+        self._missing.pop(name, None)
         del self._repairs[name]
 
     async def _revive(self, reason: TritonError, backoff: Backoff) -> None:
@@ -128,7 +131,7 @@ class Supervisor:
             self._launch.hopeless_mark.touch()
             await asyncio.Future()
             return
-        plan: dict[str, list[int]] = defaultdict(list)
+        plan: dict[str, list[int]] = defaultdict(list, self._missing)
         for name, version in sorted(self._loaded) if self._launch.controlled else ():
             plan[name].append(int(version))
         while True:
@@ -140,14 +143,13 @@ class Supervisor:
             try:
                 await self._process.restart()
                 faults = await load_all(self._triton, dict(plan), self._repository)
-                await self._triton.index()  # Or it has died again, and that is why they failed.
+                self._stubs = {}
+                await self._look(rescan=True)  # Or it has died again, and that is why they failed.
                 break
             except TritonError as error:
                 reason = error
-        for name in faults:
-            self._repair(name, plan[name], faults[name])
+        self._missing = {name: plan[name] for name in faults}
+        for name, fault in faults.items():
+            self._repair(name, fault)
         backoff.recovered()
         self._launch.hopeless_mark.unlink(missing_ok=True)
-        self._stubs, self._loaded = {}, set()
-        with contextlib.suppress(TritonError):
-            await self._look(rescan=True)

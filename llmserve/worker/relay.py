@@ -5,6 +5,7 @@ the default text encoding is ASCII. It decides nothing: the engine says what to 
 request.
 """
 
+import contextlib
 import itertools
 import json
 import os
@@ -129,12 +130,14 @@ class TritonPythonModel:
                 elif kind == Kind.POLL and self._senders[handle].is_cancelled():
                     with self._lock:
                         self._engine.write(Kind.CANCELLED, handle)
-        finally:
-            with self._lock:
-                self._running = False
-            while self._senders:
+        except Exception as error:  # Such as a full /dev/shm. A frame is lost, so all must end.
+            os.write(1, f"Relaying a reply failed: {error!a}\n".encode())
+        with self._lock:
+            self._running = False
+        while self._senders:
+            with contextlib.suppress(Exception):
                 _fail(self._senders.popitem()[1], wire.ENGINE_STOPPED)
-            self._engine.end()
+        self._engine.end()
 
     def _send(self, kind: Kind, handle: int, payload: bytes) -> None:
         if kind in (Kind.REPLY, Kind.STOCK_REPLY):

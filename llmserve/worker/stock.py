@@ -11,6 +11,7 @@ from llmserve.generation import grammar
 from llmserve.generation.card import ModelCard, unsupported_field
 from llmserve.generation.delta import Cancel, Delta, Score
 from llmserve.generation.detokenizer import Detokenizer
+from llmserve.generation.errors import ContextExceeded
 from llmserve.generation.request import Request, Sampling, conflict_in
 from llmserve.generation.stops import StopFilter
 from llmserve.generation.vocabulary import Vocabulary
@@ -139,7 +140,7 @@ class StockCalls:
             # Not strict: Triton's own request parameters spell numbers as strings.
             given = msgspec.json.decode(inputs.sampling_parameters, type=_Parameters, strict=False)
             request = _request(inputs.text_input, given, self._engine.card, self._vocabulary)
-        except (ValueError, msgspec.MsgspecError, RecursionError) as error:
+        except (ValueError, ContextExceeded, msgspec.MsgspecError, RecursionError) as error:
             self._send(Kind.ERROR, handle, f"Invalid request: {error}".encode())
             return
         stops = [given.stop] if isinstance(given.stop, str) else given.stop

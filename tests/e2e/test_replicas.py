@@ -168,6 +168,16 @@ def test_a_version_that_cannot_load_changes_nothing(both):
     assert both.described()["candidate"] is None
 
 
+def test_calling_off_a_roll_on_its_last_replica_fails_no_request(both):
+    with both.under_load(), ThreadPoolExecutor() as pool:
+        order = ("promote", "m", "--version", 2, "--strategy", "rolling", *QUICKLY)
+        promotion = pool.submit(both.models, *order, status=1)
+        eventually(lambda: 1 not in both.loaded(), 60)
+        both.models("rollback", "m", at=both.second)
+        assert "called off" in promotion.result()
+    assert both.loaded() == {1: 2}
+
+
 def test_rolling_to_a_version_with_a_config_of_its_own(both):
     write_model(both.repository / "m@4", {"model": MODEL, "text": "four"}, "synthetic")
     shutil.move(both.repository / "m@4/1", both.repository / "m@4/4")

@@ -10,7 +10,7 @@ SCHEMATHESIS = Path(__file__).parents[2] / ".venv-fuzz/bin/schemathesis"
 
 
 def test_no_server_error(tmp_path):
-    instant = ("--engine-arg", "step_ms=0", "--engine-arg", "text=[]", "--context-length", 256)
+    instant = ("--engine-arg", "step_ms=0", "--engine-arg", "text=one two", "--context-length", 256)
     with Server(*SYNTHETIC, *instant) as server:
         document = server.http.get("/openapi.json").json()
         for schema in document["components"]["schemas"].values():

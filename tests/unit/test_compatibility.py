@@ -36,6 +36,7 @@ async def test_yes_has_an_effect_inert_has_none_and_no_is_named():
 
     async def effect(api, route, body):
         api.backend.requests.clear()
+        api.headers["x-request-id"] = "same"
         response = await api.post(PATHS[route], json=body)
         assert response.status_code == 200, response.text
         reply = re.sub(r'"(id|created|created_at|completed_at)":[^,}]*', "", response.text)

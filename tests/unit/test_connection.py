@@ -76,6 +76,24 @@ async def test_a_client_that_falls_behind_loses_nothing_and_one_that_stops_is_dr
     assert len(chunks) == len(text) + 2
 
 
+async def test_a_slow_reader_and_a_stray_line_end_are_not_cut_off():
+    api = Api(toy_card(context_length=10**6))
+    api.backend.replies = ["x" * 2000]
+    async with serving(api, patience=0.3) as listener:
+        client = socket.socket()
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        client.connect(listener.getsockname())
+        reader, writer = await asyncio.open_connection(sock=client, limit=4096)
+        with contextlib.closing(writer):
+            writer.write(request(BODY))
+            received = await reader.read(1)
+            writer.write(b"\r\n")
+            while b"[DONE]" not in received[-100:]:
+                received += await reader.read(8192)
+                assert not reader.at_eof()
+                await asyncio.sleep(0.015)
+
+
 async def test_tls(api, tmp_path):
     certificate, key = tmp_path / "certificate.pem", tmp_path / "key.pem"
     command = "openssl req -x509 -newkey ed25519 -nodes -subj /CN=a -addext".split()  # noqa: SIM905

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from llmserve.api import body
 from llmserve.api.wire import Reading
+from llmserve.generation import vocabulary
 from llmserve.generation.errors import InvalidRequest
 from tests.replies import error_reply
 from tests.unit.conftest import Api
@@ -72,3 +73,18 @@ def test_depth_is_measured_exactly_wherever_the_body_is_cut(value, piece):
         patch.setattr(body, "DEEPEST", depth - 1)
         with pytest.raises(InvalidRequest, match="nested"):
             body.check_structure(text)
+
+
+@pytest.mark.parametrize("path", ["/v1/completions", "/v1/chat/completions", "/tokenize"])
+async def test_a_huge_prompt_is_refused_without_encoding_it_all(api, path, monkeypatch):
+    encoded, encode_all, text = [], vocabulary._encode_all, "word " * 10**6
+
+    def counting(tokenizer, texts, **options):
+        encoded.extend(map(len, texts))
+        return encode_all(tokenizer, texts, **options)
+
+    monkeypatch.setattr(vocabulary, "_encode_all", counting)
+    fields = {"messages": [USER | {"content": text}]} if "chat" in path else {"prompt": text}
+    response = await api.post(path, json={"model": "toy"} | fields)
+    assert error_reply(response, 400).code == "context_length_exceeded"
+    assert sum(encoded) < len(text) / 100
