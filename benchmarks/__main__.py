@@ -5,7 +5,7 @@ import resource
 import shlex
 from pathlib import Path
 
-from benchmarks import engines, operations, prompts, requests, streaming
+from benchmarks import engines, operations, prompts, requests, retrieval, streaming
 from benchmarks.report import Bench
 
 _BENCHMARKS = {
@@ -20,6 +20,8 @@ _BENCHMARKS = {
     "help": requests.help_text,
     "faults": operations.faults,
     "overload": operations.overload,
+    "confinement": retrieval.confinement,
+    "catalogue": retrieval.catalogue,
     "transformers": engines.transformers,
     "vllm": engines.vllm,
     "prefixes": operations.prefixes,

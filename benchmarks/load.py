@@ -13,6 +13,8 @@ import httptools
 
 from tests.e2e.harness import KEY
 
+_CHAT = "/v1/chat/completions"
+
 Body = dict[str, Any]
 
 
@@ -75,7 +77,7 @@ def chat(content: str = "Tell me a story.", model: str = "m", **fields: Any) -> 
     return {"model": model, "messages": [{"role": "user", "content": content}], **fields}
 
 
-def encode(body: Body, path: str = "/v1/chat/completions") -> bytes:
+def encode(body: Body, path: str = _CHAT) -> bytes:
     content = json.dumps(body).encode()
     head = (
         f"POST {path} HTTP/1.1\r\nhost: localhost\r\nauthorization: Bearer {KEY}\r\n"
@@ -98,9 +100,11 @@ async def connect(url: str, traffic: Traffic) -> AsyncIterator[Client]:
 
 
 @contextlib.asynccontextmanager
-async def sustained(url: str, body: Body, clients: int, ramp: float = 0) -> AsyncIterator[Traffic]:
+async def sustained(
+    url: str, body: Body, clients: int, ramp: float = 0, path: str = _CHAT
+) -> AsyncIterator[Traffic]:
     """Each client repeats its request. They start over `ramp` seconds, so they end apart too."""
-    traffic, request = Traffic(), encode(body)
+    traffic, request = Traffic(), encode(body, path)
 
     async def repeat(delay: float) -> None:
         await asyncio.sleep(delay)

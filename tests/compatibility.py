@@ -45,9 +45,11 @@ _VALUES = {
     "encoding_format": "base64",
     "metadata": {"a": "b"},
     **dict.fromkeys(["max_tokens", "max_completion_tokens", "max_output_tokens", "min_tokens"], 1),
-    **dict.fromkeys(["n", "seed", "top_k", "top_logprobs", "dimensions", "best_of"], 2),
+    **dict.fromkeys(
+        ["n", "seed", "top_k", "top_logprobs", "dimensions", "best_of", "beam_width"], 2
+    ),
     **dict.fromkeys(["stream", "echo", "ignore_eos", "store", "background"], True),
-    **dict.fromkeys(["temperature", "top_p", "min_p"], 0.5),
+    **dict.fromkeys(["temperature", "top_p", "min_p", "length_penalty"], 0.5),
     **dict.fromkeys(["presence_penalty", "frequency_penalty", "repetition_penalty"], 0.5),
 }
 
@@ -65,6 +67,7 @@ class Cell(NamedTuple):
         base = {"model": model, **_MINIMAL[self.route]} | {
             "stream_options": {"stream": True},
             "top_logprobs": {"logprobs": True} if self.route == "chat" else {},
+            "length_penalty": {"beam_width": 2, "max_tokens": 4},
             "max_completion_tokens": {"max_tokens": None},
             "tool_choice": {"tools": _TOOLS.get(self.route)},
             "parallel_tool_calls": {"tools": _TOOLS.get(self.route)},

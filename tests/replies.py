@@ -10,7 +10,15 @@ from prometheus_client.parser import text_string_to_metric_families
 from pydantic import BaseModel, TypeAdapter
 
 # What llmserve adds to OpenAI's objects. Any other unknown field is a fault.
-EXTENSIONS = {"max_model_len", "capabilities", "parent", "version", "versions", "reasoning_content"}
+EXTENSIONS = {
+    "max_model_len",
+    "capabilities",
+    "parent",
+    "score",
+    "version",
+    "versions",
+    "reasoning_content",
+}
 
 _BEYOND_THE_SDK = {
     "response.failed": {"error"},  # Ours: it makes SDKs raise.

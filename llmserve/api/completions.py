@@ -9,11 +9,13 @@ from pydantic import Field
 from llmserve.api.encoding import ChunkEncoder, Encoder, new_id, token_text, usage_body
 from llmserve.api.fields import GenerationBody
 from llmserve.api.wire import Integer
+from llmserve.generation.errors import Unsupported
 from llmserve.generation.events import Event, Finish, Text, TokenScore, Usage, fold
+from llmserve.serving.beams import WIDEST_BEAM
 from llmserve.serving.job import Job, prepare_completion
 from llmserve.serving.model import ServedModel
 
-_DEFAULT_MAX_TOKENS = 16
+DEFAULT_MAX_TOKENS = 16
 
 _SOME = Field(min_length=1, fail_fast=True)
 _Tokens = Annotated[list[int], _SOME]
@@ -32,11 +34,15 @@ class CompletionBody(GenerationBody):
     max_tokens: Annotated[Integer, Field(ge=0)] | None = None
     echo: bool = False
     logprobs: Annotated[Integer, Field(ge=0, le=20)] | None = None
+    beam_width: Annotated[Integer, Field(ge=1, le=WIDEST_BEAM)] | None = None
+    length_penalty: Annotated[float, Field(ge=-10, le=10)] = 1
 
     def prepare(self, model: ServedModel) -> tuple[Job, Encoder]:
+        if self.length_penalty != 1:
+            raise Unsupported("length_penalty", "it needs a 'beam_width'")
         options = self.options(
             max_tokens=self.max_tokens,
-            default_max_tokens=_DEFAULT_MAX_TOKENS,
+            default_max_tokens=DEFAULT_MAX_TOKENS,
             logprobs=self.logprobs,
             echo=self.echo,
         )

@@ -10,12 +10,14 @@ from typing import Any, TypeVar
 from fastapi import FastAPI
 from starlette.routing import Route
 
+from llmserve.api.beam_completions import search
 from llmserve.api.chat import ChatBody
 from llmserve.api.completions import CompletionBody
 from llmserve.api.embeddings import EmbeddingBody
 from llmserve.api.exchange import Door, Endpoint, Exchange
 from llmserve.api.openapi import describe_bodies
 from llmserve.api.responses.request import ResponsesBody
+from llmserve.api.retrieve import RetrieveBody, retrieve
 from llmserve.api.tokens import DetokenizeBody, TokenizeBody
 from llmserve.api.wire import ModelBody, parse
 from llmserve.generation.errors import GenerationFailed, InvalidRequest, RateLimited, Unavailable
@@ -54,9 +56,10 @@ def add_inference_routes(app: FastAPI, door: Door) -> None:
         shapes[path] = shape
 
     add("/v1/chat/completions", "chat", ChatBody, _generate)
-    add("/v1/completions", "completions", CompletionBody, _generate)
+    add("/v1/completions", "completions", CompletionBody, _complete)
     add("/v1/responses", "responses", ResponsesBody, _generate)
     add("/v1/embeddings", "embeddings", EmbeddingBody, _embed)
+    add("/v1/retrieve", "retrieve", RetrieveBody, retrieve)
     add("/tokenize", "tokenize", TokenizeBody, _convert)
     add("/detokenize", "detokenize", DetokenizeBody, _convert)
     describe_bodies(app, shapes)
@@ -99,6 +102,10 @@ async def _generate(
     else:
         job, encoder = await asyncio.to_thread(body.prepare, model)
     await exchange.generate(job, encoder, stream=body.stream)
+
+
+async def _complete(exchange: Exchange, body: CompletionBody, model: ServedModel) -> None:
+    await (search if body.beam_width else _generate)(exchange, body, model)
 
 
 async def _embed(exchange: Exchange, body: EmbeddingBody, model: ServedModel) -> None:

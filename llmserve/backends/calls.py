@@ -7,6 +7,7 @@ import secrets
 from collections.abc import AsyncGenerator
 
 from llmserve.backends.contract import Contract, Values
+from llmserve.backends.widths import OneWidthAtATime
 from llmserve.generation.card import ModelCard
 from llmserve.generation.delta import Cancel, Delta, Emit, failed
 from llmserve.generation.errors import InvalidRequest
@@ -29,6 +30,7 @@ class CallBackend:
         self.card = card
         self._triton = triton
         self._contract = contract
+        self._widths = OneWidthAtATime()
         self._tasks: set[asyncio.Task[None]] = set()
         self._live: dict[str, tuple[asyncio.Task[None], Emit]] = {}
 
@@ -66,6 +68,7 @@ class CallBackend:
         name = self._contract.model.name
         try:
             async with (
+                self._widths.turn(request.beam_width or 1),
                 asyncio.timeout(None) as deadline,
                 contextlib.aclosing(call(self._triton, self._contract, request, request_id)) as out,
             ):

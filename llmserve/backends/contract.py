@@ -48,6 +48,10 @@ class Contract(ABC):
     def features(self) -> frozenset[Feature]: ...
 
     @property
+    def own_beam_width(self) -> int:
+        return 0
+
+    @property
     def text_input(self) -> TextInput | None:
         return TextInput()
 

@@ -53,6 +53,7 @@ async def connect(triton: Triton, loaded: Loaded, parts: Parts, profile: Profile
         features=contract.features | found.features,
         defaults=Sampling(**defaults),
         text_input=text_input,
+        own_beam_width=contract.own_beam_width,
         on_gpu=not isinstance(contract, PlainText),
         embedding_size=found.embedding_size,
         adapters=() if found.embedding_size else tuple(profile.adapters),

@@ -17,7 +17,9 @@ def _count(about: str, variable: str | None = None) -> Any:
 
 def package(
     context: Context,
-    kind: Annotated[str, Argument(metavar="KIND", help="vllm, transformers or tensorrt-llm.")],
+    kind: Annotated[
+        str, Argument(metavar="KIND", help="vllm, transformers, tensorrt-llm or catalog.")
+    ],
     source: Annotated[
         str, Argument(metavar="SOURCE", help="A Hugging Face id, a folder or a built engine.")
     ],
@@ -35,6 +37,10 @@ def package(
         bool, switch("--copy-weights", "So that loading needs no hub.")
     ] = False,
     adapter: Annotated[Texts, valued("NAME=SOURCE", "A LoRA adapter. Repeatable.")] = None,
+    catalog: Annotated[
+        Text, valued("FILE", "Items for /v1/retrieve: CSV, JSONL or Parquet.")
+    ] = None,
+    prompt_template: Annotated[Text, valued("FILE", "Jinja, filled by its `features`.")] = None,
     version_policy: Annotated[Text, valued("POLICY", "latest[:N], all or specific:1,2.")] = None,
     engine_arg: Annotated[Texts, valued("KEY=VALUE", "Any other setting. Repeatable.")] = None,
     engine_python: flags.EnginePython = None,

@@ -10,6 +10,7 @@ from typing import Any
 
 import typer
 
+from llmserve.cli.catalogues import checked_copies, replace_in_live_version
 from llmserve.cli.errors import UsageError
 from llmserve.cli.layers import key_values
 from llmserve.cli.settings import Settings, interpreter_at
@@ -48,7 +49,12 @@ def run_package(flags: Mapping[str, Any]) -> None:
     refuse_cloud(flags["model_repository"])
     policy = version_policy(flags["version_policy"]) if flags["version_policy"] else None
     order = _order(flags)
+    if flags["kind"] == "catalog":
+        _replace_catalogue(flags, order)
+        return
     recipe = _recipe(flags["kind"], order)
+    copies = checked_copies(flags["catalog"], flags["prompt_template"])
+    recipe = recipe._replace(steps=[*recipe.steps, *copies])
     machine = Machine.detect(find()).but(order.triton_release)
     if flags["kind"] != "tensorrt-llm":
         _check_keys(flags["kind"], order, machine)
@@ -70,6 +76,18 @@ def run_package(flags: Mapping[str, Any]) -> None:
         typer.echo(f"warning: {finding}", err=True)
 
 
+def _replace_catalogue(flags: Mapping[str, Any], order: Order) -> None:
+    order.allow_only("a catalogue")
+    if flags["catalog"] or flags["version_policy"]:
+        raise UsageError("give a catalogue as SOURCE, with no --catalog or --version-policy")
+    copies = checked_copies(order.source, flags["prompt_template"])
+    if flags["dry_run"]:
+        typer.echo("\n".join(["# In the live version's folder:", *map(str, copies)]))
+    else:
+        repository = Path(flags["model_repository"]).expanduser()
+        typer.echo(f"Wrote {replace_in_live_version(repository, order.name, copies)}")
+
+
 def _check_keys(engine: str, order: Order, machine: Machine) -> None:
     """Before anything is written, as a version is never overwritten."""
     if "served_model_name" in order.engine_arg:
@@ -86,7 +104,7 @@ def _recipe(kind: str, order: Order) -> Recipe:
         return tensorrt_llm_recipe(order)
     if kind in ("vllm", "transformers"):
         return model_json_recipe(kind, order)
-    raise UsageError(f"there is no KIND '{kind}': use vllm, transformers or tensorrt-llm")
+    raise UsageError(f"there is no KIND '{kind}': use vllm, transformers, tensorrt-llm or catalog")
 
 
 def _order(flags: Mapping[str, Any]) -> Order:

@@ -70,6 +70,10 @@ class ModelCard(Struct, frozen=True):
     text_input: TextInput | None = None
     """Set if the backend takes no token ids."""
     on_gpu: bool = False
+    most_scores: int = 0
+    """How many next tokens one request can score, if it takes `Request.candidates`."""
+    own_beam_width: int = 0
+    """The widest search that the backend can run by itself."""
 
 
 def unsupported_field(request: Request, card: ModelCard) -> str | None:

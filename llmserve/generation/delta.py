@@ -39,6 +39,12 @@ class Passage(Struct, array_like=True, gc=False):
     tokens: int
 
 
+class Beam(Struct, array_like=True, gc=False):
+    tokens: list[int]
+    score: float
+    """The sum of their log probabilities."""
+
+
 class Delta(Struct, array_like=True, omit_defaults=True, gc=False):
     """The progress of one sequence. A `stop` finish comes with its end token last in `tokens`."""
 
@@ -49,6 +55,8 @@ class Delta(Struct, array_like=True, omit_defaults=True, gc=False):
     prefill: Prefill | None = None
     passage: Passage | None = None
     """In place of `tokens`, from a backend that answers in text."""
+    beams: list[Beam] | None = None
+    """In place of `tokens`, from a backend that has searched by itself."""
 
     @property
     def is_last(self) -> bool:

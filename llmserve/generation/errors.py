@@ -7,6 +7,7 @@ ServingError
 │   ├── Unauthorized        401
 │   ├── Forbidden           403
 │   ├── ModelNotFound       404
+│   ├── PartitionNotFound   404
 │   ├── Conflict            409
 │   └── BodyTooLarge        413
 ├── OutputRejected          422
@@ -67,6 +68,11 @@ class Conflict(InvalidRequest):
 class ModelNotFound(InvalidRequest):
     status = 404
     code = "model_not_found"
+
+
+class PartitionNotFound(InvalidRequest):
+    status = 404
+    code = "partition_not_found"
 
 
 class BodyTooLarge(InvalidRequest):

@@ -73,6 +73,11 @@ class Request(Struct, frozen=True, omit_defaults=True):
     special_tokens: bool = False
     """The reply has markers among the special tokens, which text usually leaves out."""
     origin: Origin = Origin()
+    candidates: list[int] | None = None
+    """Score just these as the next token, in place of the likeliest."""
+    beam_width: int | None = None
+    """For a backend with a beam search of its own."""
+    length_penalty: float = 0
 
     @property
     def is_constrained(self) -> bool:

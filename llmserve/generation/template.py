@@ -85,7 +85,7 @@ class ChatTemplate:
         if self._text_input and not self._text_input.allows_control_text:
             # Before our own words are added, which may name a marker and mean it.
             given = [extra, [t.spell() for t in tools], [spell(m, Dialect()) for m in messages]]
-            if self._shield(given) != given:
+            if self._vocabulary.shield_all(given) != given:
                 reason = "its text spells a control token, which this backend would take for one"
                 raise Unsupported(param, reason)
         if tools and self._dialect.tools:
@@ -94,7 +94,7 @@ class ChatTemplate:
             messages = instructed(messages, tool_formats.describe(tools, self.tool_format))
         turns = adapt(messages, self._dialect, self.tool_format)
         conversation = [spell(turn, self._dialect) for turn in turns]
-        shielded = self._shield(conversation), self._shield(extra)
+        shielded = self._vocabulary.shield_all(conversation), self._vocabulary.shield_all(extra)
         try:
             text = self._render(*shielded)
         except Exception as error:  # A template is a program, and can raise anything.
@@ -130,16 +130,6 @@ class ChatTemplate:
             **variables,
         )
         return str(rendered[0][0])
-
-    def _shield(self, value: Any) -> Any:
-        match value:
-            case str():
-                return self._vocabulary.shield(value)
-            case list():
-                return [self._shield(item) for item in value]
-            case dict():
-                return {self._shield(key): self._shield(item) for key, item in value.items()}
-        return value
 
     def _probe(self) -> Dialect:
         """Learn the dialect by rendering samples: templates drop what they don't know, or raise."""

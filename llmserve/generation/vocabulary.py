@@ -5,6 +5,7 @@ import re
 import secrets
 from collections.abc import Collection, Iterable
 from functools import cached_property, partial
+from typing import Any
 
 from llguidance import LLTokenizer
 from tokenizers import Tokenizer
@@ -71,6 +72,16 @@ class Vocabulary:
             return text
         return self._control_start.sub(rf"\g<1>{_BREAK}", text)
 
+    def shield_all(self, value: Any) -> Any:
+        match value:
+            case str():
+                return self.shield(value)
+            case list():
+                return [self.shield_all(item) for item in value]
+            case dict():
+                return {self.shield_all(key): self.shield_all(item) for key, item in value.items()}
+        return value
+
     def encode_rendered(self, text: str) -> list[int]:
         """Encode a chat template's output, which has its own BOS if the model wants one."""
         encode_all = partial(_encode_all, self._tokenizer_for(text), add_special_tokens=False)
@@ -82,6 +93,10 @@ class Vocabulary:
         if add_special_tokens and tokens[:2] == [self.bos, self.bos] and self._adds_bos:
             return tokens[1:]
         return tokens
+
+    def encode_each(self, texts: list[str]) -> list[list[int]]:
+        """As a model would write them: with no BOS."""
+        return _encode_all(self._tokenizer, texts, add_special_tokens=False)
 
     def as_text(self, text: str, how: TextInput, *, raw: bool = False) -> tuple[str, list[int]]:
         """What to send so that a backend's prompt has no second BOS, and the ids that it makes.

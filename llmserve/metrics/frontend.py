@@ -38,6 +38,7 @@ class FrontendMetrics:
         self.structured_outputs = counter(
             "structured_outputs", "Constrained outputs, by the result of verifying them.", "outcome"
         )
+        self.beams = counter("retrieval_beams", "By whether they spelled an item.", "outcome")
         self.retries = counter("retries", "Requests run again on another replica or version.")
         self.first_token = histogram(
             "time_to_first_token_seconds", "From a request's arrival to its first token.", _LONG
@@ -109,6 +110,10 @@ class RequestMeter:
     def retried(self) -> None:
         self.retries += 1
         self._metrics.retries.of(self.model).value += 1
+
+    def retrieved(self, valid: int, wasted: int) -> None:
+        self._metrics.beams.of(self.model, "valid").value += valid
+        self._metrics.beams.of(self.model, "wasted").value += wasted
 
     def checked(self, outcome: str) -> None:
         self._metrics.structured_outputs.of(self.model, outcome).value += 1

@@ -49,4 +49,16 @@ class Remove:
         return shlex.join(["rm", "-r", self.target])
 
 
-Step = Copy | Command | Remove
+@dataclass(frozen=True)
+class CopyFile:
+    source: Path
+    target: str
+
+    def run(self, folder: Path, repository: Path) -> None:
+        shutil.copyfile(self.source, folder / self.target)
+
+    def __str__(self) -> str:
+        return shlex.join(["cp", str(self.source), self.target])
+
+
+Step = Copy | CopyFile | Command | Remove

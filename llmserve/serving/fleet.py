@@ -14,6 +14,7 @@ from llmserve.serving.loading import failures_in
 from llmserve.serving.model import ServedModel
 from llmserve.serving.offering import Offering
 from llmserve.serving.replica import Replica
+from llmserve.serving.shelf import Shelf
 
 log = logging.getLogger("llmserve")
 
@@ -91,11 +92,13 @@ class Fleet:
         async with self._publishing:
             rows = (row for each in self.replicas.values() for row in each.index)
             known = {family_of(name): name for name in [*(r.name for r in rows), *self.unloadable]}
-            await asyncio.to_thread(self._read_repository, known)
+            await asyncio.to_thread(self._read_repository, known, self._offering.shelves)
             if not self._is_closed:
                 self._publish()
 
-    def _read_repository(self, known: dict[str, str]) -> None:
+    def _read_repository(self, known: dict[str, str], shelves: list[Shelf]) -> None:
+        for shelf in shelves:
+            shelf.look()
         for family, name in known.items():
             if family not in self._names:
                 profile = self._offering.profiles.of_unloaded(name)

@@ -54,7 +54,9 @@ def prepare_completion(
         asked = f"{len(prompts)} prompts times n={options.n}"
         raise InvalidRequest(f"{asked} is above the limit of {_MOST_SEQUENCES}.", param="prompt")
     shape = Shape(answer=constraint_for(model, options.format) if options.format else None)
-    job = prepare(model, (_encode(model, prompt) for prompt in prompts), "prompt", options, shape)
+    job = prepare(
+        model, (encode_prompt(model, prompt) for prompt in prompts), "prompt", options, shape
+    )
     if not options.echo:
         return job
     texts = [each if isinstance(each, str) else model.vocabulary.decode(each) for each in prompts]
@@ -80,7 +82,7 @@ def prepare(
         check_token_ids(model, prompt.tokens, param)
         request = Request(
             prompt.tokens,
-            max(1, _token_limit(model, len(prompt.tokens), param, options)),
+            max(1, token_limit(model, len(prompt.tokens), param, options)),
             sampling,
             grammar,
             options.logprobs,
@@ -170,7 +172,7 @@ def _has_special_markers(model: ServedModel, shape: Shape) -> bool:
     return True
 
 
-def _encode(model: ServedModel, prompt: str | list[int]) -> Prompt:
+def encode_prompt(model: ServedModel, prompt: str | list[int]) -> Prompt:
     vocabulary, text_input = model.vocabulary, model.card.text_input
     if not text_input:
         text, tokens = None, vocabulary.encode_raw(prompt) if isinstance(prompt, str) else prompt
@@ -185,10 +187,10 @@ def _encode(model: ServedModel, prompt: str | list[int]) -> Prompt:
         return Prompt(tokens, text=text)
     if vocabulary.bos is None:
         raise InvalidRequest("The prompt is empty.", param="prompt")
-    return _encode(model, [vocabulary.bos])
+    return encode_prompt(model, [vocabulary.bos])
 
 
-def _token_limit(model: ServedModel, prompt_tokens: int, param: str, options: Options) -> int:
+def token_limit(model: ServedModel, prompt_tokens: int, param: str, options: Options) -> int:
     context = model.card.context_length
     room = context - prompt_tokens
     limit = f"This model's maximum context length is {context} tokens."

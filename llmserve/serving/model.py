@@ -1,5 +1,6 @@
 """A model on offer: its replicas, and everything needed to turn requests into its tokens."""
 
+import asyncio
 import copy
 import time
 from dataclasses import dataclass
@@ -14,9 +15,12 @@ from llmserve.generation.grammar import fault_in
 from llmserve.generation.template import ChatTemplate
 from llmserve.generation.tools import Tool
 from llmserve.generation.vocabulary import Vocabulary
+from llmserve.serving.shelf import Shelf
 
 # Room for every tool of the largest request, without room for as many of the largest schemas.
 _SMALL_SOURCE = 16 * 2**10
+# How many beams are scored at once, so that the engine's batch keeps room for ordinary requests.
+_SEARCH_SLOTS, _SEARCH_SLOTS_ON_GPU = 16, 64
 _CACHED_SMALL, _CACHED_LARGE = 1024, 32
 
 
@@ -53,6 +57,10 @@ class ServedModel:
         self.adapter: str | None = None
         self.created = int(time.time())
         self.vocabulary = Vocabulary(card)
+        self.search_slots = asyncio.Semaphore(
+            _SEARCH_SLOTS_ON_GPU if card.on_gpu else _SEARCH_SLOTS
+        )
+        self.shelf: Shelf | None = None
         compiler = partial(compile_constraint, vocabulary=self.vocabulary)
         self._compile_small = lru_cache(_CACHED_SMALL)(compiler)
         self._compile_large = lru_cache(_CACHED_LARGE)(compiler)
@@ -72,6 +80,8 @@ class ServedModel:
         return [
             *(["tools"] if "tools" in features else []),
             *(["guided_decoding"] if features & {"guide", "grammar"} else []),
+            *(["beam_search"] if self.card.most_scores or self.card.own_beam_width else []),
+            *(["retrieval"] if self.shelf and self.shelf.index else []),
             *(whole if "grammar" in features else []),
         ]
 

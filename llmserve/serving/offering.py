@@ -19,6 +19,8 @@ from llmserve.repository.profile import Profile
 from llmserve.serving.model import Prompting, ServedModel
 from llmserve.serving.profiles import Profiles
 from llmserve.serving.replica import Replica
+from llmserve.serving.shelf import Shelf
+from llmserve.triton.base import ModelVersion
 
 log = logging.getLogger("llmserve")
 
@@ -41,6 +43,10 @@ class Offering:
         self._policy = policy
         self._models: WeakValueDictionary[object, ServedModel] = WeakValueDictionary()
 
+    @property
+    def shelves(self) -> list[Shelf]:
+        return [model.shelf for model in self._models.values() if model.shelf]
+
     def profile_of(self, loaded: Loaded, parts: Parts) -> Profile:
         inner = [(p.model.name, p.signature.parameters) for p in (*parts.others, *parts.cores)]
         return self.profiles.of(*loaded.model, loaded.signature.parameters, inner)
@@ -56,9 +62,9 @@ class Offering:
                 profile = _over_own_card(backend, for_all, self.profiles.stated(name))
             card = msgspec.msgpack.encode(backend.card, order="deterministic")
             key = loaded.model, hashlib.sha256(card).digest(), profile.model_dump_json()
-            pool, version = Pool(backend.card, self._policy), int(loaded.model.version)
+            pool = Pool(backend.card, self._policy)
             model = self._models.get(key) or self._models.setdefault(
-                key, await asyncio.to_thread(self._served, pool, version, profile)
+                key, await asyncio.to_thread(self._served, pool, loaded.model, profile)
             )
         except BaseException:
             backend.close()
@@ -66,7 +72,7 @@ class Offering:
         model.backend.add(replica.name, backend)
         return Offer(model, backend)
 
-    def _served(self, pool: Pool, version: int, profile: Profile) -> ServedModel:
+    def _served(self, pool: Pool, stored: ModelVersion, profile: Profile) -> ServedModel:
         card, for_all = pool.card, self.profiles.for_all
         template = None
         if profile.chat_template:
@@ -77,13 +83,16 @@ class Offering:
         parsers: dict[str, Any] = profile.model_dump(
             include={"tool_call_parser", "reasoning_parser"}, exclude_none=True
         )
-        return ServedModel(
+        model = ServedModel(
             pool,
             replace(self._prompting, chat_template=template, **parsers),
-            version,
+            int(stored.version),
             names=[*profile.names, *profile.aliases],
             context_length=min(card.context_length, profile.context_length or card.context_length),
         )
+        if repository := self.profiles.repository:
+            model.shelf = Shelf(repository / stored.name / stored.version, model.vocabulary)
+        return model
 
 
 def _over_own_card(backend: Backend, for_all: Profile, stated: Profile) -> Profile:

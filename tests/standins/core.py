@@ -1,6 +1,7 @@
 """TensorRT-LLM's C++ backend."""
 
 import re
+import time
 
 import numpy as np
 import toy
@@ -13,7 +14,7 @@ class TritonPythonModel(toy.Decoupled):
         super().initialize(args)
         for key in ("gpt_model_type", "tokenizer_dir", "guided_decoding_backend"):
             self.parameters[key]  # The original reads these without a default.
-        self._stopped = set()
+        self._stopped, self._widths = set(), []
         self._cached_adapter = None
         toy.record(self.name, loaded=args["model_instance_name"])
 
@@ -23,6 +24,8 @@ class TritonPythonModel(toy.Decoupled):
             return toy.response()
         toy.record(self.name, prompt=given["input_ids"], inputs=given)
         self._admit(given)
+        if given.get("beam_width", 1) > 1:
+            return self._search(given)
         samples = given.get("runtime_top_k", 0) > 1 or (
             given.get("runtime_top_p", 0) > 0 and given.get("runtime_top_k") != 1
         )
@@ -44,6 +47,26 @@ class TritonPythonModel(toy.Decoupled):
                 sender.send(self._response(given, tokens, sent))
                 sent = len(tokens)
         return self._response(given, tokens, sent)
+
+    def _search(self, given):
+        """Its beams are the words of the prompt, likeliest last."""
+        width = given["beam_width"]
+        self._widths.append(width)
+        try:
+            time.sleep(0.05)
+            if len(set(self._widths)) > 1 or given.get("streaming"):
+                raise ValueError("All active requests must have same beam width")
+        finally:
+            self._widths.remove(width)
+        words = (toy.decode(given["input_ids"]).split() * width)[:width]
+        beams = [toy.encode(word)[1:][: given["request_output_len"]] for word in words]
+        longest = max(map(len, beams))
+        return toy.response(
+            output_ids=np.array([[[*b, *[-1] * (longest - len(b))] for b in beams]], np.int32),
+            sequence_length=np.array([list(map(len, beams))], np.int32),
+            cum_log_probs=np.array([range(-width, 0)], np.float32),
+            output_log_probs=np.zeros((1, width, longest), np.float32),
+        )
 
     def _admit(self, given):
         if not 0 <= given.get("runtime_top_k", 0) <= 1024:
@@ -76,6 +99,7 @@ class TritonPythonModel(toy.Decoupled):
         return toy.response(
             output_ids=np.array([[[*new, -1]]], np.int32),
             sequence_length=np.array([[len(new)]], np.int32),
+            cum_log_probs=np.array([[sum(scores)]], np.float32),
             output_log_probs=np.array([[scores or [0]]], np.float32),
         )
 

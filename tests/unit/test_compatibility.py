@@ -32,7 +32,7 @@ def test_every_field_has_one_row(route, ours, openais):
 
 
 async def test_yes_has_an_effect_inert_has_none_and_no_is_named():
-    generator, embedder = Api(toy_card(THINKER)), Api(toy_card(embedding_size=3))
+    generator, embedder = Api(toy_card(THINKER, most_scores=9)), Api(toy_card(embedding_size=3))
 
     async def effect(api, route, body):
         api.backend.requests.clear()

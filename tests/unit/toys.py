@@ -104,6 +104,8 @@ class ScriptedBackend:
                 likeliest = [(65, -0.25), (66, float("-inf"))][: request.logprobs]
                 delta.scores = [Score(-0.5, likeliest) for _ in delta.tokens]
 
+        if self.card.most_scores and request.max_tokens == 1 and request.sampling.greedy:
+            deltas = [Delta([0], "length", [Score(0, self._next_tokens(request))])]
         if request.score_prompt:
             deltas[0].prefill = Prefill(
                 len(request.prompt), [Score(-1, [])] * len(request.prompt[1:])
@@ -123,6 +125,12 @@ class ScriptedBackend:
 
         self._playing = asyncio.create_task(play())
         return cancel
+
+    @staticmethod
+    def _next_tokens(request):
+        """Ending is unlikely, so that where a beam ends depends on the length penalty."""
+        tokens = request.candidates or [END, *range(64, 64 + (request.logprobs or 1) - 1)]
+        return [(token, -1.5 if token == END else -1 - token / 1000) for token in tokens]
 
     async def is_ready(self):
         return self.healthy

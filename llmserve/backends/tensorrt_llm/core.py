@@ -8,14 +8,14 @@ import numpy as np
 from llmserve.backends.contract import Reader, Values
 from llmserve.backends.tensorrt_llm.engine import EngineContract, temperature_k_p
 from llmserve.generation.card import Feature
-from llmserve.generation.delta import Delta, Score
+from llmserve.generation.delta import Beam, Delta, Score, failed
 from llmserve.generation.request import Request
 from llmserve.triton.tensors import Signature
 
 
 @dataclass(frozen=True)
 class Core(EngineContract):
-    outputs: ClassVar = ("output_ids", "sequence_length", "output_log_probs")
+    outputs: ClassVar = ("output_ids", "sequence_length", "output_log_probs", "cum_log_probs")
 
     @staticmethod
     def fits(signature: Signature) -> bool:
@@ -31,6 +31,12 @@ class Core(EngineContract):
         return super().features | optional | {"ignore_eos", "special_tokens"}
 
     @property
+    def own_beam_width(self) -> int:
+        width = self.signature.parameters.get("max_beam_width", "")
+        can_score = self.signature.takes("beam_width", "return_log_probs")
+        return int(width) if can_score and width.isdecimal() and int(width) > 1 else 0
+
+    @property
     def text_input(self) -> None:
         return None
 
@@ -38,7 +44,7 @@ class Core(EngineContract):
         temperature, top_k, top_p = temperature_k_p(request.sampling)
         # There is one `end_id`. A model's other end tokens go as stop words of one token each.
         end, *others = self._ends(request) or [-1]
-        return {
+        inputs = {
             **self._shared_inputs(request),
             "input_ids": request.prompt,
             "input_lengths": len(request.prompt),
@@ -52,9 +58,19 @@ class Core(EngineContract):
             "embedding_bias": self._bias(request),
             "return_log_probs": request.logprobs is not None,
         }
+        if not request.beam_width:
+            return inputs
+        return inputs | {
+            "beam_width": request.beam_width,
+            "len_penalty": request.length_penalty,
+            "temperature": request.sampling.temperature,
+            "streaming": False,  # A stream would repeat every beam at each step.
+            "return_log_probs": True,
+            **dict.fromkeys(["runtime_top_k", "runtime_top_p"]),
+        }
 
     def reader(self, request: Request) -> Reader:
-        return _TokenReader(request, self._ends(request))
+        return (_BeamReader if request.beam_width else _TokenReader)(request, self._ends(request))
 
     def _ends(self, request: Request) -> list[int]:
         return [] if request.sampling.ignore_eos else self.vocabulary.end_tokens
@@ -88,3 +104,17 @@ class _TokenReader:
         if self._count >= self._request.max_tokens or not self._ends:
             return Delta([], "length")
         return Delta(self._ends[:1], "stop")
+
+
+class _BeamReader(_TokenReader):
+    def feed(self, outputs: Values) -> Delta:
+        lengths, padded, beams = outputs["sequence_length"], outputs["output_ids"], []
+        rows = np.reshape(padded, (len(lengths), -1)).tolist()
+        for row, length, score in zip(rows, lengths, outputs["cum_log_probs"], strict=True):
+            tokens = row[:length]
+            has_end = length >= self._request.max_tokens or (tokens and tokens[-1] in self._ends)
+            beams.append(Beam(tokens if has_end else tokens + self._ends[:1], score))
+        return Delta([], "stop", beams=beams)
+
+    def end(self) -> Delta:
+        return failed("failed", "The engine returned no beams.")

@@ -28,6 +28,9 @@ from llmserve.worker.wire import ENGINE_STOPPED
 # Without one of these, vLLM's workers have no reason to listen beyond loopback.
 _MULTI_NODE_KEYS = ("nnodes", "distributed_executor_backend", "data_parallel_address")
 
+# vLLM's default of 20 would be the widest beam.
+_MOST_SCORES = 160
+
 
 def finds_device() -> bool:
     return not current_platform.is_unspecified()
@@ -44,7 +47,8 @@ async def load(spec: ModelSpec) -> Engine:
         os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     arguments = AsyncEngineArgs(
-        **_with_guidance(spec.with_types(types)), enable_lora=bool(spec.adapters)
+        **_with_guidance({"max_logprobs": _MOST_SCORES} | spec.with_types(types)),
+        enable_lora=bool(spec.adapters),
     )
     if spec.adapters and current_platform.is_cpu():
         # In a mixed batch, its CPU kernels apply the last slot's adapter to requests that have
@@ -98,6 +102,7 @@ class VllmEngine:
             features=ALL_FEATURES - {"prompt_logprobs"} if adapters else ALL_FEATURES,
             adapters=tuple(adapters),
             embedding_size=config.embedding_size if embeds else None,
+            most_scores=config.max_logprobs if config.max_logprobs >= 0 else _MOST_SCORES,
             on_gpu=not current_platform.is_cpu(),
         )
         self._keys = map(str, itertools.count())
@@ -163,6 +168,7 @@ class VllmEngine:
             ignore_eos=sampling.ignore_eos,
             stop_token_ids=None if sampling.ignore_eos else self.card.end_tokens,
             logprobs=request.logprobs,
+            logprob_token_ids=request.candidates,
             prompt_logprobs=request.logprobs if request.score_prompt else None,
             structured_outputs=request.grammar and StructuredOutputsParams(grammar=request.grammar),
             output_kind=RequestOutputKind.DELTA,
@@ -175,7 +181,11 @@ def _delta(output: Any, request: Request) -> Delta:
     if new.finish_reason not in (None, "stop", "length"):
         return failed("failed", f"vLLM ended the request with '{new.finish_reason}'.")
     delta = Delta(list(new.token_ids), new.finish_reason)
-    if request.logprobs is not None:
+    if request.candidates:
+        (found,) = new.logprobs
+        asked = [(token, found[token].logprob) for token in request.candidates]
+        delta.scores = [Score(found[delta.tokens[0]].logprob, asked)]
+    elif request.logprobs is not None:
         delta.scores = _scores(delta.tokens, new.logprobs, request.logprobs)
         if output.prompt_logprobs:
             scores = _scores(request.prompt[1:], output.prompt_logprobs[1:], request.logprobs)

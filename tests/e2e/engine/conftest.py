@@ -1,5 +1,7 @@
 """These tests run on a real engine and a real model: transformers, or vLLM with `--engine vllm`."""
 
+import string
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -8,6 +10,12 @@ from tests.e2e.harness import MODEL, Server, write_model
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 MAX_NUM_SEQS = 8
+CATALOGUE = {
+    # Many of these are prefixes of others.
+    "digits": [*map(str, range(44)), *(f"{a}_{b}" for a in (1, 12) for b in range(10))],
+    # More first tokens than vLLM scores at once.
+    "words": sorted(a + b for a in string.ascii_lowercase for b in "aeiouyrst"),
+}
 
 # What vLLM's CPU build needs on a small machine.
 VLLM_ENVIRONMENT = {
@@ -36,6 +44,8 @@ def server(engine, package, tmp_path_factory):
     """The chat model `m`, and the embedding model `minilm`."""
     repository = tmp_path_factory.mktemp("repository")
     package(repository / "m", MODEL, max_num_seqs=MAX_NUM_SEQS, max_model_len=2048)
+    rows = [f"{each},item {each},{name}\n" for name, ids in CATALOGUE.items() for each in ids]
+    (repository / "m/1/catalog").write_text("semantic_id,item_id,partition\n" + "".join(rows))
     package(repository / "minilm", EMBEDDER)
     with Server("--model-repository", repository, env=VLLM_ENVIRONMENT) as server:
         assert server.output.count(f"loading on the {engine} engine") == 2  # What `auto` chose.

@@ -55,7 +55,8 @@ class BatchingEngine:
             )
         shares_prefixes = not adapters and options.enable_prefix_caching is not False
         model = options.load_model(AutoModelForCausalLM)
-        self.card = options.card_for(model, adapters=tuple(adapters))
+        vocabulary_size = model.config.get_text_config().vocab_size
+        self.card = options.card_for(model, adapters=tuple(adapters), most_scores=vocabulary_size)
         self._adapters = Adapters(model, adapters)
         self._vocabulary = Vocabulary(self.card)
         self._keys = map(str, itertools.count())

@@ -9,7 +9,7 @@ from llmserve.generation.delta import Delta, failed
 from llmserve.generation.grammar import matcher_for
 from llmserve.generation.request import Request, Sampling
 from llmserve.generation.vocabulary import Vocabulary
-from llmserve.worker.engines.transformers.scoring import score
+from llmserve.worker.engines.transformers.scoring import score, score_among
 
 _NEVER = float("-inf")
 
@@ -47,7 +47,9 @@ class Sampler:
         self._length += 1
         self._generated[token] += 1
         delta = Delta([token])
-        if self._request.logprobs is not None:
+        if candidates := self._request.candidates:
+            delta.scores = [score_among(logits, token, candidates)]
+        elif self._request.logprobs is not None:
             delta.scores = [score(logits, token, self._request.logprobs)]
         if token in self._end_tokens and not sampling.ignore_eos:
             delta.finish = "stop"

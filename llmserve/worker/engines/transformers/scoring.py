@@ -17,6 +17,12 @@ def score(logits: torch.Tensor, token: int, alternatives: int) -> Score:
     return Score(float(logprobs[token]), list(likeliest))
 
 
+def score_among(logits: torch.Tensor, token: int, candidates: list[int]) -> Score:
+    logprobs = logits.float().log_softmax(-1)
+    scores = zip(candidates, logprobs[candidates].tolist(), strict=True)
+    return Score(float(logprobs[token]), list(scores))
+
+
 @torch.inference_mode()
 def score_prompt(model: Any, prompt: list[int], alternatives: int) -> Prefill:
     scores: list[Score] = []

@@ -1,0 +1,57 @@
+"""/v1/completions with a `beam_width`."""
+
+import asyncio
+
+from llmserve.api.completions import DEFAULT_MAX_TOKENS, CompletionBody, CompletionEncoder, as_batch
+from llmserve.api.exchange import Exchange
+from llmserve.generation.beams import Search
+from llmserve.generation.detokenizer import Detokenizer
+from llmserve.generation.errors import Unsupported
+from llmserve.generation.events import Event, Finish, Text, Usage
+from llmserve.serving.beams import BeamRun, check_width
+from llmserve.serving.job import Options, prepare_completion
+from llmserve.serving.model import ServedModel
+
+_HONOURED = {"model", "prompt", "max_tokens", "n", "beam_width", "length_penalty", "seed"}
+# What clients send when they mean nothing by it.
+_NEUTRAL = {"temperature": (0, 1), "top_p": (1,), "repetition_penalty": (1,), "top_k": (0, -1)}
+
+
+async def search(exchange: Exchange, body: CompletionBody, model: ServedModel) -> None:
+    assert body.beam_width
+    _check(body, body.beam_width)
+    check_width(model, body.beam_width, confined=False)
+    options = Options(max_tokens=body.max_tokens, default_max_tokens=DEFAULT_MAX_TOKENS)
+    job = await asyncio.to_thread(prepare_completion, model, as_batch(body.prompt), options)
+
+    events: list[Event] = []
+    scores: list[float] = []
+    usage, ends = Usage(0, 0), model.card.end_tokens
+    for request in job.requests:
+        plan = Search(body.beam_width, request.max_tokens, ends, body.length_penalty)
+        beams = await BeamRun(model, request.prompt, plan, exchange.record.origin).beams()
+        usage.prompt_tokens += len(request.prompt)
+        for beam in beams[: body.n]:
+            detokenizer = Detokenizer(model.vocabulary)
+            text = "".join(map(detokenizer.feed, beam.tokens)) + detokenizer.flush()
+            events.append(Text(len(scores), text))
+            events.append(Finish(len(scores), "stop" if beam.tokens[-1] in ends else "length"))
+            scores.append(beam.score)
+            usage.completion_tokens += len(beam.tokens)
+        exchange.meter.used(usage.prompt_tokens, usage.completion_tokens)
+    reply = CompletionEncoder(body).whole(events, usage)
+    for choice, score in zip(reply["choices"], scores, strict=True):
+        choice["score"] = score
+    await exchange.reply(reply)
+
+
+def _check(body: CompletionBody, width: int) -> None:
+    for name in sorted(body.model_fields_set - _HONOURED):
+        value = getattr(body, name)
+        is_neutral = value in _NEUTRAL[name] if name in _NEUTRAL else not value
+        if not is_neutral or name == "logprobs":
+            raise Unsupported(name, "a beam search ranks whole replies by their raw probability")
+    if body.n > width:
+        raise Unsupported("n", "it is above 'beam_width'")
+    if body.max_tokens == 0:
+        raise Unsupported("max_tokens", "a beam search needs at least one token")

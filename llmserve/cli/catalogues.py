@@ -1,0 +1,43 @@
+"""`package --catalog`, and `package catalog`, which replaces one."""
+
+import secrets
+from pathlib import Path
+
+from llmserve.cli.errors import UsageError
+from llmserve.repository.catalogue import CATALOGUE, PROMPT_TEMPLATE, read_catalogue
+from llmserve.repository.layout import folder_name
+from llmserve.repository.reader import stored_versions
+from llmserve.repository.rollout import read_rollout
+from llmserve.repository.steps import CopyFile
+from llmserve.serving.shelf import read_template
+
+
+def checked_copies(catalogue: str | None, template: str | None) -> list[CopyFile]:
+    if not catalogue:
+        if template:
+            raise UsageError("--prompt-template needs --catalog")
+        return []
+    read_catalogue(Path(catalogue))
+    if template and not read_template(Path(template)):
+        raise UsageError(f"--prompt-template: there is no file {template}")
+    files = {CATALOGUE: catalogue, PROMPT_TEMPLATE: template}
+    return [CopyFile(Path(given).absolute(), name) for name, given in files.items() if given]
+
+
+def replace_in_live_version(repository: Path, name: str, copies: list[CopyFile]) -> Path:
+    family = folder_name(name)
+    if not (versions := stored_versions(repository, family) if repository.is_dir() else None):
+        raise UsageError(f"{repository} has no model '{name}'")
+    rollout = read_rollout(repository, family)
+    version = rollout.live if rollout and rollout.live in versions else max(versions)
+    folder = versions[version] / str(version)
+    for copy in copies:
+        draft = folder / f".{secrets.token_hex(4)}.draft"
+        try:
+            CopyFile(copy.source, draft.name).run(folder, repository)
+            draft.replace(folder / copy.target)
+        except OSError as error:
+            raise UsageError(f"cannot write in {folder}: {error.strerror}") from error
+        finally:
+            draft.unlink(missing_ok=True)
+    return folder / CATALOGUE

@@ -1,0 +1,34 @@
+"""A prompt from a request's features, by a template that is kept with the model."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jinja2
+from jinja2 import meta
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from llmserve.generation.errors import InvalidRequest, Unsupported
+from llmserve.generation.vocabulary import Vocabulary, unshield
+
+_SANDBOX = ImmutableSandboxedEnvironment(undefined=jinja2.StrictUndefined)
+
+
+class FeatureTemplate:
+    def __init__(self, source: str) -> None:
+        """Raises `ValueError`."""
+        try:
+            self._template = _SANDBOX.from_string(source)
+            self._names = meta.find_undeclared_variables(_SANDBOX.parse(source))
+        except jinja2.TemplateSyntaxError as error:
+            raise ValueError(f"line {error.lineno}: {error.message}") from error
+
+    def render(self, features: Mapping[str, Any], vocabulary: Vocabulary) -> str:
+        """Control tokens in the template count as such, and those in features as text."""
+        for name in sorted(features.keys() - self._names):
+            raise Unsupported(f"features.{name[:100]}", "the model's template does not use it")
+        shielded = {name: vocabulary.shield_all(value) for name, value in features.items()}
+        try:
+            return self._template.render(shielded)
+        except Exception as error:  # A template is a program, and can raise anything.
+            message = f"The model's template refused these features: {unshield(str(error))[:300]}"
+            raise InvalidRequest(message, param="features") from error

@@ -1,0 +1,69 @@
+"""Beam search against brute force, and against transformers' own."""
+
+import pytest
+import torch
+
+from tests.e2e.engine.conftest import CATALOGUE
+from tests.replies import completion_reply
+
+PROMPT = "Item:"
+
+
+def brute_force(reference, ids):
+    tokenizer = reference.tokenizer
+    prompt = tokenizer.encode(PROMPT)
+    rows = [[*prompt, *tokenizer.encode(each), tokenizer.eos_token_id] for each in ids]
+    padded = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, rows)), batch_first=True)
+    with torch.no_grad():
+        logprobs = reference.model(padded).logits.log_softmax(-1)
+    return {
+        each: sum(float(logprobs[n, at - 1, row[at]]) for at in range(len(prompt), len(row)))
+        for n, (each, row) in enumerate(zip(ids, rows, strict=True))
+    }
+
+
+def retrieve(server, partition, width):
+    body = {"model": "m", "prompt": PROMPT, "partition": partition, "beam_width": width}
+    data = server.http.post("/v1/retrieve", json=body).raise_for_status().json()["data"]
+    return {each["semantic_id"]: each["score"] for each in data}
+
+
+def test_as_wide_as_the_catalogue_it_equals_brute_force(server, reference):
+    assert len(CATALOGUE["digits"]) == 64
+    found, expected = retrieve(server, "digits", 64), brute_force(reference, CATALOGUE["digits"])
+    assert list(found) == sorted(expected, key=expected.get, reverse=True)
+    assert found == pytest.approx(expected, abs=2e-3)
+
+
+def test_a_narrow_beam_over_many_candidates(server, reference):
+    firsts = {reference.tokenizer.encode(each)[0] for each in CATALOGUE["words"]}
+    assert len(firsts) > 128
+    found = retrieve(server, "words", 4)
+    assert len(found) == 4
+    assert set(found) < set(CATALOGUE["words"])
+    assert found == pytest.approx(brute_force(reference, list(found)), abs=2e-3)
+
+
+@pytest.mark.parametrize(("width", "penalty", "tokens"), [(4, 1, 8), (3, 0, 10), (24, 2, 3)])
+def test_unconfined_it_agrees_with_transformers(server, reference, width, penalty, tokens):
+    prompt = reference.prompt("Say only: yes")
+    output = reference.model.generate(
+        torch.tensor([prompt]),
+        do_sample=False,
+        num_beams=width,
+        num_return_sequences=3,
+        length_penalty=float(penalty),
+        max_new_tokens=tokens,
+        return_dict_in_generate=True,
+        output_scores=True,
+    )
+    body = {"prompt": prompt, "beam_width": width, "length_penalty": penalty, "max_tokens": tokens}
+    reply = completion_reply(
+        server.http.post("/v1/completions", json=body | {"model": "m", "n": 3})
+    )
+    assert [c.text for c in reply.choices] == [
+        reference.text(s[len(prompt) :]) for s in output.sequences
+    ]
+    lengths = (output.beam_indices >= 0).sum(1)
+    sums = (output.sequences_scores * lengths**penalty).tolist()
+    assert [choice.score for choice in reply.choices] == pytest.approx(sums, abs=5e-3)

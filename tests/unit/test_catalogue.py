@@ -1,0 +1,131 @@
+"""Reading a catalogue's file, and indexing it."""
+
+import csv
+import io
+import json
+
+import pyarrow
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from pyarrow import parquet
+from tokenizers import normalizers
+
+from llmserve.generation import bulk_encoding
+from llmserve.generation.item_index import ItemIndex
+from llmserve.generation.vocabulary import Vocabulary
+from llmserve.repository.catalogue import Rows, read_catalogue
+from llmserve.repository.errors import RepositoryError
+from tests.unit.toys import END, byte_tokenizer, toy_card
+
+EXPECTED = Rows(["007_1", "2"], ["0042", "17"], ["café", "café"])
+CLEAN = "semantic_id,item_id,partition\n007_1,0042,café\n2,17,café\n"
+VOCABULARY = Vocabulary(toy_card())
+IDS = st.text("abEN_é1", min_size=1, max_size=4)
+
+
+@pytest.fixture(scope="module")
+def read(tmp_path_factory):
+    path = tmp_path_factory.mktemp("catalogue") / "items"
+
+    def read(content):
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return read_catalogue(path)
+
+    return read
+
+
+def as_parquet(**columns):
+    parquet.write_table(pyarrow.table(columns), buffer := io.BytesIO())
+    return buffer.getvalue()
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN.replace(",", ";").replace("\n", "\r\n").encode("utf-8-sig"),
+        CLEAN.replace(",", "\t").encode("utf-16"),
+        "sep=;\nStock\n\n Partition ;Note;Item ID;SEMANTIC-ID;\ncafé;x; 0042 ;007_1;\n;;;\ncafé;;17;2",
+        CLEAN.replace("\n2,", "\nsemantic_id,item_id,partition\n2,"),
+        '{"Semantic_ID":"007_1","item_id":"0042","partition":"café"}\n\n'
+        '{"partition":"café","item_id":17,"semantic_id":2,"price":1.5}',
+        as_parquet(semantic_id=["007_1", "2"], Item_Id=["0042", "17"], partition=["café"] * 2),
+    ],
+    ids=["excel", "unicode-text", "untidy", "joined", "json-lines", "parquet"],
+)
+def test_as_people_save_it(read, content):
+    assert read(content) == read(CLEAN) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "line 1: expected a header"),
+        ("semantic_id,item_id\n", "no items"),
+        ("semantic_id,item_id,Item ID\n1,2,3", "item_id is given twice"),
+        (CLEAN + "3,,café", "line 4: it has no item_id"),
+        (CLEAN + "3,4,", "line 4: some rows have a partition"),
+        (CLEAN + "3,4", "line 4: it has 2 cells"),
+        (CLEAN + "3,4,5,café", "line 4: it has 4 cells"),
+        (CLEAN + '3,"4,café', "line 4"),
+        (CLEAN + "3,4.01E+12,café", "line 4: .* spreadsheet"),
+        (CLEAN.encode("cp1252"), "line 2: it is not UTF-8"),
+        ('{"semantic_id": 1, "item_id": 1.0}', "line 1: 1.0 is neither"),
+        ('{"semantic_id": 1, "item_id": 1}\n{"sem', "line 2"),
+        (as_parquet(semantic_id=["1", None], item_id=[1, 2]), "row 2: it has no semantic_id"),
+        (as_parquet(semantic_id=["1"], item_id=[1])[:-9], "items: "),
+        (b"PK\3\4", "save it as CSV"),
+    ],
+    ids=lambda value: value if isinstance(value, str) and "\n" not in value else "",
+)
+def test_a_fault_is_placed(read, content, message):
+    with pytest.raises(RepositoryError, match=message):
+        read(content)
+
+
+@given(
+    st.lists(st.text('a0,;"\t| ', min_size=1).map("<{}>".format), min_size=1),
+    st.sampled_from(",;\t|"),
+)
+def test_any_item_id_survives(read, item_ids, delimiter):
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter).writerows(
+        [["item_id", "semantic_id"], *([i, "1"] for i in item_ids)]
+    )
+    lines = "\n".join(json.dumps({"item_id": each, "semantic_id": "1"}) for each in item_ids)
+    assert read(text.getvalue()).item_ids == read(lines).item_ids == item_ids
+
+
+@given(st.lists(st.tuples(IDS, st.sampled_from("pq")), min_size=1))
+def test_the_trie_spells_exactly_each_partitions_items(rows):
+    ids, partitions = zip(*rows, strict=True)
+    index = ItemIndex(VOCABULARY, ids, list(map(str, range(len(rows)))), partitions)
+
+    def walk(partition, tokens):
+        assert index.items(partition, [*tokens, 0]) == []
+        for token in index.next_tokens(partition, tokens):
+            if token == END:
+                for item in index.items(partition, tokens):
+                    assert VOCABULARY.encode_each([item.semantic_id]) == [tokens]
+                    yield int(item.item_id), (item.semantic_id, partition)
+            else:
+                yield from walk(partition, [*tokens, token])
+
+    assert sorted(x for each in set(partitions) for x in walk(each, [])) == list(enumerate(rows))
+
+
+@pytest.mark.parametrize("has_prefix", [False, True])
+def test_encoding_in_bulk_gives_the_tokenizers_ids(monkeypatch, has_prefix):
+    monkeypatch.setattr(bulk_encoding, "_SAMPLE", 2)
+    tokenizer = byte_tokenizer(ordinary=["<a_1>"])
+    if has_prefix:  # As SentencePiece adds, which makes a piece differ from the same text in place.
+        tokenizer.normalizer = normalizers.Prepend(" ")
+    vocabulary = Vocabulary(toy_card(tokenizer=tokenizer))
+
+    @given(st.lists(IDS))
+    def check(texts):
+        texts = ["1_ab", *texts, "<a_1>é<a_1>"]
+        expected = [t for ids in vocabulary.encode_each(texts) for t in (*ids, bulk_encoding.END)]
+        assert bulk_encoding.encode_many(vocabulary, texts).tolist() == expected
+
+    check()
