@@ -127,7 +127,7 @@ def _find_header(text: io.TextIOWrapper) -> tuple[int, tuple[str, ...], str]:
             cells = csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True)
             if None not in _places(header := tuple(next(cells, ())))[:2]:
                 return number, header, delimiter
-    raise ValueError("line 1: expected a header with semantic_id and item_id")
+    raise ValueError("line 1: expected a header with semantic_id and item_id, or a JSON object")
 
 
 def _json_lines(text: io.TextIOWrapper) -> _Records:

@@ -45,7 +45,8 @@ def as_parquet(**columns):
     [
         CLEAN.replace(",", ";").replace("\n", "\r\n").encode("utf-8-sig"),
         CLEAN.replace(",", "\t").encode("utf-16"),
-        "sep=;\nStock\n\n Partition ;Note;Item ID;SEMANTIC-ID;\ncafé;x; 0042 ;007_1;\n;;;\ncafé;;17;2",
+        "sep=;\nStock\n\n Partition ;Note;Item ID;SEMANTIC-ID;\n"
+        "café;x; 0042 ;007_1;\n;;;\ncafé;;17;2",
         CLEAN.replace("\n2,", "\nsemantic_id,item_id,partition\n2,"),
         '{"Semantic_ID":"007_1","item_id":"0042","partition":"café"}\n\n'
         '{"partition":"café","item_id":17,"semantic_id":2,"price":1.5}',

@@ -128,9 +128,9 @@ class ScriptedBackend:
 
     @staticmethod
     def _next_tokens(request):
-        """Ending is unlikely, so that where a beam ends depends on the length penalty."""
-        tokens = request.candidates or [END, *range(64, 64 + (request.logprobs or 1) - 1)]
-        return [(token, -1.5 if token == END else -1 - token / 1000) for token in tokens]
+        """Ending comes second, so that where a beam ends depends on the length penalty."""
+        tokens = request.candidates or [0, END, *range(1, (request.logprobs or 2) - 1)]
+        return [(token, -1.2 if token == END else -1 - min(token, 1) / 2) for token in tokens]
 
     async def is_ready(self):
         return self.healthy

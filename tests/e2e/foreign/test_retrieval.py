@@ -25,7 +25,9 @@ def test_beams_are_filtered_and_widths_take_turns(image, tokenizer, tmp_path):
         assert server.metric("llmserve_retrieval_beams_total", outcome="wasted") == 2
         assert server.metric("llmserve_retrieval_beams_total") == 4
 
-        choices = completion_reply(ask("/v1/completions", beam_width=3, n=2)).choices
+        choices = completion_reply(
+            ask("/v1/completions", beam_width=3, n=2, length_penalty=0)
+        ).choices
         assert [(c.text, c.score, c.finish_reason) for c in choices] == [
             ("9", -1, "stop"),
             ("3", -2, "stop"),
