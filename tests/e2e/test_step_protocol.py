@@ -165,7 +165,7 @@ async def test_two_frontends_and_two_instances_under_stress(triton):
 
 async def test_an_unload_after_traffic_then_a_load(triton):
     async def state():
-        return (await triton.client.states())["one"]
+        return next(row.state for row in await triton.client.index() if row.name == "one")
 
     async with triton.frontend("one") as backend:
         await Generation(backend, 20).check()

@@ -239,4 +239,4 @@ def test_the_llm_api_is_told_where_an_adapter_is(server, journal):
 def test_tritons_metrics_are_merged(server):
     said(server, "custom", "a")
     assert server.metric("nv_inference_request_success", model="custom") > 0
-    assert server.metric("llmserve_metrics_source_up", source="triton") == 1
+    assert server.metric("llmserve_metrics_source_up", source="replica") == 1
