@@ -5,7 +5,7 @@ import resource
 import shlex
 from pathlib import Path
 
-from benchmarks import engines, operations, prompts, requests, retrieval, streaming
+from benchmarks import engines, operations, prompts, requests, retrieval, streaming, tensors
 from benchmarks.report import Bench
 
 _BENCHMARKS = {
@@ -22,6 +22,8 @@ _BENCHMARKS = {
     "overload": operations.overload,
     "confinement": retrieval.confinement,
     "catalogue": retrieval.catalogue,
+    "batching": tensors.batching,
+    "pipelines": tensors.pipelines,
     "transformers": engines.transformers,
     "vllm": engines.vllm,
     "prefixes": operations.prefixes,

@@ -78,10 +78,13 @@ def chat(content: str = "Tell me a story.", model: str = "m", **fields: Any) -> 
 
 
 def encode(body: Body, path: str = _CHAT) -> bytes:
-    content = json.dumps(body).encode()
+    return post(path, json.dumps(body).encode(), "content-type: application/json")
+
+
+def post(path: str, content: bytes, header: str) -> bytes:
     head = (
         f"POST {path} HTTP/1.1\r\nhost: localhost\r\nauthorization: Bearer {KEY}\r\n"
-        f"content-type: application/json\r\ncontent-length: {len(content)}\r\n\r\n"
+        f"{header}\r\ncontent-length: {len(content)}\r\n\r\n"
     )
     return head.encode() + content
 

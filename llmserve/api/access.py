@@ -2,6 +2,7 @@
 
 import hashlib
 import hmac
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
@@ -15,7 +16,9 @@ from llmserve.generation.errors import Forbidden, Unauthorized
 
 Api = Literal["inference", "model-repository", "metrics", "health"]
 
-_LIVE, _READY = "/health/live", "/health/ready"
+LIVE, READY = ("/health/live", "/v2/health/live"), ("/health/ready", "/v2/health/ready")
+
+_KSERVE = re.compile(r"/v2/models/[^/]+(?:/versions/[^/]+)?/(infer|stats)$")
 _KEY = "llmserve.key"
 
 
@@ -34,13 +37,19 @@ class Access:
 
     def require_admin(self, request: Request) -> None:
         """A dependency of the routes that manage models."""
+        if self.is_admin(request):
+            return
         if self.admin_keys:
-            if key_of(request.scope) <= len(self.keys):
-                raise Forbidden("Managing models needs the admin key.")
-        elif not self.keyless_admin:
+            raise Forbidden("Managing models needs the admin key.")
+        if not self.keyless_admin:
             raise Forbidden("Managing models is off. Start the server with --admin-key.")
-        elif "origin" in request.headers:  # Any web page can send a POST to localhost.
-            raise Forbidden("Managing models from a browser needs an admin key.")
+        raise Forbidden("Managing models from a browser needs an admin key.")
+
+    def is_admin(self, request: Request) -> bool:
+        if self.admin_keys:
+            return key_of(request.scope) > len(self.keys)
+        # Any web page can send a POST to localhost.
+        return self.keyless_admin and "origin" not in request.headers
 
 
 def key_of(scope: Scope) -> int:
@@ -53,14 +62,14 @@ class Guard:
         self._app = app
         self._needs_key = bool(access.keys)
         self._digests = [_digest(key.encode()) for key in (*access.keys, *access.admin_keys)]
-        self._keyless = {_LIVE, _READY, *(["/metrics"] if access.public_metrics else [])}
+        self._keyless = {*LIVE, *READY, *(["/metrics"] if access.public_metrics else [])}
         self._restricted = access.restricted
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "lifespan" and (refusal := self._refusal(scope)):
             # A browser cannot send a key for a page, so the refusal is one that asks for it.
             is_page = scope["path"] == "/" and b"text/html" in header(scope, b"accept")
-            response = page(status=401) if is_page else error_response(Unauthorized(refusal))
+            response = page(status=401) if is_page else error_response(scope, Unauthorized(refusal))
             await response(scope, receive, send)
         else:
             await self._app(scope, receive, send)
@@ -70,7 +79,11 @@ class Guard:
         scope[_KEY] = self._identify(scope)
         if self._needs_key and not scope[_KEY] and path not in self._keyless:
             return "Missing or incorrect API key. Send 'Authorization: Bearer KEY'."
-        if self._restricted and path != _LIVE and (needed := self._restricted.get(_api_of(path))):
+        if (
+            self._restricted
+            and path not in LIVE
+            and (needed := self._restricted.get(_api_of(path)))
+        ):
             name, value = needed
             if not hmac.compare_digest(header(scope, name.lower().encode()), value.encode()):
                 return f"This API is restricted: the header '{name}' is missing or incorrect."
@@ -89,9 +102,13 @@ def _digest(key: bytes) -> bytes:
 
 
 def _api_of(path: str) -> Api:
-    if path.startswith(("/v1/models", "/admin")):
+    if kserve := _KSERVE.match(path):
+        return "inference" if kserve[1] == "infer" else "metrics"
+    if path in ("/metrics", "/v2/models/stats"):
+        return "metrics"
+    if path.startswith(("/v1/models", "/v2/models", "/admin")):
         return "model-repository"
-    return "metrics" if path == "/metrics" else "health" if path == _READY else "inference"
+    return "health" if path in READY else "inference"
 
 
 def header(scope: Scope, wanted: bytes) -> bytes:

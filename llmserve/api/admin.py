@@ -10,7 +10,7 @@ from pydantic import Field
 from llmserve.api.body import read_body
 from llmserve.api.models import describe, named
 from llmserve.api.wire import Wire, parse
-from llmserve.generation.errors import ModelNotFound
+from llmserve.generation.errors import InvalidRequest
 from llmserve.serving.control import ModelControl
 from llmserve.serving.promotion import Pace, Rollout, Strategy, promote, roll_back
 
@@ -51,7 +51,7 @@ def admin_routes(control: ModelControl) -> APIRouter:
     @routes.post("/v1/models/{name:path}/load")  # As on Triton's own frontend.
     async def load(name: str, request: Request) -> Response:
         await control.load(name, (await read(request, Order)).version)
-        with contextlib.suppress(ModelNotFound):  # A model that generates no text is not in it.
+        with contextlib.suppress(InvalidRequest):  # A model that generates no text is not in it.
             return JSONResponse(describe(catalog, name))
         return JSONResponse(named(name))
 

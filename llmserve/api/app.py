@@ -9,6 +9,7 @@ from llmserve.api.access import Access, Guard
 from llmserve.api.admin import admin_routes
 from llmserve.api.exchange import Door
 from llmserve.api.inference import add_inference_routes
+from llmserve.api.kserve.routes import add_kserve_routes
 from llmserve.api.models import add_model_routes
 from llmserve.api.operator import create_operator_app
 from llmserve.api.page import add_page
@@ -30,6 +31,7 @@ def create_app(
 
     app = create_operator_app(scrape, check_ready, is_live)
     add_inference_routes(app, door)
+    add_kserve_routes(app, door, access)
     if control:
         app.include_router(admin_routes(control), dependencies=[Depends(access.require_admin)])
     add_model_routes(app, door.catalog)

@@ -1,5 +1,6 @@
 """Receiving a request's body, and refusing one that would cost too much to parse."""
 
+import zlib
 from collections.abc import Callable
 
 import numpy as np
@@ -7,7 +8,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope
 
 from llmserve.api.access import header
-from llmserve.generation.errors import BodyTooLarge, InvalidRequest
+from llmserve.generation.errors import BodyTooLarge, InvalidRequest, Unsupported
 
 DEEPEST = 256
 MOST_CONTAINERS = 250_000
@@ -33,6 +34,21 @@ async def read_body(
         size, more = size + len(chunks[-1]), message.get("more_body", False)
         on_growth(size)
     raise BodyTooLarge(f"The request body is above the limit of {limit} bytes.")
+
+
+def inflate(body: bytes, encoding: bytes, limit: int) -> bytes:
+    if encoding not in (b"gzip", b"deflate"):
+        raise Unsupported("content-encoding", "use gzip or deflate")
+    inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)  # It tells the two apart by itself.
+    try:
+        inflated = inflater.decompress(body, limit + 1)
+    except zlib.error as error:
+        raise InvalidRequest(f"The request body cannot be decompressed: {error}") from error
+    if len(inflated) > limit:
+        raise BodyTooLarge(f"Decompressed, the request body is above the limit of {limit} bytes.")
+    if not inflater.eof or inflater.unused_data:
+        raise InvalidRequest("The request body is not one whole compressed stream.")
+    return inflated
 
 
 def check_structure(body: bytes) -> None:

@@ -57,12 +57,15 @@ class Endpoint:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         meter = RequestMeter(self.door.metrics, self.route)
-        await Exchange(meter, scope, receive, send).serve(self)
+        ticket = Ticket(self.door.admission, key_of(scope))
+        await Exchange(meter, ticket, scope, receive, send).serve(self)
 
 
 class Exchange:
-    def __init__(self, meter: RequestMeter, scope: Scope, receive: Receive, send: Send) -> None:
-        self.meter = meter
+    def __init__(
+        self, meter: RequestMeter, ticket: Ticket, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        self.meter, self.ticket = meter, ticket
         self.headers: dict[str, str] = {}
         """For the reply, whatever it turns out to be."""
         self.record = record_of(scope)
@@ -78,8 +81,7 @@ class Exchange:
             await ticket.take_seat()
             await endpoint.answer(self, body)
 
-        door, outcome = endpoint.door, "disconnected"
-        ticket = Ticket(door.admission, key_of(self.scope))
+        door, ticket, outcome = endpoint.door, self.ticket, "disconnected"
         try:
             try:
                 ticket.check_key()
@@ -148,7 +150,7 @@ class Exchange:
         if self._streaming:
             await self._write(self._streaming.failure(error), more=False)
         else:
-            await self.respond(error_response(error))
+            await self.respond(error_response(self.scope, error))
 
     def _write(self, data: bytes, *, more: bool = True) -> Awaitable[None]:
         return self._send({"type": "http.response.body", "body": data, "more_body": more})

@@ -25,24 +25,26 @@ def create_operator_app(
         return Response(await scrape(), media_type=_PROMETHEUS_TEXT)
 
     @app.get("/health/live")
+    @app.get("/v2/health/live")
     async def live() -> Response:
         if not is_live():
             raise Unavailable("Triton cannot be recovered.")
         return JSONResponse({"status": "live"})
 
     @app.get("/health/ready")
+    @app.get("/v2/health/ready")
     async def ready() -> Response:
         await check_ready()
         return JSONResponse({"status": "ready"})
 
     @app.exception_handler(ServingError)
-    async def serving_error(_: Request, error: ServingError) -> Response:
-        return error_response(error)
+    async def serving_error(request: Request, error: ServingError) -> Response:
+        return error_response(request.scope, error)
 
     @app.exception_handler(HTTPException)
     async def routing_error(request: Request, error: HTTPException) -> Response:
         message = f"{error.detail}: {request.method} {request.scope['path'][:200]}"
-        response = error_response(InvalidRequest(message), error.status_code)
+        response = error_response(request.scope, InvalidRequest(message), error.status_code)
         response.headers.update(error.headers or {})
         return response
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from llmserve.api.access import header, key_of
+from llmserve.api.access import LIVE, READY, header, key_of
 from llmserve.api.tracing import Tracer
 from llmserve.generation.request import Origin
 
@@ -21,7 +21,7 @@ log = logging.getLogger("llmserve")
 
 _RECORD = "llmserve.record"
 _REQUEST_ID = re.compile(rb"[A-Za-z0-9_.:+=-]{1,128}")
-_PROBES = ("/health/live", "/health/ready", "/metrics")
+_PROBES = (*LIVE, *READY, "/metrics")
 _LONGEST_PATH, _LONGEST_BODY = 200, 16_384
 
 

@@ -1,6 +1,7 @@
 """From a loaded model to a backend. Its contract is told from its tensors, never from a name."""
 
 import asyncio
+from collections.abc import Mapping
 from dataclasses import replace
 
 import msgspec
@@ -31,6 +32,20 @@ _ADAPTER_INPUTS = ("lora_task_id", "lora_path")
 
 def generates_text(signature: Signature) -> bool:
     return StepBackend.fits(signature) or any(kind.fits(signature) for kind in _CONTRACTS)
+
+
+def is_worth_serving(signature: Signature) -> bool:
+    """Of one that generates no text. TensorRT-LLM's tokenizer models outlive their engine."""
+    return not signature.decoupled and "tokenizer_dir" not in signature.parameters
+
+
+def hides_text_model(name: str, loaded: Mapping[str, Loaded]) -> bool:
+    """Whether it is an ensemble with one among its steps, at any depth."""
+    steps = {step.model_name for step in loaded[name].config.ensemble_scheduling.step}
+    return any(
+        generates_text(loaded[step].signature) or hides_text_model(step, loaded)
+        for step in steps.intersection(loaded)
+    )
 
 
 async def connect(triton: Triton, loaded: Loaded, parts: Parts, profile: Profile) -> Backend:

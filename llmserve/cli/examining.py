@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from llmserve.cli.errors import UsageError
+from llmserve.cli.provisioning import provide
 from llmserve.doctor.examination import examine_leftovers, examine_machine, examine_models
 from llmserve.doctor.findings import Finding, warning
 from llmserve.doctor.machine import Machine, Package
@@ -31,10 +32,11 @@ class Preflight:
     machine: Machine
     default_parameters: Mapping[str, str]
     profiles: Profiles | None
+    private_python: Path | None = None
     can_add_ranks: bool = True
 
     def faults(self, plan: Plan) -> dict[str, str]:
-        """Why each model that cannot load cannot. Lesser findings are logged."""
+        """Why each model that cannot load cannot. Logs lesser findings, and installs packages."""
         faults: dict[str, str] = {}
         folders = [self.repository / name for name in plan]
         profile_of = self.profiles.of_stored if self.profiles else None
@@ -47,6 +49,9 @@ class Preflight:
                 faults.setdefault(finding.model, finding.message)
             else:
                 log.warning("warning: %s", finding)
+        if self.private_python:
+            sound = {name: versions for name, versions in plan.items() if name not in faults}
+            faults |= provide(self.private_python, self.repository, sound)
         return faults
 
 

@@ -1,15 +1,28 @@
 """`llmserve install-triton`."""
 
+from pathlib import Path
+from typing import Annotated
+
 import typer
 
-from llmserve.cli.errors import reported
+from llmserve.cli.errors import UsageError, reported
+from llmserve.cli.flags import valued
 from llmserve.cli.logs import configure_logging
 
 
-def install_triton() -> None:
+def install_triton(
+    model_repository: Annotated[Path | None, valued("DIR", "With its models' packages.")] = None,
+) -> None:
     """Install the bundled Triton now, so that `serve` needs no network for it."""
+    from llmserve.cli.examining import checked_repository
+    from llmserve.cli.provisioning import provide_for_all
     from llmserve.triton.installation import install_bundled
 
     configure_logging("info")
     with reported():
-        typer.echo(install_bundled().executable)
+        installation = install_bundled()
+        if model_repository and installation.private_python:
+            repository = checked_repository(model_repository)
+            for name, fault in provide_for_all(installation.private_python, repository).items():
+                raise UsageError(f"{name}: {fault}")
+        typer.echo(installation.executable)

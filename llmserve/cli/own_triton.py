@@ -61,7 +61,9 @@ class OwnTriton:
 
         is_explicit = settings.model_control_mode == "explicit"
         self._repository = repository
-        self.preflight = Preflight(repository, machine, settings.default_parameters, profiles)
+        self.preflight = Preflight(
+            repository, machine, settings.default_parameters, profiles, installation.private_python
+        )
         wanted, self._unloadable = _wanted(settings, repository)
         self._unloadable |= self.preflight.faults(wanted)
         self.plan = {name: each for name, each in wanted.items() if name not in self._unloadable}

@@ -10,6 +10,11 @@ from llmserve.cli.errors import reported
 from llmserve.cli.flags import Number, Text, Texts, switch, valued
 from llmserve.cli.logs import configure_logging
 
+KINDS = (
+    "vllm, transformers, tensorrt-llm, catalog,"
+    " onnx, tensorrt, torchscript, savedmodel, xgboost, python or ensemble"
+)
+
 
 def _count(about: str, variable: str | None = None) -> Any:
     return Option(metavar="N", min=1, help=about, envvar=variable, show_default=False)
@@ -17,11 +22,9 @@ def _count(about: str, variable: str | None = None) -> Any:
 
 def package(
     context: Context,
-    kind: Annotated[
-        str, Argument(metavar="KIND", help="vllm, transformers, tensorrt-llm or catalog.")
-    ],
+    kind: Annotated[str, Argument(metavar="KIND", help=f"{KINDS}.")],
     source: Annotated[
-        str, Argument(metavar="SOURCE", help="A Hugging Face id, a folder or a built engine.")
+        str, Argument(metavar="SOURCE", help="A Hugging Face id, a folder or a file.")
     ],
     name: Annotated[str, valued("NAME", "What clients call it.", "--name")],
     model_repository: Annotated[
@@ -57,11 +60,34 @@ def package(
         bool, switch("--build", "Build an engine instead of using the LLM API.")
     ] = False,
     quantize: Annotated[Text, valued("FORMAT", "fp8, int4-awq or smoothquant.")] = None,
-    calibration_data: Annotated[Path | None, valued("DIR", "For --quantize, offline.")] = None,
+    calibration_data: Annotated[
+        Path | None, valued("PATH", "For --quantize, or --precision int8.")
+    ] = None,
     beam_width: Annotated[Number, _count("The widest beam to build for.")] = None,
     speculative_decoding: Annotated[Text, valued("MODE", "lookahead.")] = None,
     toolchain: Annotated[
         Path | None, valued("DIR", "TensorRT-LLM's examples and all_models. [default: /app]")
+    ] = None,
+    input: Annotated[  # noqa: A002
+        Texts, valued("NAME:TYPE:SHAPE", "A tensor, as in x:FP32:-1,3. Repeatable.", "--input")
+    ] = None,
+    output: Annotated[Texts, valued("NAME:TYPE:SHAPE", "Likewise.")] = None,
+    no_dynamic_batching: Annotated[
+        bool, switch("--no-dynamic-batching", "Run each request by itself.")
+    ] = False,
+    preferred_batch_size: Annotated[
+        list[int] | None, _count("A size to aim for. Repeatable.")
+    ] = None,
+    max_queue_delay_ms: Annotated[
+        float | None, valued("MS", "How long to wait for a fuller batch.")
+    ] = None,
+    preserve_ordering: Annotated[
+        bool, switch("--preserve-ordering", "Answer requests in their order.")
+    ] = False,
+    instances: Annotated[Number, _count("Copies of a tensor model that run at once.")] = None,
+    instance_kind: Annotated[Text, valued("KIND", "auto (default), cpu, gpu or model.")] = None,
+    precision: Annotated[
+        Text, valued("TYPE", "For tensorrt: fp32 (default), fp16 or int8.")
     ] = None,
     dry_run: Annotated[bool, switch("--dry-run", "Print the commands, and write nothing.")] = False,
 ) -> None:

@@ -13,6 +13,7 @@ import typer
 from llmserve.cli.catalogues import checked_copies, replace_in_live_version
 from llmserve.cli.errors import UsageError
 from llmserve.cli.layers import key_values
+from llmserve.cli.package import KINDS
 from llmserve.cli.settings import Settings, interpreter_at
 from llmserve.doctor.arguments import unknown_keys
 from llmserve.doctor.examination import examine_models
@@ -25,6 +26,8 @@ from llmserve.repository.releases import checked_release
 from llmserve.repository.rollout import read_rollout
 from llmserve.repository.source import refuse_cloud
 from llmserve.repository.writer import Recipe, add_version, version_policy
+from llmserve.tensor_packaging.ensemble import ensemble_recipe
+from llmserve.tensor_packaging.recipes import RECIPES
 from llmserve.triton.installation import find
 
 
@@ -48,16 +51,22 @@ def package_models(settings: Settings, repository: Path) -> None:
 def run_package(flags: Mapping[str, Any]) -> None:
     refuse_cloud(flags["model_repository"])
     policy = version_policy(flags["version_policy"]) if flags["version_policy"] else None
-    order = _order(flags)
-    if flags["kind"] == "catalog":
+    kind, order = flags["kind"], _order(flags)
+    repository = Path(flags["model_repository"]).expanduser()
+    if kind == "catalog":
         _replace_catalogue(flags, order)
         return
-    recipe = _recipe(flags["kind"], order)
-    copies = checked_copies(flags["catalog"], flags["prompt_template"])
-    recipe = recipe._replace(steps=[*recipe.steps, *copies])
     machine = Machine.detect(find()).but(order.triton_release)
-    if flags["kind"] != "tensorrt-llm":
-        _check_keys(flags["kind"], order, machine)
+    if kind in (*RECIPES, "ensemble"):
+        recipe = _tensor_recipe(flags, order, repository)
+        if policy is None and not (repository / order.name).exists():
+            policy = version_policy("latest")  # As Triton's users expect.
+    else:
+        recipe = _text_recipe(kind, order)
+        copies = checked_copies(flags["catalog"], flags["prompt_template"])
+        recipe = recipe._replace(steps=[*recipe.steps, *copies])
+        if kind != "tensorrt-llm":
+            _check_keys(kind, order, machine)
     if flags["dry_run"]:
         for missing in recipe.missing:
             typer.echo(f"# This machine lacks {missing}.")
@@ -65,7 +74,7 @@ def run_package(flags: Mapping[str, Any]) -> None:
         typer.echo("\n".join([heading, *map(str, recipe.steps)]))
         return
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that nothing is left half made.
-    written = add_version(Path(flags["model_repository"]).expanduser(), order.name, recipe, policy)
+    written = add_version(repository, order.name, recipe, policy)
     typer.echo(f"Wrote {written}")
     family = family_of(written.parent.name)
     if rollout := read_rollout(written.parents[1], family):
@@ -99,12 +108,29 @@ def _check_keys(engine: str, order: Order, machine: Machine) -> None:
             raise UsageError(finding.message)
 
 
-def _recipe(kind: str, order: Order) -> Recipe:
+def _text_recipe(kind: str, order: Order) -> Recipe:
     if kind == "tensorrt-llm":
         return tensorrt_llm_recipe(order)
     if kind in ("vllm", "transformers"):
         return model_json_recipe(kind, order)
-    raise UsageError(f"there is no KIND '{kind}': use vllm, transformers, tensorrt-llm or catalog")
+    raise UsageError(f"there is no KIND '{kind}': use {KINDS}")
+
+
+def _tensor_recipe(flags: Mapping[str, Any], order: Order, repository: Path) -> Recipe:
+    if flags["catalog"] or flags["prompt_template"]:
+        raise UsageError("--catalog and --prompt-template apply only to language models")
+    if order.name != folder_name(order.name) or order.name == "stats":
+        raise UsageError(
+            "--name goes in URLs: use letters, digits, '.', '_' and '-', but not 'stats'"
+        )
+    try:
+        if flags["kind"] == "ensemble":
+            return ensemble_recipe(order, repository)
+        return RECIPES[flags["kind"]](order)
+    except OSError as error:
+        raise UsageError(
+            f"cannot read {error.filename or order.source}: {error.strerror}"
+        ) from error
 
 
 def _order(flags: Mapping[str, Any]) -> Order:

@@ -5,13 +5,14 @@ import logging
 import socket
 
 from llmserve.api.operator import create_operator_app
-from llmserve.backends.recognition import generates_text
+from llmserve.backends.recognition import generates_text, is_worth_serving
 from llmserve.backends.steps import StepBackend
 from llmserve.cli.errors import UsageError
 from llmserve.cli.examining import checked_repository
 from llmserve.cli.lifetime import Stopping, interruptible, run_until_signalled
 from llmserve.cli.listener import Http, address_of, listen, url_of
 from llmserve.cli.own_triton import EngineFeeds, OwnTriton, listing
+from llmserve.cli.provisioning import provide_for_all
 from llmserve.cli.settings import ReplicaSettings
 from llmserve.generation.errors import Unavailable
 from llmserve.metrics.sources import Feed, Scraper
@@ -37,6 +38,9 @@ def run_replica(settings: ReplicaSettings) -> None:
         installation = find_or_install()
         ports = settings.ports(address_of(listener), is_bundled=installation.is_bundled)
         own = OwnTriton(settings, installation, scratch, repository, ports)
+        if own.launch.controlled and installation.private_python:
+            # A frontend's order to load goes straight to Triton, so this cannot wait for one.
+            provide_for_all(installation.private_python, repository)
         stopping = Stopping(settings.drain_seconds)
         run_until_signalled(_serve(own, listener, ports, stopping), stopping)
 
@@ -89,6 +93,6 @@ async def _can_serve(triton: Triton) -> bool:
             if StepBackend.fits(signature):
                 if await StepBackend.answers(triton, model):
                     return True
-            elif generates_text(signature):
+            elif generates_text(signature) or is_worth_serving(signature):
                 return True
     return False

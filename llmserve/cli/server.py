@@ -66,7 +66,7 @@ async def _serve(
         stack.push_async_callback(workers.aclose)
         await stack.enter_async_context(frontend.answering(fleet, listener, stopping))
 
-        await (_load_own(settings, own, fleet) if own else _load_remote(settings, fleet))
+        await (_load_own(own, fleet) if own else _load_remote(settings, fleet))
         for name, fault in fleet.faults.items():
             log.warning("Not serving %s: %s", name, fault)
         fleet.follow()
@@ -78,14 +78,13 @@ async def _serve(
         await (supervisor.run() if supervisor else asyncio.Future())
 
 
-async def _load_own(settings: Settings, own: OwnTriton, fleet: Fleet) -> None:
+async def _load_own(own: OwnTriton, fleet: Fleet) -> None:
     fleet.unloadable = await own.load(fleet.replicas[OWN].replica.triton)
     await fleet.refresh()
     # In explicit mode, models may come later.
     is_final = own.plan or fleet.faults
-    is_useless = not fleet.catalog.listed and (fleet.faults or not settings.enable_kserve_frontends)
-    if is_final and is_useless:
-        raise UsageError(listing(fleet.faults) or "no model in the repository generates text")
+    if is_final and not (fleet.catalog.listed or fleet.catalog.tensor_models):
+        raise UsageError(listing(fleet.faults) or "no model in the repository can be served")
 
 
 async def _load_remote(settings: Settings, fleet: Fleet) -> None:

@@ -5,10 +5,10 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from llmserve.cli.errors import UsageError
+from llmserve.repository.errors import RepositoryError
 from llmserve.repository.profile import Profile
+from llmserve.repository.yaml_file import read_yaml
 
 _PATHS = (
     *("model_repository", "chat_template", "tls_cert", "tls_key"),
@@ -17,29 +17,11 @@ _PATHS = (
 )
 
 
-class _StrictLoader(yaml.SafeLoader):
-    """PyYAML lets the later of two equal keys win in silence."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
-        keys = [key.value for key, _ in node.value]
-        for index, (key, _) in enumerate(node.value):
-            if key.value in keys[:index]:
-                raise yaml.MarkedYAMLError(
-                    None, None, f"'{key.value}' is set twice", key.start_mark
-                )
-        return super().construct_mapping(node, deep)
-
-
 def read_settings_file(file: Path, known: Collection[str]) -> dict[str, Any]:
     try:
-        document = yaml.load(file.read_bytes(), _StrictLoader)
-    except OSError as error:
-        raise UsageError(f"cannot read {file}: {error.strerror}") from error
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UsageError(f"{file}{line}: {error.problem}") from error
-    except yaml.YAMLError as error:
-        raise UsageError(f"{file} is not UTF-8 or UTF-16 text: save it as UTF-8") from error
+        document = read_yaml(file)
+    except RepositoryError as error:
+        raise UsageError(str(error)) from error
     if not isinstance(document, dict | None):
         raise UsageError(f"{file} must hold settings, one `name: value` to a line")
     values = _section(document or {}, known, file, str(file))

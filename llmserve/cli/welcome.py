@@ -12,12 +12,17 @@ def welcome(url: str, catalog: Catalog, *, keyed: bool) -> str:
     # The key itself is never printed: this output may be a log.
     advice = " With your key in LLMSERVE_API_KEY:" if keyed else ""
     key = ' -H "Authorization: Bearer $LLMSERVE_API_KEY"' if keyed else ""
-    route, request = (
-        _example(*next(iter(catalog.listed.items()))) if catalog.listed else ("models", "")
-    )
-    return (
-        f"\nServing {', '.join(catalog.listed) or 'no model yet'} at {url}/v1\n\n"
-        f"Try it.{advice}\n\n  curl {url}/v1/{route}{key}{request}\n"
+    tensor_models, lines = list(catalog.tensor_models), []
+    path, request = "v1/models", ""
+    if tensor_models:
+        lines.append(f"Serving {', '.join(tensor_models)} at {url}/v2")
+        path = f"v2/models/{tensor_models[0]}"
+    if catalog.listed or not tensor_models:
+        lines.append(f"Serving {', '.join(catalog.listed) or 'no model yet'} at {url}/v1")
+    if catalog.listed:
+        path, request = _example(*next(iter(catalog.listed.items())))
+    return "\n".join(
+        ["", *lines, "", f"Try it.{advice}", "", f"  curl {url}/{path}{key}{request}", ""]
     )
 
 
@@ -31,4 +36,4 @@ def _example(name: str, model: ServedModel) -> tuple[str, str]:
     else:
         route, body = "completions", {"prompt": "Once upon a time"}
     data = shlex.quote(json.dumps({"model": name, **body}))
-    return route, f" -H 'Content-Type: application/json' -d {data}"
+    return f"v1/{route}", f" -H 'Content-Type: application/json' -d {data}"

@@ -8,10 +8,14 @@ from llmserve.repository.reader import PLACEHOLDER, StoredModel, versions_in
 from llmserve.triton.process import is_plain
 
 _OURS = ("", "llmserve", "vllm")
+_IMAGES = {
+    "tensorflow": "25.02-py3, the last to have it",
+    "tensorrtllm": "YY.MM-trtllm-python-py3",
+}
 
 
 def check_folder(model: StoredModel, machine: Machine) -> Iterator[Finding]:
-    backend = model.config.backend
+    backend = model.backend
     if not is_plain(model.name):
         yield Finding("rename its folder, using only letters, digits, '.', '_' and '-'")
     if model.config.name not in ("", model.name):
@@ -22,7 +26,10 @@ def check_folder(model: StoredModel, machine: Machine) -> Iterator[Finding]:
         yield Finding("it has no version to load: its version_policy names none that exists")
     yield from _placeholders(model)
     if machine.backends is not None and backend not in (*_OURS, *machine.backends):
-        yield warning(f"the Triton here has no '{backend}' backend: serve it in NVIDIA's image")
+        image = f"tritonserver:{_IMAGES.get(backend, 'YY.MM-py3')}"
+        yield warning(
+            f"the Triton here has no '{backend}' backend: serve it in NVIDIA's image {image}"
+        )
 
 
 def _placeholders(model: StoredModel) -> Iterator[Finding]:

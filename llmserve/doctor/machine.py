@@ -12,6 +12,7 @@ from typing import NamedTuple, Self
 
 from llmserve.repository.releases import base_version, checked_release
 from llmserve.triton.installation import Installation
+from llmserve.worker.staging import RUNNERS
 
 _LOCATE = "import importlib.util as u, sys; print(u.find_spec(sys.argv[1]).origin)"
 _VERSION = re.compile(r"""^__version__ = (?:version = )?["'](.+)["']""", re.MULTILINE)
@@ -41,7 +42,7 @@ class Machine:
     @classmethod
     def detect(cls, triton: Installation | None) -> Self:
         if triton is None or triton.is_bundled:
-            return cls(visible_gpus(), backends=frozenset({"python"}))
+            return cls(visible_gpus(), backends=frozenset({"python", *RUNNERS}))
         stock = triton.backends_dir / "vllm"
         python = shutil.which("python3")  # The stub's.
         return cls(

@@ -65,7 +65,7 @@ class FrontendMetrics:
         # `rate()` cannot see the event that creates a series, and a first failure matters.
         for model in self._states():
             self.structured_outputs.of(model, "failed")
-            for route in ("chat", "completions", "responses", "embeddings"):
+            for route in ("chat", "completions", "responses", "embeddings", "infer"):
                 self.requests.of(model, route, "failed")
         return self._labelled.expose()
 

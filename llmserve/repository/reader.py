@@ -18,6 +18,13 @@ from llmserve.repository.layout import CONFIG, family_of
 
 _BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _STRING_OR_COMMENT = re.compile(r""""(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'|#.*""")
+_PLATFORMS = {
+    "onnxruntime_onnx": "onnxruntime",
+    "pytorch_libtorch": "pytorch",
+    "tensorflow_graphdef": "tensorflow",
+    "tensorflow_savedmodel": "tensorflow",
+    "tensorrt_plan": "tensorrt",
+}
 PLACEHOLDER = re.compile(r"\$\{\w+\}")
 
 
@@ -34,6 +41,10 @@ class StoredModel:
     @property
     def name(self) -> str:
         return self.folder.name
+
+    @property
+    def backend(self) -> str:
+        return str(self.config.backend or _PLATFORMS.get(self.config.platform, ""))
 
     @property
     def is_engine(self) -> bool:

@@ -81,9 +81,13 @@ def copy_source(source: str, revision: str | None, target: Path, repository: Pat
     if Path(source).is_dir():
 
         def skipped(folder: str, names: list[str]) -> list[str]:
-            return [name for name in names if name[0] == "." or Path(folder, name) == repository]
+            return [
+                name
+                for name in names
+                if name.startswith((".", "__pycache__")) or Path(folder, name) == repository
+            ]
 
-        shutil.copytree(source, target, ignore=skipped)
+        shutil.copytree(source, target, ignore=skipped, dirs_exist_ok=True)
         return
     for weights in ("*.safetensors", "*model*.bin"):
         try:

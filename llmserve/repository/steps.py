@@ -55,6 +55,7 @@ class CopyFile:
     target: str
 
     def run(self, folder: Path, repository: Path) -> None:
+        (folder / self.target).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(self.source, folder / self.target)
 
     def __str__(self) -> str:

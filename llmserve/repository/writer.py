@@ -46,6 +46,10 @@ class Recipe(NamedTuple):
     """From the folder that the steps have filled, and the path that it is going to have."""
     missing: Sequence[str] = ()
     """What the steps need, and this machine lacks."""
+    advice: str = (
+        "run this in NVIDIA's tritonserver:YY.MM-trtllm-python-py3 image,"
+        " or point --toolchain at a checkout"
+    )
 
 
 def add_version(
@@ -54,8 +58,7 @@ def add_version(
     """Returns the new version's folder."""
     if recipe.missing:
         raise RepositoryError(
-            f"this machine lacks {', and '.join(recipe.missing)}: run this in NVIDIA's"
-            " tritonserver:YY.MM-trtllm-python-py3 image, or point --toolchain at a checkout"
+            f"this machine lacks {', and '.join(recipe.missing)}: {recipe.advice}"
         )
     try:
         repository.mkdir(parents=True, exist_ok=True)
@@ -119,6 +122,8 @@ def _publish(
             _write(staged, contents.files)
             return staged.rename(folder / version)
         folder = repository / f"{family}@{version}"
+        if policy is None and existing.version_policy.HasField("latest"):
+            policy = existing.version_policy
 
     config, files, shared_files = recipe.contents(staged, folder / version)
     if policy is not None:

@@ -2,11 +2,12 @@
 
 import asyncio
 import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from llmserve.generation.errors import ModelNotFound, ServingError, Unavailable
+from llmserve.generation.errors import InvalidRequest, ModelNotFound, ServingError, Unavailable
 from llmserve.serving.model import ServedModel
+from llmserve.serving.tensor_models import Hosts
 
 Variants = Sequence[ServedModel]
 """One version. There are several only if its replicas describe it differently."""
@@ -39,6 +40,8 @@ class Catalog:
         """Why nothing is known about the models, if nothing is."""
         self.families: dict[str, Family] = {}
         self.listed: dict[str, ServedModel] = {}
+        self.hosted: dict[str, Hosts] = {}
+        """Every family that Triton has loaded, whether or not it generates text."""
         self._separator = lora_separator
         self._required = required
         self._routes: dict[str, _Route] = {}
@@ -69,6 +72,10 @@ class Catalog:
         self._absent = {**absent, **{key: Absence([key], why) for key, why in faults.items()}}
         return faults
 
+    @property
+    def tensor_models(self) -> dict[str, Hosts]:
+        return {name: hosts for name, hosts in sorted(self.hosted.items()) if hosts.is_tensor_model}
+
     def family_of(self, name: str) -> str | None:
         if route := self._routes.get(name):
             return route.family
@@ -78,7 +85,11 @@ class Catalog:
         """Whether each model can serve, as far as is known without asking."""
         served = {name: bool(_available(self._routes[name].live)) for name in self.listed}
         absent = (each for key, each in self._absent.items() if key not in self.families)
-        return {each.names[0]: False for each in absent} | served
+        return (
+            {each.names[0]: False for each in absent}
+            | dict.fromkeys(self.tensor_models, True)
+            | served
+        )
 
     def require_loaded(self) -> None:
         if self.unavailable:
@@ -89,15 +100,19 @@ class Catalog:
             is_trial = route.share and random.random() < route.share
             trial = _available(route.candidate) if is_trial else None
             return trial or _available(route.live) or route.live[0]
-        self.require_loaded()
-        for absence in self._absent.values():
-            if name in absence.names:
-                message = f"The model {name!r} is unavailable: {absence.reason}."
-                raise Unavailable(message, param="model")
-        served = ", ".join(self.listed) or "none"
-        raise ModelNotFound(
-            f"The model {name[:200]!r} does not exist. This server has: {served}.", param="model"
-        )
+        if name in self.tensor_models:
+            message = f"The model {name!r} takes tensors: call it at /v2/models/{name}/infer."
+            raise InvalidRequest(message, param="model")
+        raise self._lack_of(name, self.listed)
+
+    def live_version(self, family: str) -> int | None:
+        served = self.families.get(family) or self.tensor_models.get(family)
+        return served.live if served else None
+
+    def hosts(self, name: str) -> Hosts:
+        if hosts := self.hosted.get(self.family_of(name) or name):
+            return hosts
+        raise self._lack_of(name, self.tensor_models)
 
     def instead(self, name: str, failed: ServedModel, error: ServingError) -> ServedModel | None:
         """What might do better with a request that has failed. A bad replica is ejected by now."""
@@ -109,12 +124,29 @@ class Catalog:
 
     async def check_ready(self) -> None:
         self.require_loaded()
-        for name in self._required:
-            if name not in self._routes or not await _is_ready(self._routes[name]):
+        tensor_models = self.tensor_models
+
+        async def is_ready(name: str) -> bool:
+            if route := self._routes.get(name):
+                return await _is_ready(route)
+            return name in tensor_models and await tensor_models[name].is_ready()
+
+        if self._required:
+            if not all(await asyncio.gather(*map(is_ready, self._required))):
                 raise Unavailable("A required model cannot serve.")
-        routes = (self._routes[key] for key in self.families)
-        if not (self._required or any(await asyncio.gather(*map(_is_ready, routes)))):
+        elif not any(await asyncio.gather(*map(is_ready, [*self.families, *tensor_models]))):
             raise Unavailable("No model can serve.")
+
+    def _lack_of(self, name: str, others: Iterable[str]) -> ServingError:
+        self.require_loaded()
+        for absence in self._absent.values():
+            if name in absence.names:
+                message = f"The model {name!r} is unavailable: {absence.reason}."
+                return Unavailable(message, param="model")
+        served = ", ".join(others) or "none"
+        return ModelNotFound(
+            f"The model {name[:200]!r} does not exist. This server has: {served}.", param="model"
+        )
 
     def _routes_of(self, key: str, family: Family) -> Iterator[tuple[str, _Route]]:
         is_on_trial = family.share and family.candidate is not None

@@ -44,8 +44,11 @@ class ModelControl:
             lacking = [each for each in self.fleet.reachable if _lacks(each, plan)]
             if not lacking:
                 raise InvalidRequest(f"The model {name!r} is already loaded.", param="model")
-            if version is not None and family in self.fleet.catalog.families:
-                await asyncio.to_thread(self.hold_traffic, family)
+            if (
+                version is not None
+                and (live := self.fleet.catalog.live_version(family)) is not None
+            ):
+                await asyncio.to_thread(self._hold_traffic, family, live)
             await asyncio.gather(*(self.load_on(each, plan) for each in lacking))
 
     async def unload(self, name: str, version: int | None = None) -> None:
@@ -56,8 +59,8 @@ class ModelControl:
             loaded = {int(row.version) for row in self._rows(family) if row.state == "READY"}
             if not (loaded if version is None else version in loaded):
                 raise InvalidRequest(f"The model {name!r} is not loaded.", param="model")
-            served = self.fleet.catalog.families.get(family)
-            if served and version == served.live and len(loaded) > 1:
+            live = self.fleet.catalog.live_version(family)
+            if version is not None and version == live and len(loaded) > 1:
                 raise Conflict(f"Version {version} has the traffic. Promote another first.")
             await asyncio.gather(
                 *(self.unload_on(d, family, version) for d in self.fleet.reachable)
@@ -101,9 +104,8 @@ class ModelControl:
             raise ModelNotFound(f"The model {family!r} has no version {version}.", param="version")
         return folder
 
-    def hold_traffic(self, family: str) -> None:
+    def _hold_traffic(self, family: str, live: int) -> None:
         """Where it is now, or loading a newer version would move it."""
-        live = self.fleet.catalog.families[family].live
         update_rollout(self.repository, family, lambda found: found or Rollout(live=live))
 
     async def load_on(self, discovery: Discovery, plan: Plan) -> None:
@@ -152,7 +154,7 @@ class ModelControl:
         under_way = rollout if rollout and rollout.is_under_way else None
         return {
             "id": served.versions[served.live][0].name if served else family,
-            "live": rollout.live if rollout else served and served.live,
+            "live": rollout.live if rollout else self.fleet.catalog.live_version(family),
             "previous": rollout and rollout.previous,
             "candidate": under_way and under_way.candidate,
             "share": under_way.share if under_way else 0,

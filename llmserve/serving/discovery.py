@@ -1,6 +1,7 @@
 """Following the models that one replica has loaded."""
 
 import asyncio
+import itertools
 import logging
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -8,7 +9,8 @@ from typing import NamedTuple
 
 from llmserve.backends.base import Backend, CannotServe
 from llmserve.backends.neighbours import Loaded, Parts, arrange
-from llmserve.backends.recognition import generates_text
+from llmserve.backends.recognition import generates_text, hides_text_model
+from llmserve.serving.hosted import Hosted
 from llmserve.serving.offering import Offer, Offering
 from llmserve.serving.replica import Replica
 from llmserve.triton.base import ModelState, ModelVersion
@@ -18,6 +20,7 @@ from llmserve.worker.wire import ENGINE_STOPPED
 log = logging.getLogger("llmserve")
 
 _RETRY_SECONDS = 15
+_LOOKS_PER_FULL_READ = 10
 
 
 class Basis(NamedTuple):
@@ -51,16 +54,19 @@ class Discovery:
         self.replica = replica
         self.index: list[ModelState] = []
         self.tracked: dict[ModelVersion, Tracked] = {}
+        self.hosted: dict[ModelVersion, Hosted] = {}
         self.is_reachable: bool | None = None
         self._offering = offering
         self._on_change = on_change
         self._loaded: dict[ModelVersion, Loaded] = {}
         self._draining: list[Backend] = []
+        self._looks = itertools.count()
         self._lock = asyncio.Lock()
 
     @property
     def is_idle(self) -> bool:
-        return all(backend.is_idle for backend in self._backends())
+        is_called = any(each.load for each in self.hosted.values())
+        return not is_called and all(backend.is_idle for backend in self._backends())
 
     async def refresh(self, patience: float | None = None) -> None:
         """While Triton cannot be reached its models stay, and their requests get a 503."""
@@ -89,6 +95,8 @@ class Discovery:
         """Its stub has died, and Triton will never end the requests that it had."""
         if (tracked := self.tracked.get(model)) and tracked.offer:
             tracked.offer.backend.fail_all(ENGINE_STOPPED)
+        if hosted := self.hosted.get(model):
+            hosted.fail_all()
 
     def withdraw(self) -> None:
         """Replies that are running carry on."""
@@ -100,6 +108,8 @@ class Discovery:
         self.withdraw()
         for backend in self._draining:
             backend.close()
+        for hosted in self.hosted.values():
+            hosted.fail_all()
 
     def _backends(self) -> Iterator[Backend]:
         yield from self._draining
@@ -109,7 +119,9 @@ class Discovery:
         triton = self.replica.triton
         ready = [ModelVersion(row.name, row.version) for row in index if row.state == "READY"]
         # A reload between two looks shows only in the config, so a text model's is read each time.
+        # There can be hundreds of the others.
         kept = {m: was for m, was in self._loaded.items() if not generates_text(was.signature)}
+        kept = kept if next(self._looks) % _LOOKS_PER_FULL_READ else {}
         self._loaded = {}
         for model in sorted(ready, key=lambda model: int(model.version)):
             try:
@@ -124,6 +136,9 @@ class Discovery:
         newest: Mapping[str, Loaded] = {model.name: each for model, each in self._loaded.items()}
         parts, inner = arrange(newest)
         wanted = {m: each for m, each in self._loaded.items() if generates_text(each.signature)}
+        self.hosted = {model: self._host(each) for model, each in self._loaded.items()}
+        for model, hosted in self.hosted.items():
+            hosted.is_text = model in wanted or hides_text_model(model.name, newest)
         for model in self.tracked.keys() - wanted.keys():
             log.info("%s, version %s: no longer loaded", *model)
             self._release(self.tracked.pop(model))
@@ -133,6 +148,11 @@ class Discovery:
         for backend in [backend for backend in self._draining if backend.is_idle]:
             self._draining.remove(backend)
             backend.close()
+
+    def _host(self, loaded: Loaded) -> Hosted:
+        if (hosted := self.hosted.get(loaded.model)) and hosted.loaded == loaded:
+            return hosted
+        return Hosted(self.replica, loaded, self._offering.policy.stall_seconds)
 
     def _track(self, basis: Basis) -> None:
         tracked = self.tracked.setdefault(basis.loaded.model, Tracked(basis))

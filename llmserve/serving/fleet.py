@@ -3,23 +3,32 @@
 import asyncio
 import logging
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from typing import NamedTuple
 
 from llmserve.repository.errors import RepositoryError
 from llmserve.repository.layout import family_of
 from llmserve.repository.rollout import Rollout, read_rollout
 from llmserve.serving.catalog import Absence, Catalog, Family
 from llmserve.serving.discovery import Discovery, Tracked
+from llmserve.serving.hosted import Hosted
 from llmserve.serving.loading import failures_in
 from llmserve.serving.model import ServedModel
 from llmserve.serving.offering import Offering
 from llmserve.serving.replica import Replica
 from llmserve.serving.shelf import Shelf
+from llmserve.serving.tensor_models import Hosts
 
 log = logging.getLogger("llmserve")
 
 POLL_SECONDS = 1
 _SEE_THE_LOG = "it failed to load, and the server's log says why"
+
+
+class _Split(NamedTuple):
+    live: int
+    candidate: int | None
+    share: float
 
 
 class Fleet:
@@ -78,6 +87,7 @@ class Fleet:
     def close(self) -> None:
         self._is_closed = True
         self.catalog.replace({})
+        self.catalog.hosted = {}
         self.catalog.unavailable = "The server is shutting down."
         for follower in self._followers.values():
             follower.cancel()
@@ -126,6 +136,12 @@ class Fleet:
                 self._names[key] = family.versions[family.live][0].card.names
             else:
                 reasons[key] = family
+        self.catalog.hosted = {}
+        for key, versions in _hosted(replicas).items():
+            if isinstance(split := self._split(key, versions, versions), str):
+                reasons.setdefault(key, split)
+            else:
+                self.catalog.hosted[key] = Hosts(versions, *split)
         absent = {k: Absence([*self._names.get(k, ()), k], why) for k, why in reasons.items()}
         faults |= self.catalog.replace(families, absent)
         for name, fault in faults.items():
@@ -134,7 +150,7 @@ class Fleet:
         self.faults = faults
         if self.reachable:
             self.catalog.unavailable = None
-        elif not self.catalog.families and all(each.is_reachable is False for each in replicas):
+        elif not self.catalog.hosted and all(each.is_reachable is False for each in replicas):
             self.catalog.unavailable = "Triton cannot be reached."
 
     def _family(self, key: str, found: list[Tracked]) -> Family | str:
@@ -145,24 +161,29 @@ class Fleet:
         if not versions:
             reasons = (each.told or _SEE_THE_LOG for each in found if each.fault)
             return next(reasons, "it is loading")
+        loaded = [int(each.basis.loaded.model.version) for each in found]
+        if isinstance(split := self._split(key, versions, loaded), str):
+            return split
+        return Family(dict(versions), *split, all(each.basis.is_inner for each in found))
+
+    def _split(self, key: str, ready: Collection[int], loaded: Collection[int]) -> _Split | str:
+        """How a family's traffic is shared among its versions, or else why it cannot be."""
         if key in self._unreadable and key not in self.rollouts:
             return _SEE_THE_LOG
-        rollout = self.rollouts.get(key) or Rollout(live=max(versions))
+        rollout = self.rollouts.get(key) or Rollout(live=max(ready))
         # This frontend may not have caught up with one that has just promoted a version.
-        is_behind = any(int(each.basis.loaded.model.version) == rollout.live for each in found)
+        is_behind = rollout.live in loaded
         stand_ins = [rollout.candidate] * bool(rollout.share) + [rollout.previous] * is_behind
-        live = next((each for each in (rollout.live, *stand_ins) if each in versions), None)
+        live = next((each for each in (rollout.live, *stand_ins) if each in ready), None)
         if live is None:
             return f"its promoted version, {rollout.live}, is not loaded"
-        is_hidden = all(each.basis.is_inner for each in found)
-        share = rollout.share if rollout.is_under_way else 0
-        return Family(dict(versions), live, rollout.candidate, share, is_hidden)
+        return _Split(live, rollout.candidate, rollout.share if rollout.is_under_way else 0)
 
     def _reasons(self, replicas: Iterable[Discovery]) -> Iterator[tuple[str, str]]:
         """For the models that should be there. One that was unloaded on purpose is not."""
         rows = [row for each in replicas for row in each.index]
         unloaded = {r.name for r in rows if r.state == "UNLOADING" or r.reason == "unloaded"}
-        self._expected.update(self.catalog.families)
+        self._expected.update(self.catalog.families, self.catalog.tensor_models)
         self._expected.difference_update(map(family_of, unloaded))
         yield from ((family, "its Triton has lost it") for family in self._expected)
         yield from ((family_of(n), _SEE_THE_LOG) for n in failures_in(rows) | self.unloadable)
@@ -176,8 +197,16 @@ class Fleet:
                 if each.fault:
                     faults[model.name] = str(each.fault) or repr(each.fault)
             for family, rollout in self.rollouts.items():
-                loaded = {int(v) for name, v in discovery.tracked if family_of(name) == family}
+                loaded = {int(v) for name, v in discovery.hosted if family_of(name) == family}
                 if loaded and rollout.live not in loaded and not rollout.is_under_way:
                     lack = f"it lacks version {rollout.live}, which `llmserve models load` loads"
                     faults[f"{family} on {discovery.replica.name}"] = lack
         return faults
+
+
+def _hosted(replicas: Iterable[Discovery]) -> dict[str, dict[int, list[Hosted]]]:
+    families: dict[str, dict[int, list[Hosted]]] = defaultdict(dict)
+    for discovery in replicas:
+        for model, each in discovery.hosted.items():
+            families[family_of(model.name)].setdefault(each.version, []).append(each)
+    return families

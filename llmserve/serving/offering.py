@@ -40,7 +40,7 @@ class Offering:
     def __init__(self, profiles: Profiles, prompting: Prompting, policy: PoolPolicy) -> None:
         self.profiles = profiles
         self._prompting = prompting
-        self._policy = policy
+        self.policy = policy
         self._models: WeakValueDictionary[object, ServedModel] = WeakValueDictionary()
 
     @property
@@ -62,7 +62,7 @@ class Offering:
                 profile = _over_own_card(backend, for_all, self.profiles.stated(name))
             card = msgspec.msgpack.encode(backend.card, order="deterministic")
             key = loaded.model, hashlib.sha256(card).digest(), profile.model_dump_json()
-            pool = Pool(backend.card, self._policy)
+            pool = Pool(backend.card, self.policy)
             model = self._models.get(key) or self._models.setdefault(
                 key, await asyncio.to_thread(self._served, pool, loaded.model, profile)
             )

@@ -16,6 +16,7 @@ from llmserve.repository.rollout import update_rollout
 from llmserve.serving.control import ModelControl, as_conflict
 from llmserve.serving.discovery import Discovery
 from llmserve.serving.fleet import POLL_SECONDS
+from llmserve.serving.hosted import Hosted
 from llmserve.serving.offering import Offer
 from llmserve.serving.trial import gpu_share, prove
 from llmserve.triton.base import ModelVersion
@@ -69,14 +70,15 @@ class _Promotion:
         self._replicas = self._fleet.reachable
         self._served = self._fleet.catalog.families.get(family)
         rollout = self._fleet.rollouts.get(family)
-        if not (current := rollout or self._served):
-            raise Conflict(f"The model {family!r} generates no text, or is not loaded.")
-        self._old = current.live
+        serving = self._fleet.catalog.live_version(family)
+        if (old := rollout.live if rollout else serving) is None:
+            raise Conflict(f"The model {family!r} is not loaded.")
+        self._old, self._has_traffic = old, serving is not None
         if self._old == version:
             raise Conflict(f"Version {version} already has the traffic.")
         self._had_new = [each for each in self._replicas if self._offer_on(each)]
         self._replaced: list[Discovery] = []
-        self._counts: dict[Pool, tuple[int, int]] = {}
+        self._counts: dict[Pool | Hosted, tuple[int, int]] = {}
         """What the new version had started and failed before this began."""
 
     async def run(self) -> Rollout:
@@ -125,7 +127,7 @@ class _Promotion:
         )
         for error in filter(None, outcomes):
             raise error
-        for share in self._pace.shares if self._served else ():
+        for share in self._pace.shares if self._has_traffic else ():
             await self._try_at(share, self._replicas)
 
     async def _replica_by_replica(self) -> None:
@@ -147,6 +149,11 @@ class _Promotion:
     async def _prove(self, discovery: Discovery) -> None:
         if not (offer := self._offer_on(discovery)):
             raise Unavailable("It cannot be served; the server's log says why.")
+        if isinstance(offer, Hosted):  # There is no telling what input would make sense to it.
+            if self._served or not await offer.is_ready():
+                raise Unavailable("It is not ready, or no longer generates text.")
+            self._counts.setdefault(offer, (offer.started, offer.failed))
+            return
         name = self._served and self._served.versions[self._served.live][0].name
         if name and name not in (self._family, *offer.model.card.names):
             raise Conflict(f"It does not answer to the name {name!r}.")
@@ -162,7 +169,7 @@ class _Promotion:
             started = sum(pool.started - before for pool, (before, _) in self._counts.items())
             failed = sum(pool.failed - before for pool, (_, before) in self._counts.items())
             if failed > started * _TOLERATED_FAILURES:
-                raise Unavailable(f"It failed {failed} of {started} generations.")
+                raise Unavailable(f"It failed {failed} of {started} requests.")
             if time.monotonic() >= until:
                 break
             await asyncio.sleep(min(POLL_SECONDS / 2, until - time.monotonic()))
@@ -193,15 +200,17 @@ class _Promotion:
         """Unless its policy asks for it. Triton lets its replies finish."""
         if folder := stored_versions(self._control.repository, self._family).get(self._old):
             model = StoredModel.read(folder)
-            if model.policy and self._old in model.served_versions:
+            is_superseded = model.policy == "latest" and folder != self._folder
+            if model.policy and self._old in model.served_versions and not is_superseded:
                 return
         await asyncio.sleep(_SETTLE_SECONDS)
         unloads = (self._control.unload_on(d, self._family, self._old) for d in self._replicas)
         await asyncio.gather(*unloads)
 
-    def _offer_on(self, discovery: Discovery) -> Offer | None:
-        tracked = discovery.tracked.get(ModelVersion(self._folder.name, str(self._new)))
-        return tracked.offer if tracked else None
+    def _offer_on(self, discovery: Discovery) -> Offer | Hosted | None:
+        model = ModelVersion(self._folder.name, str(self._new))
+        tracked = discovery.tracked.get(model)
+        return tracked.offer if tracked else discovery.hosted.get(model)
 
     def _begun(self, found: Rollout | None) -> Rollout:
         if found and (found.is_under_way or found.live != self._old):

@@ -1,7 +1,7 @@
 """What llmserve needs from a Triton, whether it is behind gRPC or in this process."""
 
 from collections.abc import AsyncIterator, Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
@@ -29,6 +29,24 @@ class Response(NamedTuple):
     outputs: dict[str, Tensor]
     error: str
     """Ends its request."""
+
+
+Parameters = Mapping[str, bool | int | float | str]
+
+
+class Call(NamedTuple):
+    """A request that has exactly one response."""
+
+    inputs: Mapping[str, Tensor]
+    outputs: Mapping[str, int]
+    """Each with the number of its top classes to give in its place, or 0. Without any, all."""
+    parameters: Parameters
+    request_id: str
+
+
+class Result(NamedTuple):
+    outputs: dict[str, Tensor]
+    parameters: Parameters
 
 
 class Stream(Protocol):
@@ -62,6 +80,10 @@ class Triton(Protocol):
 
     async def unload(self, name: str) -> None:
         """With the steps that it loaded. Returns before it has gone: see `index`."""
+
+    async def statistics(self, model: ModelVersion) -> dict[str, Any]: ...
+
+    async def call(self, model: ModelVersion, call: Call) -> Result: ...
 
     def stream(self, model: ModelVersion) -> Stream: ...
 

@@ -10,9 +10,9 @@ import grpc
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
-from llmserve.triton.base import ModelState, ModelVersion, Response
-from llmserve.triton.errors import TritonError
-from llmserve.triton.tensors import Tensor, as_json
+from llmserve.triton.base import Call, ModelState, ModelVersion, Response, Result
+from llmserve.triton.errors import TritonError, TritonRefusal, TritonUnavailable
+from llmserve.triton.tensors import Tensor, as_json, as_plain
 
 _LARGEST_MESSAGE = 2**31 - 1
 _QUERY_SECONDS = 5
@@ -23,6 +23,12 @@ _CHANNEL_OPTIONS = {
     "grpc.max_reconnect_backoff_ms": 500,
     "grpc.enable_http_proxy": 0,
 }
+_ERRORS = {
+    grpc.StatusCode.INVALID_ARGUMENT: TritonRefusal,
+    grpc.StatusCode.NOT_FOUND: TritonUnavailable,
+    grpc.StatusCode.UNAVAILABLE: TritonUnavailable,
+}
+_PARAMETERS = {bool: "bool_param", int: "int64_param", float: "double_param", str: "string_param"}
 
 
 @dataclass(frozen=True)
@@ -45,15 +51,8 @@ class GrpcStream:
     def send(
         self, request_id: str, inputs: Mapping[str, Tensor], outputs: Sequence[str] = ()
     ) -> None:
-        request = service_pb2.ModelInferRequest(
-            model_name=self._model.name, model_version=self._model.version, id=request_id
-        )
-        for name, tensor in inputs.items():
-            request.inputs.add(name=name, datatype=tensor.datatype, shape=tensor.shape)
-            request.raw_input_contents.append(tensor.content)
-        for name in outputs:
-            request.outputs.add(name=name)
-        self._outbox.put_nowait(request)
+        call = Call(inputs, dict.fromkeys(outputs, 0), {}, request_id)
+        self._outbox.put_nowait(_request(self._model, call))
 
     def finish_sending(self) -> None:
         self._outbox.put_nowait(None)
@@ -65,12 +64,7 @@ class GrpcStream:
         with _translated_errors():
             while (message := await self._call.read()) is not grpc.aio.EOF:
                 response = message.infer_response
-                contents = zip(response.outputs, response.raw_output_contents, strict=False)
-                outputs = {
-                    output.name: Tensor(output.datatype, tuple(output.shape), content)
-                    for output, content in contents
-                }
-                yield Response(response.id, outputs, message.error_message)
+                yield Response(response.id, _outputs(response), message.error_message)
 
     async def _requests(self) -> AsyncIterator[Any]:
         while (request := await self._outbox.get()) is not None:
@@ -120,6 +114,16 @@ class TritonClient:
             "RepositoryModelUnload", seconds=None, model_name=name, parameters=dependents
         )
 
+    async def statistics(self, model: ModelVersion) -> dict[str, Any]:
+        return as_plain((await self._call("ModelStatistics", **model._asdict())).model_stats[0])
+
+    async def call(self, model: ModelVersion, call: Call) -> Result:
+        with _translated_errors():
+            response = await self._stub.ModelInfer(_request(model, call), metadata=self._metadata)
+        given = response.parameters.items()
+        parameters = {name: value for name, each in given for _, value in each.ListFields()}
+        return Result(_outputs(response), parameters)
+
     def stream(self, model: ModelVersion) -> GrpcStream:
         return GrpcStream(self._stub, model, self._metadata)
 
@@ -135,9 +139,31 @@ class TritonClient:
             return await call(request, timeout=seconds, metadata=self._metadata)
 
 
+def _request(model: ModelVersion, call: Call) -> Any:
+    request = service_pb2.ModelInferRequest(
+        model_name=model.name, model_version=model.version, id=call.request_id
+    )
+    for name, tensor in call.inputs.items():
+        request.inputs.add(name=name, datatype=tensor.datatype, shape=tensor.shape)
+        request.raw_input_contents.append(tensor.content)
+    for name, classes in call.outputs.items():
+        top = {"classification": {"int64_param": classes}} if classes else None
+        request.outputs.add(name=name, parameters=top)
+    for name, value in call.parameters.items():
+        setattr(request.parameters[name], _PARAMETERS[type(value)], value)
+    return request
+
+
+def _outputs(response: Any) -> dict[str, Tensor]:
+    contents = zip(response.outputs, response.raw_output_contents, strict=False)
+    return {each.name: Tensor(each.datatype, tuple(each.shape), raw) for each, raw in contents}
+
+
 @contextlib.contextmanager
 def _translated_errors() -> Iterator[None]:
     try:
         yield
     except grpc.aio.AioRpcError as error:
-        raise TritonError(" ".join(str(error.details()).split())) from error
+        raise _ERRORS.get(error.code(), TritonError)(
+            " ".join(str(error.details()).split())
+        ) from error

@@ -12,8 +12,8 @@ from typing import Any
 from google.protobuf import json_format
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
-from llmserve.triton.base import ModelState, ModelVersion, Response
-from llmserve.triton.errors import TritonError
+from llmserve.triton.base import Call, ModelState, ModelVersion, Response, Result
+from llmserve.triton.errors import TritonError, TritonRefusal, TritonUnavailable
 from llmserve.triton.installation import Installation
 from llmserve.triton.launch import Launch, Ports
 from llmserve.triton.tensors import Tensor, as_json
@@ -101,6 +101,16 @@ class EmbeddedTriton:
         with _translated_errors():
             await asyncio.to_thread(self._server.unload, name, unload_dependents=True)
 
+    async def statistics(self, model: ModelVersion) -> dict[str, Any]:
+        with _translated_errors():
+            return dict(self._model(model).statistics()["model_stats"][0])
+
+    async def call(self, model: ModelVersion, call: Call) -> Result:
+        if any(call.outputs.values()):
+            raise TritonRefusal("'classification' is not supported with --in-process")
+        # To the end, even if the caller gives up: Triton borrows the inputs' memory until then.
+        return await asyncio.shield(_call(self._model(model), call))
+
     def stream(self, model: ModelVersion) -> EmbeddedStream:
         return EmbeddedStream(self._model(model))
 
@@ -109,6 +119,26 @@ class EmbeddedTriton:
 
     def _model(self, model: ModelVersion) -> Any:
         return self._server.model(model.name, int(model.version or -1))
+
+
+async def _call(model: Any, call: Call) -> Result:
+    arrays = {name: tensor.array() for name, tensor in call.inputs.items()}
+    custom = dict(call.parameters)
+    # Triton's own frontends take these out of the parameters too.
+    starts, ends = (bool(custom.pop(name, False)) for name in ("sequence_start", "sequence_end"))
+    scheduling = {
+        "correlation_id": custom.pop("sequence_id", None),
+        "flags": starts | ends << 1,
+        **{name: custom.pop(name, 0) for name in ("priority", "timeout")},
+    }
+    with _translated_errors():
+        responses = model.async_infer(
+            inputs=arrays, request_id=call.request_id, parameters=custom, **scheduling
+        )
+        first, *_ = [response async for response in responses]
+    wanted = call.outputs or first.outputs
+    outputs = {name: _copied(tensor) for name, tensor in first.outputs.items() if name in wanted}
+    return Result(outputs, first.parameters)
 
 
 def require_bindings(*, frontends: bool) -> None:
@@ -186,4 +216,9 @@ def _translated_errors() -> Iterator[None]:
     try:
         yield
     except tritonserver.TritonError as error:
-        raise TritonError(" ".join(str(error.args[0]).split())) from error
+        kinds = {
+            tritonserver.InvalidArgumentError: TritonRefusal,
+            tritonserver.NotFoundError: TritonUnavailable,
+            tritonserver.UnavailableError: TritonUnavailable,
+        }
+        raise kinds.get(type(error), TritonError)(" ".join(str(error.args[0]).split())) from error

@@ -9,15 +9,18 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tempfile
 import venv
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from llmserve.triton.errors import TritonError
+from llmserve.triton.stub_startup import REQUIREMENTS, packages_dir
 
 log = logging.getLogger("llmserve")
 
 _REQUIREMENTS = Path(__file__).with_name("bundled.txt")
+_STARTUP = Path(__file__).with_name("stub_startup.py")
 _NVIDIA_IMAGE_BIN = "/opt/tritonserver/bin"
 _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 
@@ -27,7 +30,12 @@ class Installation:
     executable: Path
     environment: dict[str, str] = field(default_factory=dict)
     """Variables that Triton needs, and that nothing else should see."""
-    is_bundled: bool = False
+    private_python: Path | None = None
+    """The environment of the bundled one's stubs."""
+
+    @property
+    def is_bundled(self) -> bool:
+        return self.private_python is not None
 
     @property
     def backends_dir(self) -> Path:
@@ -54,8 +62,9 @@ def install_bundled() -> Installation:
     """Does nothing, and needs no network, once it has succeeded."""
     _check_platform()
     libpython = _find_libpython()
-    # The environment is tied to its pins and to the interpreter that it links to.
-    identity = hashlib.sha256(_REQUIREMENTS.read_bytes() + os.fsencode(libpython)).hexdigest()
+    # The environment is tied to what is put in it, and to the interpreter that it links to.
+    contents = _REQUIREMENTS.read_bytes() + _STARTUP.read_bytes()
+    identity = hashlib.sha256(contents + os.fsencode(libpython)).hexdigest()
     root = _cache_dir() / f"triton-py{_PYTHON}-{identity[:12]}"
     triton = root / f"lib/python{_PYTHON}/site-packages/pytriton/tritonserver"
     complete = root / "complete"
@@ -68,10 +77,7 @@ def install_bundled() -> Installation:
                     _install(root, triton, libpython)
                     complete.touch()
         except OSError as error:
-            raise TritonError(
-                f"cannot install Triton in {root.parent} ({error.strerror}):"
-                " set LLMSERVE_CACHE_DIR to a writable folder"
-            ) from error
+            raise _unwritable(root.parent, error) from error
     # The stub takes its environment from the first python3 on PATH.
     search_paths = {"PATH": root / "bin", "LD_LIBRARY_PATH": root / "libpython"}
     return Installation(
@@ -79,20 +85,34 @@ def install_bundled() -> Installation:
         {
             name: os.pathsep.join(filter(None, [str(first), os.environ.get(name)]))
             for name, first in search_paths.items()
-        }
-        | {"PYTHONPATH": ""},
-        is_bundled=True,
+        },
+        root,
     )
+
+
+def install_packages(environment: Path, requirements: bytes, label: str) -> None:
+    """In a folder of their own, so that no model's packages change another's."""
+    if (target := packages_dir(environment, requirements)).exists():
+        return
+    log.info("Installing the Python packages of %s (once)", label)
+    numpy = next(word for word in _REQUIREMENTS.read_text().split() if word.startswith("numpy=="))
+    try:
+        target.parent.mkdir(exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=target.parent) as folder:
+            (file := Path(folder, REQUIREMENTS)).write_bytes(requirements)
+            draft = Path(folder, "packages")
+            if reason := _pip(environment, "--target", draft, "-r", file, numpy):
+                raise TritonError(f"cannot install its Python packages beside {numpy}: {reason}")
+            draft.rename(target)
+    except OSError as error:
+        if not target.exists():  # Or else another process was quicker.
+            raise _unwritable(target.parent, error) from error
 
 
 def _install(root: Path, triton: Path, libpython: Path) -> None:
     log.info("Installing Triton in %s (75 MB, once)", root)
     venv.create(root, clear=True, symlinks=True)
-    pip = [sys.executable, "-m", "pip", "--python", str(root / "bin/python"), "install"]
-    options = ["--quiet", "--no-deps", "--no-compile", "--require-hashes", "-r", str(_REQUIREMENTS)]
-    result = subprocess.run([*pip, *options], capture_output=True, text=True, check=False)
-    if result.returncode:
-        reason = result.stderr.strip().rpartition("\n")[2]
+    if reason := _pip(root, "--no-deps", "--no-compile", "--require-hashes", "-r", _REQUIREMENTS):
         raise TritonError(
             f"could not download Triton ({reason}): check the network,"
             " or run `llmserve install-triton` while there is one"
@@ -101,9 +121,37 @@ def _install(root: Path, triton: Path, libpython: Path) -> None:
         triton / "python_backend_stubs" / _PYTHON / "triton_python_backend_stub",
         triton / "backends/python",
     )
+    site_packages = triton.parents[1]
+    shutil.copy(_STARTUP, site_packages)
+    (site_packages / "llmserve.pth").write_text("import stub_startup; stub_startup.add_packages()")
     # Alone in a folder, so that the rest of Python's libraries stay off Triton's loader path.
     (root / "libpython").mkdir()
     (root / "libpython" / libpython.name).symlink_to(libpython)
+
+
+def _pip(environment: Path, *options: object) -> str | None:
+    """Why it failed, if it did."""
+    pip = [
+        sys.executable,
+        "-m",
+        "pip",
+        "--python",
+        environment / "bin/python",
+        "install",
+        "--quiet",
+    ]
+    command = list(map(str, [*pip, *options]))
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    return (
+        (result.stderr.strip().rpartition("\n")[2] or "pip failed") if result.returncode else None
+    )
+
+
+def _unwritable(folder: Path, error: OSError) -> TritonError:
+    return TritonError(
+        f"cannot install Triton in {folder} ({error.strerror}):"
+        " set LLMSERVE_CACHE_DIR to a writable folder"
+    )
 
 
 def _cache_dir() -> Path:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 # Triton appends the port to a Unix socket's name.
 _SOCKET_PORT = 8001
-_STUB_BACKENDS = ("python", "llmserve", "vllm")
+_STUB_BACKENDS = ("python", "llmserve", "vllm", "onnxruntime", "fil")
 
 
 @dataclass(frozen=True)

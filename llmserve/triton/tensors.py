@@ -1,14 +1,17 @@
 """Tensors as Triton carries them, and what a model's config says about its own. No I/O."""
 
 import struct
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from google.protobuf import json_format
+from google.protobuf.message import Message
 from numpy.typing import NDArray
-from tritonclient.grpc.model_config_pb2 import DataType, ModelConfig
+from tritonclient.grpc.model_config_pb2 import ModelConfig
 from tritonclient.utils import triton_to_np_dtype
+
+from llmserve.triton.declared import datatype_of
 
 _LENGTH = struct.Struct("<I")
 
@@ -63,9 +66,8 @@ class Signature:
         tensors = {}
         for name, value in values.items():
             if value is not None and (declared := self.inputs.get(name)):
-                datatype = DataType.Name(declared.data_type).removeprefix("TYPE_")
                 rank = self._batch_rank + len(declared.dims)
-                tensors[name] = Tensor.of(value, datatype.replace("STRING", "BYTES"), rank)
+                tensors[name] = Tensor.of(value, datatype_of(declared), rank)
         return tensors
 
 
@@ -77,3 +79,22 @@ def parameters_of(config: ModelConfig) -> dict[str, str]:
 
 def as_json(config: ModelConfig) -> str:
     return str(json_format.MessageToJson(config, preserving_proto_field_name=True))
+
+
+def as_plain(message: Message) -> dict[str, Any]:
+    """As Triton's HTTP API has it. protobuf's own JSON would make strings of 64-bit numbers."""
+
+    def plain(field: Any, value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {k: plain(field.message_type.fields_by_name["value"], value[k]) for k in value}
+        if isinstance(value, Sequence) and not isinstance(value, str):
+            return [plain(field, item) for item in value]
+        if field.enum_type:
+            return field.enum_type.values_by_number[value].name
+        return as_plain(value) if field.message_type else value
+
+    return {
+        field.name: plain(field, getattr(message, field.name))
+        for field in message.DESCRIPTOR.fields
+        if not field.has_presence or message.HasField(field.name)
+    }

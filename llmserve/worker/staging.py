@@ -1,4 +1,4 @@
-"""Laying out the llmserve backend where Triton will look for it."""
+"""Laying out llmserve's backends where Triton will look for them."""
 
 import json
 import os
@@ -6,13 +6,25 @@ import shutil
 import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 _PACKAGE = Path(__file__).parents[1]
 # The stub would sooner find an llmserve in its working directory or its site-packages.
 _ENTRY = """import os, sys
 sys.path.insert(0, os.path.dirname(__file__))
-from llmserve.worker.relay import TritonPythonModel
+from llmserve.worker.{} import TritonPythonModel
 """
+
+
+class Runner(NamedTuple):
+    module: str
+    requirements: str
+
+
+RUNNERS = {
+    "onnxruntime": Runner("runners.onnx_runner", "onnxruntime>=1.20,<2\n"),
+    "fil": Runner("runners.fil_runner", "xgboost-cpu>=3,<4\n"),
+}
 
 
 def stage_backends(
@@ -47,12 +59,16 @@ def stage_backends(
     # Where Triton has no stock vLLM backend, ours serves the models that name it.
     for backend in (backends_dir / "llmserve", backends_dir / "vllm"):
         if not backend.exists():
-            _write(backend, host)
+            _write(backend, "relay")
+            (backend / "host.json").write_text(json.dumps(host))
+    for name, runner in RUNNERS.items():
+        if not (backend := backends_dir / name).exists():
+            _write(backend, runner.module)
+            (backend / "requirements.txt").write_text(runner.requirements)
 
 
-def _write(backend: Path, host: Mapping[str, object]) -> None:
+def _write(backend: Path, module: str) -> None:
     for package in ("generation", "metrics", "worker"):
         shutil.copytree(_PACKAGE / package, backend / "llmserve" / package)
     shutil.copy(_PACKAGE / "__init__.py", backend / "llmserve")
-    (backend / "model.py").write_text(_ENTRY)
-    (backend / "host.json").write_text(json.dumps(host))
+    (backend / "model.py").write_text(_ENTRY.format(module))

@@ -72,7 +72,7 @@ def llmserve(*arguments, status=0):
 
 class Server:
     command = ("serve", "--port", "0", "--api-key", KEY)
-    ready = r" at (http://\S+)/v1\n(?s:.*)  curl .*\n"
+    ready = r" at (http://\S+)/v[12]\n(?s:.*)  curl .*\n"
 
     def __init__(self, *arguments, executable=LLMSERVE, env=None, cwd=None):
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed on exit)

@@ -25,7 +25,7 @@ async def test_only_health_is_public(api):
     opened = {
         path for method, path in routes if (await api.request(method, path)).status_code != 401
     }
-    assert opened == {"/health/live", "/health/ready"}
+    assert opened == {"/health/live", "/health/ready", "/v2/health/live", "/v2/health/ready"}
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 """What was asked of `llmserve package`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -35,6 +35,15 @@ class Order:
     beam_width: int | None = None
     speculative_decoding: str | None = None
     toolchain: Path | None = None
+    input: Sequence[str] = ()
+    output: Sequence[str] = ()
+    no_dynamic_batching: bool = False
+    preferred_batch_size: Sequence[int] = ()
+    max_queue_delay_ms: float | None = None
+    preserve_ordering: bool = False
+    instances: int | None = None
+    instance_kind: str | None = None
+    precision: str | None = None
 
     def allow_only(self, what: str, *honoured: str) -> None:
         for name in (each.name for each in fields(self)):

@@ -1,0 +1,7 @@
+inputs: [image]
+steps:
+  - model: prepare
+  - model: resnet
+    inputs: {pixel_values: pixels}
+  - model: name
+outputs: [result]

@@ -1,0 +1,134 @@
+"""An inference request and its response: a JSON object, and then any tensors that are binary."""
+
+import json
+from typing import Annotated, Any, ClassVar, NamedTuple
+
+from pydantic import Field
+from starlette.responses import Response
+
+from llmserve.api.kserve.contents import from_binary, from_json, to_json
+from llmserve.api.wire import Wire, parse
+from llmserve.generation.errors import InvalidRequest, Unsupported
+from llmserve.serving.tensor_models import DATATYPES, Call, Result, Tensor
+
+JSON_LENGTH = "inference-header-content-length"
+
+_Name = Annotated[str, Field(max_length=256)]
+_Text = Annotated[str, Field(max_length=2**20)]
+_Size = Annotated[int, Field(ge=0, lt=2**31)]
+_SCHEDULING: dict[str, tuple[type, ...]] = {
+    "sequence_id": (int, str),
+    "sequence_start": (bool,),
+    "sequence_end": (bool,),
+    "priority": (int,),
+    "timeout": (int,),
+    "binary_data_output": (bool,),
+}
+
+
+class InputParameters(Wire):
+    binary_data_size: _Size | None = None
+
+
+class Input(Wire):
+    name: _Name
+    shape: Annotated[list[int], Field(max_length=32)]
+    datatype: _Name
+    data: list[Any] | None = None
+    parameters: InputParameters = InputParameters()
+
+    def tensor(self, binary: bytes) -> Tensor:
+        name, shape = self.name, tuple(self.shape)
+        if self.datatype not in DATATYPES:
+            raise InvalidRequest(f"The input {name!r} has the unknown type {self.datatype!r}.")
+        if not all(0 <= size < 2**31 for size in shape):
+            raise InvalidRequest(f"The input {name!r} has a size that is negative or too large.")
+        if (self.data is None) == (self.parameters.binary_data_size is None):
+            raise InvalidRequest(f"The input {name!r} needs either 'data' or 'binary_data_size'.")
+        if self.data is None:
+            return from_binary(name, self.datatype, shape, binary)
+        return from_json(name, self.datatype, shape, self.data)
+
+
+class OutputParameters(Wire):
+    binary_data: bool | None = None
+    classification: _Size = 0
+
+
+class Output(Wire):
+    name: _Name
+    parameters: OutputParameters = OutputParameters()
+
+
+class InferBody(Wire):
+    inert: ClassVar = frozenset({"model_name"})
+
+    id: _Name = ""
+    inputs: Annotated[list[Input], Field(max_length=4096)]
+    outputs: list[Output] = Field([], max_length=4096)
+    parameters: dict[_Name, bool | int | float | _Text] = Field({}, max_length=256)
+
+
+class Asked(NamedTuple):
+    call: Call
+    binary: dict[str, bool]
+    """For the outputs that say."""
+    is_binary_by_default: bool
+
+    def reply(self, name: str, version: int, result: Result) -> Response:
+        outputs: list[dict[str, Any]] = []
+        contents = []
+        for key, tensor in result.outputs.items():
+            output = {"name": key, "datatype": tensor.datatype, "shape": tensor.shape}
+            if self.binary.get(key, self.is_binary_by_default):
+                contents.append(tensor.content)
+                outputs.append(output | {"parameters": {"binary_data_size": len(tensor.content)}})
+            else:
+                outputs.append(output | {"data": to_json(key, tensor)})
+        body: dict[str, Any] = {"model_name": name, "model_version": str(version)}
+        extras = {"id": self.call.request_id, "parameters": result.parameters}
+        body |= {key: value for key, value in extras.items() if value} | {"outputs": outputs}
+        # Not msgspec, which would write NaN and the infinities as null.
+        head = json.dumps(body, separators=(",", ":")).encode()
+        if not contents:
+            return Response(head, media_type="application/json")
+        headers = {JSON_LENGTH: str(len(head)), "content-type": "application/octet-stream"}
+        return Response(b"".join([head, *contents]), headers=headers)
+
+
+def read(raw: bytes, json_length: bytes, *, ignore_unknown: bool) -> Asked:
+    if json_length == b"0":
+        raise Unsupported(JSON_LENGTH, "a request must start with its JSON object")
+    is_number = json_length.isdigit() and len(json_length) < 20
+    start = int(json_length) if is_number else len(raw)
+    if (json_length and not is_number) or start > len(raw):
+        raise InvalidRequest(f"The header '{JSON_LENGTH}' must be a length within the body.")
+    body, inputs = parse(raw[:start], InferBody, ignore_unknown=ignore_unknown), {}
+    for each in body.inputs:
+        if each.name in inputs:
+            raise InvalidRequest(f"The input {each.name!r} is given twice.")
+        end = start + (each.parameters.binary_data_size or 0)
+        if end > len(raw):
+            raise InvalidRequest(f"The body ends before the input {each.name!r} does.")
+        inputs[each.name], start = each.tensor(raw[start:end]), end
+    if start < len(raw):
+        raise InvalidRequest(f"The body has {len(raw) - start} bytes after its last input.")
+
+    for key, value in body.parameters.items():
+        _check_parameter(key, value)
+    parameters = dict(body.parameters)
+    is_binary = bool(parameters.pop("binary_data_output", False))
+    wanted = {each.name: each.parameters for each in body.outputs}
+    call = Call(inputs, {n: p.classification for n, p in wanted.items()}, parameters, body.id)
+    return Asked(
+        call, {n: p.binary_data for n, p in wanted.items() if p.binary_data is not None}, is_binary
+    )
+
+
+def _check_parameter(key: str, value: object) -> None:
+    if key == "headers" or key.startswith("triton_"):
+        raise Unsupported(f"parameters.{key}", "Triton keeps that name for itself")
+    least = 0 if key in _SCHEDULING else -(2**63)
+    is_in_range = not isinstance(value, int) or least <= value < 2**63
+    if not is_in_range or type(value) not in _SCHEDULING.get(key, [type(value)]):
+        raise InvalidRequest(f"Invalid 'parameters.{key}': it has the wrong type or range.")

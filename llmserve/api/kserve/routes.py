@@ -1,0 +1,108 @@
+"""/v2. Triton's routes for its repository, shared memory, traces and log stay closed."""
+
+import asyncio
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
+
+from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi.responses import JSONResponse
+from starlette.routing import Route
+
+from llmserve import __version__
+from llmserve.api.access import Access, header
+from llmserve.api.body import inflate
+from llmserve.api.exchange import Door, Endpoint, Exchange
+from llmserve.api.kserve.messages import JSON_LENGTH, read
+from llmserve.generation.errors import Unavailable
+from llmserve.serving.catalog import Catalog
+
+_MODEL_PATHS = ("/v2/models/{name}", "/v2/models/{name}/versions/{version}")
+_EXTENSIONS = (
+    *("binary_tensor_data", "classification", "model_configuration", "parameters"),
+    *("schedule_policy", "sequence", "statistics"),
+)
+# Up to this size, converting takes about a millisecond.
+_QUICK = 16 * 2**10
+
+_Result = TypeVar("_Result")
+
+
+def add_kserve_routes(app: FastAPI, door: Door, access: Access) -> None:
+    @app.get("/v2")
+    async def server() -> Response:
+        return JSONResponse({"name": "llmserve", "version": __version__, "extensions": _EXTENSIONS})
+
+    @app.get("/v2/models/stats")
+    async def all_statistics() -> Response:
+        door.catalog.require_loaded()
+        families = await asyncio.gather(*(h.statistics(None) for h in door.catalog.hosted.values()))
+        return JSONResponse({"model_stats": [row for rows in families for row in rows]})
+
+    infer = Endpoint(door, "infer", partial(_infer, door))
+    for path in _MODEL_PATHS:
+        app.router.routes.append(Route(f"{path}/infer", infer, methods=["POST"]))
+        app.include_router(_model_routes(door.catalog, access.is_admin), prefix=path)
+
+
+def _model_routes(catalog: Catalog, is_admin: Callable[[Request], bool]) -> APIRouter:
+    routes = APIRouter()
+
+    @routes.get("")
+    async def metadata(name: str, request: Request) -> Response:
+        hosts = catalog.hosts(name)
+        model = hosts.of(version := _version(request))[0]
+        tensors = {
+            key: [{"name": t.name, "datatype": t.datatype, "shape": t.shape} for t in each.values()]
+            for key, each in (("inputs", model.inputs), ("outputs", model.outputs))
+        }
+        versions = [version] if version else [str(number) for number in sorted(hosts.versions)]
+        platform = model.loaded.config.platform or model.loaded.config.backend
+        return JSONResponse({"name": name, "versions": versions, "platform": platform, **tensors})
+
+    @routes.get("/ready")
+    async def ready(name: str, request: Request) -> Response:
+        if not await catalog.hosts(name).is_ready(_version(request)):
+            raise Unavailable("The model is not ready.")
+        return JSONResponse({"name": name, "ready": True})
+
+    @routes.get("/config")
+    async def config(name: str, request: Request) -> Response:
+        found = await catalog.hosts(name).of(_version(request))[0].config()
+        if not is_admin(request):  # They hold paths, and sometimes secrets.
+            del found["parameters"]
+        return JSONResponse(found)
+
+    @routes.get("/stats")
+    async def statistics(name: str, request: Request) -> Response:
+        rows = await catalog.hosts(name).statistics(_version(request))
+        return JSONResponse({"model_stats": rows})
+
+    return routes
+
+
+def _version(request: Request) -> str | None:
+    return request.path_params.get("version")
+
+
+async def _infer(door: Door, exchange: Exchange, raw: bytes) -> None:
+    scope, reading = exchange.scope, door.reading
+    name, version = scope["path_params"]["name"], scope["path_params"].get("version")
+    hosts = door.catalog.hosts(name)
+    exchange.meter.identify(door.catalog.family_of(name) or name)
+    if (encoding := header(scope, b"content-encoding").lower()) not in (b"", b"identity"):
+        raw = await asyncio.to_thread(inflate, raw, encoding, reading.largest_body)
+        exchange.ticket.hold_body(len(raw))
+
+    json_length = header(scope, JSON_LENGTH.encode())
+    reader = partial(read, raw, json_length, ignore_unknown=reading.ignore_unknown_fields)
+    asked = await _here_if_quick(reader, len(raw))
+    answered, result = await hosts.call(version, asked.call, exchange.meter.retried)
+
+    exchange.headers["x-model-version"] = str(answered)
+    size = sum(len(tensor.content) for tensor in result.outputs.values())
+    await exchange.respond(await _here_if_quick(partial(asked.reply, name, answered, result), size))
+
+
+async def _here_if_quick(work: Callable[[], _Result], size: int) -> _Result:
+    return work() if size <= _QUICK else await asyncio.to_thread(work)

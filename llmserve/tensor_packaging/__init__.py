@@ -1,0 +1,1 @@
+"""`llmserve package` for the models that take tensors, and pipelines of them."""

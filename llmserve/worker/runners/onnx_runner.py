@@ -1,0 +1,48 @@
+"""`backend: "onnxruntime"`, on the CPU."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+from numpy.typing import NDArray
+from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
+
+from llmserve.worker.runners.base import Arrays, Refusal, Runner
+
+_THREADS = {
+    "intra_op_thread_count": "intra_op_num_threads",
+    "inter_op_thread_count": "inter_op_num_threads",
+}
+
+
+class TritonPythonModel(Runner):
+    def load(self, folder: Path, config: dict[str, Any]) -> None:
+        path = folder / (config.get("default_model_filename") or "model.onnx")
+        options = onnxruntime.SessionOptions()
+        # Idle threads would spin on the cores that the frontend and the other models need.
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        for key, option in _THREADS.items():
+            if given := config["parameters"].get(key):
+                setattr(options, option, int(given["string_value"]))
+        self._session = onnxruntime.InferenceSession(
+            path / "model.onnx" if path.is_dir() else path, options, ["CPUExecutionProvider"]
+        )
+        self._outputs = [each["name"] for each in config["output"]]
+
+    def run(self, inputs: Arrays) -> Arrays:
+        try:
+            feeds = {name: _with_text(name, array) for name, array in inputs.items()}
+            results = self._session.run(self._outputs, feeds)
+        except InvalidArgument as error:
+            raise Refusal(str(error)) from error
+        return dict(zip(self._outputs, map(np.atleast_1d, results), strict=True))
+
+
+def _with_text(name: str, array: NDArray[Any]) -> NDArray[Any]:
+    if array.dtype != object:
+        return array
+    try:
+        return np.array([each.decode() for each in array.ravel()], object).reshape(array.shape)
+    except UnicodeDecodeError as error:
+        raise Refusal(f"the input '{name}' is not UTF-8 text") from error
