@@ -4,6 +4,8 @@ import asyncio
 
 from llmserve.api.completions import DEFAULT_MAX_TOKENS, CompletionBody, CompletionEncoder, as_batch
 from llmserve.api.exchange import Exchange
+from llmserve.api.fields import StreamOptions
+from llmserve.api.formats import TextFormat
 from llmserve.generation.beams import Search
 from llmserve.generation.detokenizer import Detokenizer
 from llmserve.generation.errors import Unsupported
@@ -14,7 +16,14 @@ from llmserve.serving.model import ServedModel
 
 _HONOURED = {"model", "prompt", "max_tokens", "n", "beam_width", "length_penalty", "seed"}
 # What clients send when they mean nothing by it.
-_NEUTRAL = {"temperature": (0, 1), "top_p": (1,), "repetition_penalty": (1,), "top_k": (0, -1)}
+_NEUTRAL: dict[str, tuple[object, ...]] = {
+    "temperature": (0, 1),
+    "top_p": (1,),
+    "repetition_penalty": (1,),
+    "top_k": (0, -1),
+    "response_format": (TextFormat(type="text"),),
+    "stream_options": (StreamOptions(),),
+}
 
 
 async def search(exchange: Exchange, body: CompletionBody, model: ServedModel) -> None:

@@ -14,6 +14,7 @@ from llmserve.api.wire import Integer, ModelBody
 from llmserve.generation.beams import Search
 from llmserve.generation.errors import ContextExceeded, InvalidRequest, Unsupported
 from llmserve.generation.events import Usage
+from llmserve.generation.item_index import ItemIndex
 from llmserve.serving.beams import WIDEST_BEAM, check_width
 from llmserve.serving.job import encode_prompt
 from llmserve.serving.model import ServedModel
@@ -34,20 +35,20 @@ class RetrieveBody(ModelBody):
     seed: Annotated[Integer, Field(ge=0, lt=2**63)] | None = None
     limit: Annotated[Integer, Field(ge=1, le=10_000)] = 100
 
-    def encode(self, model: ServedModel, longest_id: int) -> list[int]:
+    def encode(self, model: ServedModel, index: ItemIndex) -> list[int]:
         if (self.prompt is None) == (self.features is None):
             raise InvalidRequest("Give either 'prompt' or 'features'.", param="prompt")
         if self.features is None:
             text, param = self.prompt or "", "prompt"
         elif model.shelf and (template := model.shelf.template):
-            text, param = template.render(self.features, model.vocabulary), "features"
+            text, param = template.render(self.features, index.vocabulary), "features"
         else:
             raise Unsupported("features", "this model was packaged without --prompt-template")
         tokens, context = encode_prompt(model, text).tokens, model.card.context_length
-        if len(tokens) + longest_id > context:
+        if len(tokens) + index.longest > context:
             raise ContextExceeded(
                 f"This model's maximum context length is {context} tokens. However, your {param}"
-                f" came to {len(tokens)} tokens, and an ID can take {longest_id}.",
+                f" came to {len(tokens)} tokens, and an ID can take {index.longest}.",
                 param=param,
             )
         return tokens
@@ -59,10 +60,18 @@ async def retrieve(exchange: Exchange, body: RetrieveBody, model: ServedModel) -
     width = body.beam_width or model.card.own_beam_width or _USUAL_WIDTH
     check_width(model, width, confined=True)
     longest = retrieval.index.longest
-    prompt = await asyncio.to_thread(body.encode, model, longest)
+    prompt = await asyncio.to_thread(body.encode, model, retrieval.index)
     times.append(time.monotonic())
 
-    search = Search(width, longest, model.card.end_tokens, 0, body.temperature, body.seed)
+    search = Search(
+        width,
+        longest,
+        model.card.end_tokens,
+        0,
+        body.temperature,
+        body.seed,
+        keeps_every_ending=not body.temperature,
+    )
     beams = await retrieval.search(prompt, search, exchange.record.origin)
     times.append(time.monotonic())
 

@@ -1,11 +1,14 @@
 """`package --catalog`, and `package catalog`, which replaces one."""
 
 import secrets
+from collections.abc import Mapping
 from pathlib import Path
+
+import typer
 
 from llmserve.cli.errors import UsageError
 from llmserve.repository.catalogue import CATALOGUE, PROMPT_TEMPLATE, read_catalogue
-from llmserve.repository.layout import folder_name
+from llmserve.repository.layout import family_of, folder_name
 from llmserve.repository.reader import stored_versions
 from llmserve.repository.rollout import read_rollout
 from llmserve.repository.steps import CopyFile
@@ -40,4 +43,17 @@ def replace_in_live_version(repository: Path, name: str, copies: list[CopyFile])
             raise UsageError(f"cannot write in {folder}: {error.strerror}") from error
         finally:
             draft.unlink(missing_ok=True)
+    if others := _with_a_catalogue(versions) - {version}:
+        listed = ", ".join(map(str, sorted(others)))
+        typer.echo(f"warning: these versions keep the catalogue that they have: {listed}", err=True)
     return folder / CATALOGUE
+
+
+def warn_if_catalogue_is_lost(written: Path) -> None:
+    versions = stored_versions(written.parents[1], family_of(written.parent.name))
+    if _with_a_catalogue(versions) and not (written / CATALOGUE).exists():
+        typer.echo("warning: it has no --catalog, though an earlier version has one", err=True)
+
+
+def _with_a_catalogue(versions: Mapping[int, Path]) -> set[int]:
+    return {n for n, folder in versions.items() if (folder / str(n) / CATALOGUE).exists()}

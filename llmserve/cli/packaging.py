@@ -10,7 +10,11 @@ from typing import Any
 
 import typer
 
-from llmserve.cli.catalogues import checked_copies, replace_in_live_version
+from llmserve.cli.catalogues import (
+    checked_copies,
+    replace_in_live_version,
+    warn_if_catalogue_is_lost,
+)
 from llmserve.cli.errors import UsageError
 from llmserve.cli.layers import key_values
 from llmserve.cli.package import KINDS
@@ -76,6 +80,7 @@ def run_package(flags: Mapping[str, Any]) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that nothing is left half made.
     written = add_version(repository, order.name, recipe, policy)
     typer.echo(f"Wrote {written}")
+    warn_if_catalogue_is_lost(written)
     family = family_of(written.parent.name)
     if rollout := read_rollout(written.parents[1], family):
         promote = shlex.join(["llmserve", "models", "promote", order.name])

@@ -21,6 +21,8 @@ class Search:
     temperature: float = 0
     """Above 0, which beams survive is drawn at random. Their scores are not changed."""
     seed: int | None = None
+    keeps_every_ending: bool = False
+    """transformers drops an ending that is not among its step's best, even if it would win."""
 
     def merit(self, beam: Beam) -> float:
         return beam.score / math.pow(max(1, len(beam.tokens)), self.length_penalty)
@@ -43,11 +45,10 @@ class Search:
             running = []
             for rank, (score, beam, token) in enumerate(sorted(steps, key=promise, reverse=True)):
                 if token not in self.end_tokens and length < self.max_tokens:
-                    running.append(Beam([*beam.tokens, token], score))
-                elif rank < self.width:
+                    if len(running) < self.width:
+                        running.append(Beam([*beam.tokens, token], score))
+                elif rank < self.width or self.keeps_every_ending:
                     done.append(Beam([*beam.tokens, token], score))
-                if len(running) == self.width:
-                    break
             done = sorted(done, key=self.merit, reverse=True)[: self.width]
             best_hope = max(map(self.merit, running), default=None)
             if best_hope is None or (len(done) == self.width and best_hope <= self.merit(done[-1])):

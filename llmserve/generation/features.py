@@ -11,6 +11,9 @@ from llmserve.generation.errors import InvalidRequest, Unsupported
 from llmserve.generation.vocabulary import Vocabulary, unshield
 
 _SANDBOX = ImmutableSandboxedEnvironment(undefined=jinja2.StrictUndefined)
+# A feature may be called `range` or `namespace`.
+_WITHOUT_GLOBALS = ImmutableSandboxedEnvironment()
+_WITHOUT_GLOBALS.globals.clear()
 
 
 class FeatureTemplate:
@@ -18,7 +21,7 @@ class FeatureTemplate:
         """Raises `ValueError`."""
         try:
             self._template = _SANDBOX.from_string(source)
-            self._names = meta.find_undeclared_variables(_SANDBOX.parse(source))
+            self._names = meta.find_undeclared_variables(_WITHOUT_GLOBALS.parse(source))
         except jinja2.TemplateSyntaxError as error:
             raise ValueError(f"line {error.lineno}: {error.message}") from error
 
@@ -26,7 +29,8 @@ class FeatureTemplate:
         """Control tokens in the template count as such, and those in features as text."""
         for name in sorted(features.keys() - self._names):
             raise Unsupported(f"features.{name[:100]}", "the model's template does not use it")
-        shielded = {name: vocabulary.shield_all(value) for name, value in features.items()}
+        given = {name: value for name, value in features.items() if value is not None}
+        shielded = {name: vocabulary.shield_all(value) for name, value in given.items()}
         try:
             return self._template.render(shielded)
         except Exception as error:  # A template is a program, and can raise anything.

@@ -41,11 +41,15 @@ class ItemIndex:
         if not vocabulary.end_tokens:
             raise ValueError("the model has no end token to finish an ID with")
         self._end = vocabulary.end_tokens[0]
-        tokens = encode_many(vocabulary, semantic_ids)
+        try:
+            tokens = encode_many(vocabulary, semantic_ids)
+        except Exception as error:  # tokenizers has no class of its own.
+            raise ValueError(f"the model cannot spell every semantic_id: {error}") from error
         ends = np.flatnonzero(tokens == END)
         starts = np.concatenate([[0], ends[:-1] + 1])
-        endless = np.searchsorted(ends, np.flatnonzero(np.isin(tokens, vocabulary.end_tokens)))
-        for row in (*endless[:1], *np.flatnonzero(starts == ends)[:1]):
+        barred = [each for each in (*vocabulary.end_tokens, vocabulary.unknown) if each is not None]
+        misspelt = np.searchsorted(ends, np.flatnonzero(np.isin(tokens, barred)))
+        for row in (*misspelt[:1], *np.flatnonzero(starts == ends)[:1]):
             raise ValueError(f"the model cannot spell the semantic_id {semantic_ids[row]!r}")
         tokens[ends] = self._end
 
@@ -65,6 +69,10 @@ class ItemIndex:
                 )
             )
             rows, parents, parent_count = rows[~ended], nodes[~ended], len(keys)
+
+        used = {token for level in self._levels for token in np.unique(level.tokens).tolist()}
+        self.vocabulary = vocabulary.sparing(used - {self._end})
+        """For features. They hold IDs, and some tokenizers flag an ID's tokens as special."""
 
     def __len__(self) -> int:
         return len(self._item_ids)

@@ -1,11 +1,12 @@
 """Text to token ids, and token ids to bytes."""
 
+import copy
 import json
 import re
 import secrets
 from collections.abc import Collection, Iterable
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Self
 
 from llguidance import LLTokenizer
 from tokenizers import Tokenizer
@@ -31,8 +32,9 @@ class Vocabulary:
         self._added = self._tokenizer.get_added_tokens_decoder()
         self._pieces: dict[int, bytes] = {}
 
-        bos = card.tokenizer.special_tokens.get("bos_token")
+        bos, unknown = map(card.tokenizer.special_tokens.get, ("bos_token", "unk_token"))
         self.bos: int | None = self._tokenizer.token_to_id(bos) if bos else None
+        self.unknown: int | None = self._tokenizer.token_to_id(unknown) if unknown else None
 
         # Some models (DeepSeek, Qwen) mark turns with added tokens that aren't flagged special.
         template = card.tokenizer.chat_template or ""
@@ -41,15 +43,16 @@ class Vocabulary:
             for token in self._added.values()
             if len(token.content.strip()) > 1 and (token.special or token.content in template)
         }
-        # Looks ahead rather than consuming, so that overlapping control tokens are all found. The
-        # first test spares most characters the second, which can have thousands of alternatives.
-        first = "".join({re.escape(control[0]) for control in self._controls})
-        whole = "|".join(map(re.escape, self._controls))
-        pattern = f"(?=[{first}])(?={whole})(.)" if self._controls else "((?!))"
-        self._control_start = re.compile(pattern, re.DOTALL)
-        self._control_initial = re.compile(f"[{first}]" if first else "(?!)")
+        self._control_initial, self._control_start = _finders(self._controls)
         marks = template + "".join(card.tokenizer.special_tokens.values())
         self._turns = TurnCache(list(self._added.values()), marks)
+
+    def sparing(self, tokens: Iterable[int]) -> Self:
+        """One whose `shield` lets these tokens be."""
+        spared = {self._added[token].content for token in tokens if token in self._added}
+        other = copy.copy(self)
+        other._control_initial, other._control_start = _finders(self._controls - spared)
+        return other
 
     def refuse_if_endless(self, text: str) -> None:
         """Encoding takes some 200 bytes a character, so a huge text is first counted in slices."""
@@ -182,6 +185,16 @@ class Vocabulary:
             if token["content"] in self._controls:
                 token["normalized"] = False  # Or it would be matched after the break is gone.
         return Tokenizer.from_str(json.dumps(definition))
+
+
+def _finders(controls: Collection[str]) -> tuple[re.Pattern[str], re.Pattern[str]]:
+    """Of a character that may start a control token, and of one that does."""
+    # Looks ahead rather than consuming, so that overlapping control tokens are all found. The
+    # first test spares most characters the second, which can have thousands of alternatives.
+    first = "".join({re.escape(control[0]) for control in controls})
+    whole = "|".join(map(re.escape, controls))
+    pattern = f"(?=[{first}])(?={whole})(.)" if controls else "((?!))"
+    return re.compile(f"[{first}]" if first else "(?!)"), re.compile(pattern, re.DOTALL)
 
 
 def unshield(text: str) -> str:

@@ -21,7 +21,7 @@ _COLUMNS = ("semantic_id", "item_id", "partition")
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN_LINES = 20
 _LONGEST_ID = 256
-_ROUNDED_BY_A_SPREADSHEET = re.compile(r"\d([.,]\d+)?E\+\d\d")
+_ROUNDED_BY_A_SPREADSHEET = re.compile(r"\d([.,]\d+)?[Ee]\+\d\d")
 
 _Records = Iterable[tuple[int, Sequence[Any]]]
 """Each one's line, and its values in the order of `_COLUMNS`."""
@@ -65,6 +65,10 @@ def _rows(records: _Records, unit: str) -> Rows:
                 raise ValueError(f"it has no {'item_id' if semantic_id else 'semantic_id'}")
             if len(semantic_id) > _LONGEST_ID or not semantic_id.isprintable():
                 raise ValueError(f"a semantic_id is one line of up to {_LONGEST_ID} characters")
+            if "\n" in item_id or "\r" in item_id or not partition.isprintable():
+                raise ValueError(
+                    "a cell has a line break or an invisible character: check its quotes"
+                )
             if rows.partitions and bool(partition) != bool(rows.partitions[0]):
                 raise ValueError("some rows have a partition, and some have none")
         except ValueError as error:
@@ -84,7 +88,7 @@ def _text(value: Any) -> str:
         return "" if value is None else str(value)
     if "\ufffd" in value:
         raise ValueError("it is not UTF-8: save the file as UTF-8")
-    if "E+" in value and _ROUNDED_BY_A_SPREADSHEET.fullmatch(value):
+    if "+" in value and _ROUNDED_BY_A_SPREADSHEET.fullmatch(value):
         raise ValueError(f"{value} has lost its digits to a spreadsheet: format the column as text")
     return value.strip()
 
@@ -99,23 +103,35 @@ def _places(header: tuple[str, ...]) -> tuple[int | None, ...]:
     return tuple(names.index(name) if name in names else None for name in wanted)
 
 
+def _is_header(cells: tuple[str, ...]) -> bool:
+    return None not in _places(cells)[:2]
+
+
+def _layout(header: tuple[str, ...]) -> tuple[tuple[int | None, ...], int]:
+    """With the fewest cells that a row can have."""
+    places = _places(header)
+    return places, 1 + max(place or 0 for place in places)
+
+
 def _csv(text: io.TextIOWrapper) -> _Records:
     skipped, header, delimiter = _find_header(text)
-    places = _places(header)
+    places, needed = _layout(header)
     reader = csv.reader(text, delimiter=delimiter, skipinitialspace=True, strict=True)
-    needed = 1 + max(place or 0 for place in places)
     try:
         for cells in reader:
             line = skipped + reader.line_num
-            if not "".join(cells).strip():
+            if not (joined := "".join(cells).strip()):
+                continue
+            # Files that were joined repeat their header, and not always in the same order.
+            if "semantic" in joined.lower() and _is_header(tuple(cells)):
+                header = tuple(cells)
+                places, needed = _layout(header)
                 continue
             if len(cells) < needed or "".join(cells[len(header) :]).strip():
                 raise ValueError(
                     f"line {line}: it has {len(cells)} cells, for {len(header)} columns"
                 )
-            values = [None if place is None else cells[place] for place in places]
-            if values[0] != header[places[0] or 0]:  # Joined files repeat their header.
-                yield line, values
+            yield line, [None if place is None else cells[place] for place in places]
     except csv.Error as error:
         raise ValueError(f"line {skipped + reader.line_num}: {error}") from error
 
@@ -125,7 +141,7 @@ def _find_header(text: io.TextIOWrapper) -> tuple[int, tuple[str, ...], str]:
     for number, line in zip(range(1, _HEADER_WITHIN_LINES + 1), text, strict=False):
         for delimiter in _DELIMITERS:
             cells = csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True)
-            if None not in _places(header := tuple(next(cells, ())))[:2]:
+            if _is_header(header := tuple(next(cells, ()))):
                 return number, header, delimiter
     raise ValueError("line 1: expected a header with semantic_id and item_id, or a JSON object")
 

@@ -76,11 +76,12 @@ class ServedModel:
     def capabilities(self) -> list[str]:
         """What differs between backends about constraints, for clients to look up."""
         features = frozenset() if self.card.embedding_size else self.card.features
+        can_search = self.card.most_scores or self.card.own_beam_width
         whole = ["strict", "bounded_whitespace", "reasoning_before_grammar"]
         return [
             *(["tools"] if "tools" in features else []),
             *(["guided_decoding"] if features & {"guide", "grammar"} else []),
-            *(["beam_search"] if self.card.most_scores or self.card.own_beam_width else []),
+            *(["beam_search"] if can_search and not self.card.embedding_size else []),
             *(["retrieval"] if self.shelf and self.shelf.index else []),
             *(whole if "grammar" in features else []),
         ]

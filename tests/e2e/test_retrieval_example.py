@@ -26,3 +26,8 @@ def test_the_example(tmp_path):
         (tmp_path / "new.csv").write_text("semantic_id;item_id;partition\n1_1_1;only;north")
         llmserve("package", "catalog", tmp_path / "new.csv", *where)
         eventually(lambda: [item["item_id"] for item in retrieve()] == ["only"])
+
+    assert "no --catalog" in llmserve("package", "transformers", tmp_path / "weights", *where)
+    llmserve("package", "transformers", tmp_path / "weights", *where, *files)
+    said = llmserve("package", "catalog", tmp_path / "new.csv", *where)
+    assert "keep the catalogue that they have: 3" in said

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from pyarrow import parquet
-from tokenizers import normalizers
+from tokenizers import Tokenizer, models, normalizers
 
 from llmserve.generation import bulk_encoding
 from llmserve.generation.item_index import ItemIndex
@@ -48,11 +48,12 @@ def as_parquet(**columns):
         "sep=;\nStock\n\n Partition ;Note;Item ID;SEMANTIC-ID;\n"
         "café;x; 0042 ;007_1;\n;;;\ncafé;;17;2",
         CLEAN.replace("\n2,", "\nsemantic_id,item_id,partition\n2,"),
+        CLEAN.replace("\n2,17,café", "\n\ufeffItem_ID,Partition,Semantic_ID\n17,café,2"),
         '{"Semantic_ID":"007_1","item_id":"0042","partition":"café"}\n\n'
         '{"partition":"café","item_id":17,"semantic_id":2,"price":1.5}',
         as_parquet(semantic_id=["007_1", "2"], Item_Id=["0042", "17"], partition=["café"] * 2),
     ],
-    ids=["excel", "unicode-text", "untidy", "joined", "json-lines", "parquet"],
+    ids=["excel", "unicode-text", "untidy", "joined", "reordered", "json-lines", "parquet"],
 )
 def test_as_people_save_it(read, content):
     assert read(content) == read(CLEAN) == EXPECTED
@@ -70,6 +71,9 @@ def test_as_people_save_it(read, content):
         (CLEAN + "3,4,5,café", "line 4: it has 4 cells"),
         (CLEAN + '3,"4,café', "line 4"),
         (CLEAN + "3,4.01E+12,café", "line 4: .* spreadsheet"),
+        (CLEAN + "3,1e+05,café", "line 4: .* spreadsheet"),
+        (CLEAN + '3,"a,north\n4,b",south', "line 5: .* check its quotes"),
+        (CLEAN + "3,4,café\u200b", "line 4: .* invisible"),
         (CLEAN.encode("cp1252"), "line 2: it is not UTF-8"),
         ('{"semantic_id": 1, "item_id": 1.0}', "line 1: 1.0 is neither"),
         ('{"semantic_id": 1, "item_id": 1}\n{"sem', "line 2"),
@@ -130,3 +134,11 @@ def test_encoding_in_bulk_gives_the_tokenizers_ids(monkeypatch, has_prefix):
         assert bulk_encoding.encode_many(vocabulary, texts).tolist() == expected
 
     check()
+
+
+@pytest.mark.parametrize("vocabulary", [{"1": 0, "<unk>": 1}, {"1": 0}])
+def test_ids_that_the_tokenizer_cannot_tell_apart_are_refused(vocabulary):
+    card = toy_card(tokenizer=Tokenizer(models.WordLevel(vocabulary, "<unk>")))
+    card.tokenizer.special_tokens["unk_token"] = "<unk>"
+    with pytest.raises(ValueError, match="cannot spell"):
+        ItemIndex(Vocabulary(card), ["1", "300", "999"], ["a", "b", "c"], [""] * 3)

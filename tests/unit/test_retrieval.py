@@ -2,10 +2,12 @@ import asyncio
 
 import pytest
 
+from llmserve.generation.beams import Search
+from llmserve.repository.catalogue import read_catalogue
 from llmserve.serving import shelf
 from tests.replies import error_reply
 from tests.unit.conftest import Api
-from tests.unit.toys import BOS, START, toy_card
+from tests.unit.toys import BOS, START, byte_tokenizer, toy_card
 
 HEADER = "semantic_id,item_id,partition\n"
 
@@ -50,9 +52,47 @@ async def test_features_fill_the_template_and_stay_text(api):
     prompt = api.backend.requests[0].prompt
     assert (prompt[:2], prompt.count(START)) == ([BOS, START], 1)
     assert api.backend.vocabulary.decode(prompt[2:]) == "<|start|>{{ 1 + 1 }}"
-    for features, param in (({}, "features"), ({"user": "", "age": 1}, "features.age")):
+    for features, param in (
+        ({}, "features"),
+        ({"user": None}, "features"),
+        ({"user": "", "age": 1}, "features.age"),
+    ):
         assert error_reply(await retrieve(api, prompt=None, features=features), 400).param == param
     error_reply(await retrieve(api, features={"user": ""}), 400)
+
+
+async def test_features_keep_the_special_tokens_that_ids_are_spelled_with(tmp_path):
+    (tmp_path / "catalog").write_text(HEADER + "<a_1>,a,p")
+    (tmp_path / "prompt.jinja").write_text("{{ range }}")
+    api = Api(toy_card(tokenizer=byte_tokenizer(["<a_1>"]), most_scores=128))
+    model = api.catalog.get("toy")
+    model.shelf = shelf.Shelf(tmp_path, model.vocabulary)
+    assert await items(api, prompt=None, features={"range": "<a_1><|start|>"}) == ["a"]
+    prompt = api.backend.requests[0].prompt
+    assert (prompt[1], START in prompt) == (model.vocabulary.added_token("<a_1>"), False)
+
+
+async def test_a_short_id_that_is_scored_in_full_is_not_lost():
+    steps = {(): [(1, -1)], (1,): [(2, -0.1), (0, -2)], (1, 2): [(0, -9)]}
+
+    async def expand(tokens):
+        return steps[tuple(tokens)]
+
+    assert [b.tokens for b in await Search(1, 3, [0], keeps_every_ending=True).run(expand)] == [
+        [1, 0]
+    ]
+
+
+async def test_a_catalogue_that_changes_as_it_is_read_is_not_taken(api, tmp_path, monkeypatch):
+    def read_half(path):
+        path.write_text(HEADER + "5,new,p")
+        rows = read_catalogue(path)
+        path.write_text(HEADER + "5,new,pq")
+        return rows
+
+    monkeypatch.setattr(shelf, "read_catalogue", read_half)
+    api.catalog.get("toy").shelf._load()
+    assert await items(api) == ["a", "b", "c"]
 
 
 async def test_a_catalogue_is_replaced_and_a_bad_one_is_not_taken(
@@ -107,6 +147,11 @@ async def test_what_a_beam_search_cannot_honour_is_named(api, fields):
     assert [error_reply(await api.complete(**{"beam_width": 2} | fields), 400).param] == list(
         fields
     )
+
+
+async def test_what_means_nothing_is_accepted(api):
+    fields = {"response_format": {"type": "text"}, "stream_options": {"include_usage": False}}
+    assert (await api.complete(beam_width=2, top_p=1, **fields)).status_code == 200
 
 
 async def test_without_a_search_or_a_catalogue():
