@@ -17,7 +17,9 @@ KINDS = (
 
 
 def _count(about: str, variable: str | None = None) -> Any:
-    return Option(metavar="N", min=1, help=about, envvar=variable, show_default=False)
+    return Option(
+        metavar="N", min=1, max=2**31 - 1, help=about, envvar=variable, show_default=False
+    )
 
 
 def package(
@@ -96,4 +98,7 @@ def package(
 
     configure_logging("info")
     with reported():
-        run_package(context.params)
+        origin = context.get_parameter_source("max_batch_size")
+        run_package(
+            context.params, is_batch_size_ambient=bool(origin and origin.name == "ENVIRONMENT")
+        )

@@ -52,7 +52,10 @@ def package_models(settings: Settings, repository: Path) -> None:
         add_version(repository, name, model_json_recipe(settings.engine, order))
 
 
-def run_package(flags: Mapping[str, Any]) -> None:
+def run_package(flags: Mapping[str, Any], *, is_batch_size_ambient: bool) -> None:
+    is_tensor_model = flags["kind"] in (*RECIPES, "ensemble")
+    if is_tensor_model and is_batch_size_ambient:  # It would mix the rows of different clients.
+        flags = {**flags, "max_batch_size": None}
     refuse_cloud(flags["model_repository"])
     policy = version_policy(flags["version_policy"]) if flags["version_policy"] else None
     kind, order = flags["kind"], _order(flags)
@@ -61,7 +64,7 @@ def run_package(flags: Mapping[str, Any]) -> None:
         _replace_catalogue(flags, order)
         return
     machine = Machine.detect(find()).but(order.triton_release)
-    if kind in (*RECIPES, "ensemble"):
+    if is_tensor_model:
         recipe = _tensor_recipe(flags, order, repository)
         if policy is None and not (repository / order.name).exists():
             policy = version_policy("latest")  # As Triton's users expect.
@@ -71,6 +74,8 @@ def run_package(flags: Mapping[str, Any]) -> None:
         recipe = recipe._replace(steps=[*recipe.steps, *copies])
         if kind != "tensorrt-llm":
             _check_keys(kind, order, machine)
+    for warning in recipe.warnings:
+        typer.echo(f"warning: {warning}", err=True)
     if flags["dry_run"]:
         for missing in recipe.missing:
             typer.echo(f"# This machine lacks {missing}.")

@@ -1,5 +1,6 @@
 """All the checks of a machine and a repository."""
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -26,10 +27,18 @@ def examine_machine(machine: Machine) -> list[Finding]:
 def examine_leftovers(repository: Path) -> Iterator[Finding]:
     """llmserve passes over these, but a Triton that is started directly loads every folder."""
     names = [folder.name for folder in model_folders(repository)]
-    for name in sorted(set(names).difference(newest_of_each_family(names))):
+    for name in sorted(set(names).difference(newest_of_each_family(names), _steps_in(repository))):
         yield warning(f"{name} is superseded: remove it before running Triton without llmserve")
     for folder in repository.glob(f"{STAGING_PREFIX}*"):
         yield warning(f"{folder.name} is an unfinished package: remove it, unless one is running")
+
+
+def _steps_in(repository: Path) -> Iterator[str]:
+    for folder in model_folders(repository):
+        with contextlib.suppress(RepositoryError):  # Its own check will say so.
+            yield from (
+                s.model_name for s in StoredModel.read(folder).config.ensemble_scheduling.step
+            )
 
 
 def examine_models(

@@ -25,11 +25,21 @@ def check_folder(model: StoredModel, machine: Machine) -> Iterator[Finding]:
     elif not model.served_folders:
         yield Finding("it has no version to load: its version_policy names none that exists")
     yield from _placeholders(model)
+    yield from _stale_steps(model)
     if machine.backends is not None and backend not in (*_OURS, *machine.backends):
         image = f"tritonserver:{_IMAGES.get(backend, 'YY.MM-py3')}"
         yield warning(
             f"the Triton here has no '{backend}' backend: serve it in NVIDIA's image {image}"
         )
+
+
+def _stale_steps(model: StoredModel) -> Iterator[Finding]:
+    for step in model.config.ensemble_scheduling.step:
+        name, version = step.model_name, step.model_version
+        if not (folder := model.folder.parent / name).is_dir():
+            yield warning(f"its step '{name}' is not in this repository")
+        elif version >= 0 and version not in StoredModel.read(folder).served_versions:
+            yield warning(f"its step '{name}' no longer loads version {version}: package one again")
 
 
 def _placeholders(model: StoredModel) -> Iterator[Finding]:

@@ -50,6 +50,7 @@ class Recipe(NamedTuple):
         "run this in NVIDIA's tritonserver:YY.MM-trtllm-python-py3 image,"
         " or point --toolchain at a checkout"
     )
+    warnings: Sequence[str] = ()
 
 
 def add_version(

@@ -20,6 +20,8 @@ log = logging.getLogger("llmserve")
 
 # What a Python model raised, as against what it chose to say.
 _UNCAUGHT = re.compile(r"Failed to process the request| At: /")
+# Asked for the top classes of strings, Triton 2.51 crashes.
+_UNRANKED = ("BYTES", "BOOL", "FP16", "BF16")
 
 
 class Hosted:
@@ -89,6 +91,9 @@ class Hosted:
                     raise InvalidRequest(f"The input {name!r} must be {wanted.form}, not {sent}.")
             elif not wanted.is_optional:
                 raise InvalidRequest(f"The input {name!r} is missing.")
+        for name in (name for name, classes in call.outputs.items() if classes):
+            if (datatype := self.outputs[name].datatype) in _UNRANKED:
+                raise InvalidRequest(f"The output {name!r} is {datatype}, so it has no classes.")
         self._check_batch(call)
 
     def _check_batch(self, call: Call) -> None:

@@ -28,6 +28,7 @@ from llmserve.tensor_packaging.onnx_file import read_onnx
 from llmserve.tensor_packaging.saved_model import read_saved_model
 from llmserve.tensor_packaging.trtexec import PLAN, build_plan
 from llmserve.triton.declared import ANY, Declared
+from llmserve.triton.stub_startup import REQUIREMENTS
 
 _FLAGS = (*SCHEDULING_FLAGS, "input", "output", "engine_arg")
 _ROWS_AT_ONCE = 4096
@@ -113,7 +114,11 @@ def _xgboost(order: Order) -> Recipe:
     }
     order = replace(order, max_batch_size=order.max_batch_size or _ROWS_AT_ONCE)
     config = config_for(order, interface, parameters, backend="fil")
-    return _recipe([CopyFile(path, f"xgboost.{form}")], config)
+    recipe = _recipe([CopyFile(path, f"xgboost.{form}")], config)
+    if 0 < (best := int(booster.attr("best_iteration") or -1) + 1) < booster.num_boosted_rounds():
+        advice = f"to agree with scikit-learn's predict, save booster[:{best}]"
+        return recipe._replace(warnings=[f"it stopped early, but all its trees are used: {advice}"])
+    return recipe
 
 
 def _python(order: Order) -> Recipe:
@@ -130,8 +135,12 @@ def _python(order: Order) -> Recipe:
         raise corrupt(script, "Python model", "it has no class TritonPythonModel")
     declares_its_own = "'auto_complete_config'" in code and not (order.input or order.output)
     interface = Interface((), ()) if declares_its_own else from_flags(order)
-    copy = Copy(str(source), ".") if source.is_dir() else CopyFile(script, "model.py")
-    return _recipe([copy], config_for(order, interface, _parameters(order), backend="python"))
+    copies: list[Step] = [
+        Copy(str(source), ".") if source.is_dir() else CopyFile(script, "model.py")
+    ]
+    if source.is_file() and (requirements := source.with_name(REQUIREMENTS)).is_file():
+        copies.append(CopyFile(requirements, REQUIREMENTS))
+    return _recipe(copies, config_for(order, interface, _parameters(order), backend="python"))
 
 
 RECIPES: Mapping[str, Callable[[Order], Recipe]] = {

@@ -15,6 +15,7 @@ PLAN = "model.plan"
 _IN_NVIDIAS_IMAGE = "/usr/src/tensorrt/bin"
 # With INT8, a layer that cannot have it falls back to FP16.
 _PRECISIONS = {None: (), "fp32": (), "fp16": ("--fp16",), "int8": ("--int8", "--fp16")}
+_OURS = {"onnx", "saveEngine", "int8", "best"}
 _RANGES = ("minShapes", "optShapes", "maxShapes")
 
 
@@ -24,6 +25,8 @@ def build_plan(
     """With what it needs that is missing here."""
     if order.precision not in _PRECISIONS:
         raise RepositoryError("--precision must be fp32, fp16 or int8")
+    for key in sorted(order.engine_arg.keys() & _OURS):
+        raise RepositoryError(f"--engine-arg cannot set {key}: SOURCE and --precision decide it")
     options = {"onnx": source, "saveEngine": PLAN, **_ranges(found, interface, order)}
     options |= _calibration(found, order) | dict(order.engine_arg)
     words = (

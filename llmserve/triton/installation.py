@@ -85,7 +85,8 @@ def install_bundled() -> Installation:
         {
             name: os.pathsep.join(filter(None, [str(first), os.environ.get(name)]))
             for name, first in search_paths.items()
-        },
+        }
+        | {"PYTHONPATH": ""},
         root,
     )
 

@@ -11,6 +11,8 @@ import xgboost
 from hypothesis import given
 from hypothesis import strategies as st
 
+from llmserve.doctor.examination import examine_leftovers, examine_models
+from llmserve.doctor.machine import Machine
 from llmserve.repository.errors import RepositoryError
 from llmserve.repository.reader import StoredModel
 from llmserve.tensor_packaging.saved_model import read_saved_model
@@ -49,7 +51,8 @@ def refused(kind, source, repository, *flags, name="m"):
     return said
 
 
-def test_onnx_tells_its_own_tensors_and_is_not_batched_unasked(perceptron, repository):
+def test_onnx_tells_its_own_tensors_and_is_not_batched_unasked(perceptron, repository, monkeypatch):
+    monkeypatch.setenv("TRITON_MAX_BATCH_SIZE", "64")
     assert "warning" not in package("onnx", perceptron, repository, "m")
     assert forms(repository) == [{"x": "FP32 [-1, 8]"}, {"y": "FP32 [-1, 3]", "best": "INT64 [-1]"}]
     written = config(repository)
@@ -176,6 +179,21 @@ def test_a_corrupt_file_leaves_nothing(tmp_path, repository, kind, damage):
     assert said.count("\n") == 1
 
 
+def test_trees_past_the_best_are_pointed_out(tmp_path, repository):
+    rows = xgboost.DMatrix(np.eye(4), label=[0, 1, 0, 1])
+    unlike = [(xgboost.DMatrix(np.eye(4), label=[1, 0, 1, 0]), "unseen")]
+    xgboost.train({}, rows, 9, evals=unlike, early_stopping_rounds=2).save_model(
+        tmp_path / "m.json"
+    )
+    assert "save booster[:1]" in package("xgboost", tmp_path / "m.json", repository, "m")
+
+
+def test_a_script_brings_its_requirements(tmp_path, repository):
+    (tmp_path / "requirements.txt").write_text("six")
+    package("python", whole_file("python", tmp_path), repository, "m", *TENSORS)
+    assert (repository / "m/1/requirements.txt").read_text() == "six"
+
+
 def test_torchscript_needs_flags_and_nvidias_image(tmp_path, repository):
     source = whole_file("torchscript", tmp_path)
     assert "give --input and --output" in refused("torchscript", source, repository)
@@ -229,6 +247,9 @@ def test_trtexec_is_given_the_batchs_range(perceptron, repository):
 def test_int8_needs_its_scales(tmp_path, perceptron, repository):
     flags = ("--max-batch-size", 4, "--precision", "int8", "--dry-run")
     assert "makes up its scales" in refused("tensorrt", perceptron, repository, *flags)
+    assert "cannot set int8" in refused(
+        "tensorrt", perceptron, repository, *flags[:2], "--engine-arg", "int8=true"
+    )
     (cache := tmp_path / "scales.cache").touch()
     said = package("tensorrt", perceptron, repository, "m", *flags, "--calibration-data", cache)
     assert f"--calib={cache} --int8 --fp16" in said
@@ -265,6 +286,17 @@ def chain(tmp_path, repository):
         return tmp_path / "p.yaml"
 
     return write
+
+
+def test_the_doctor_knows_what_an_ensemble_needs(tmp_path, chain, repository):
+    package("ensemble", chain("[{model: a, version: 1}, {model: b}]"), repository, "m")
+    package(
+        "onnx", write_multiplier(tmp_path / "m.onnx", 3), repository, "a", "--max-batch-size", 8
+    )
+    package("onnx", tmp_path / "m.onnx", repository, "b")
+    (finding,) = examine_models([repository / "m"], Machine.detect(None))
+    assert "'a' no longer loads version 1" in finding.message
+    assert list(examine_leftovers(repository)) == []
 
 
 def test_an_ensemble_joins_tensors_by_name(chain, repository):

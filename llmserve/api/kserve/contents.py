@@ -1,16 +1,19 @@
 """A tensor's content, from and to JSON. A value is never rounded or cut to make it fit."""
 
+import json
 import math
 import struct
 from typing import Any
 
 import numpy as np
+from msgspec import Raw
 from tritonclient.utils import triton_to_np_dtype
 
 from llmserve.generation.errors import InvalidRequest
 from llmserve.serving.tensor_models import Tensor
 
 _LENGTH = struct.Struct("<I")
+_SLICE = 2048
 # By numpy's kind of type.
 _JSON_TYPES: dict[str, set[type]] = {
     "b": {bool},
@@ -52,15 +55,21 @@ def from_binary(name: str, datatype: str, shape: tuple[int, ...], content: bytes
     return Tensor(datatype, shape, content)
 
 
-def to_json(name: str, tensor: Tensor) -> list[Any]:
+def to_json(name: str, tensor: Tensor) -> Raw:
     advice = 'ask for it with "binary_data": true'
     if tensor.datatype == "BF16":
         raise InvalidRequest(f"The output {name!r} is BF16: {advice}.")
     try:
         values = tensor.values()
-        return [value.decode() for value in values] if tensor.datatype == "BYTES" else values
+        return _array([each.decode() for each in values] if tensor.datatype == "BYTES" else values)
     except UnicodeDecodeError as error:
         raise InvalidRequest(f"The output {name!r} is not UTF-8 text: {advice}.") from error
+
+
+def _array(values: list[Any]) -> Raw:
+    """msgspec would write NaN as null. json holds the GIL, so it is given a slice at a time."""
+    slices = (values[at : at + _SLICE] for at in range(0, len(values), _SLICE))
+    return Raw(f"[{','.join(json.dumps(each, separators=(',', ':'))[1:-1] for each in slices)}]")
 
 
 def _in_range(values: list[Any], dtype: np.dtype[Any]) -> bool:

@@ -1,8 +1,8 @@
 """An inference request and its response: a JSON object, and then any tensors that are binary."""
 
-import json
 from typing import Annotated, Any, ClassVar, NamedTuple
 
+import msgspec
 from pydantic import Field
 from starlette.responses import Response
 
@@ -88,8 +88,7 @@ class Asked(NamedTuple):
         body: dict[str, Any] = {"model_name": name, "model_version": str(version)}
         extras = {"id": self.call.request_id, "parameters": result.parameters}
         body |= {key: value for key, value in extras.items() if value} | {"outputs": outputs}
-        # Not msgspec, which would write NaN and the infinities as null.
-        head = json.dumps(body, separators=(",", ":")).encode()
+        head = msgspec.json.encode(body)
         if not contents:
             return Response(head, media_type="application/json")
         headers = {JSON_LENGTH: str(len(head)), "content-type": "application/octet-stream"}

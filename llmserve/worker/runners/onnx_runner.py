@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import onnxruntime
 from numpy.typing import NDArray
-from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
 
 from llmserve.worker.runners.base import Arrays, Refusal, Runner
 
@@ -29,14 +29,32 @@ class TritonPythonModel(Runner):
             path / "model.onnx" if path.is_dir() else path, options, ["CPUExecutionProvider"]
         )
         self._outputs = [each["name"] for each in config["output"]]
+        self._shapes = {each.name: each.shape for each in self._session.get_inputs()}
 
     def run(self, inputs: Arrays) -> Arrays:
         try:
-            feeds = {name: _with_text(name, array) for name, array in inputs.items()}
+            feeds = {name: self._feed(name, array) for name, array in inputs.items()}
             results = self._session.run(self._outputs, feeds)
         except InvalidArgument as error:
             raise Refusal(str(error)) from error
+        except Fail:
+            self._refuse_if_unequal(inputs)  # Not sooner: exporters also name sizes that broadcast.
+            raise
         return dict(zip(self._outputs, map(np.atleast_1d, results), strict=True))
+
+    def _feed(self, name: str, array: NDArray[Any]) -> NDArray[Any]:
+        is_scalar = array.shape == (1,) and self._shapes.get(name) == []
+        return _with_text(name, array.reshape(()) if is_scalar else array)
+
+    def _refuse_if_unequal(self, inputs: Arrays) -> None:
+        seen: dict[str, tuple[str, int]] = {}
+        for name, array in inputs.items():
+            for label, size in zip(self._shapes.get(name, ()), array.shape, strict=False):
+                first, expected = seen.setdefault(label, (name, size))
+                if label and size != expected:
+                    raise Refusal(
+                        f"the size '{label}' is {size} in '{name}', but {expected} in '{first}'"
+                    )
 
 
 def _with_text(name: str, array: NDArray[Any]) -> NDArray[Any]:

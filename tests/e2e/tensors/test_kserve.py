@@ -41,6 +41,10 @@ def root(tmp_path_factory):
     graph += "{ same = Identity(text) y = Mul(x, by) sum = ReduceSum<keepdims = 0>(y) }"
     package("onnx", write_onnx(root / "scalars.onnx", graph), models, "scalars")
 
+    graph = "g (float[N] a, float[N] b, float k) => (float[N] c, float[1] listed)"
+    graph += "{ c = Add(a, b) listed = Unsqueeze(k, axes) }"
+    package("onnx", write_onnx(root / "sum.onnx", graph, axes=np.array([0])), models, "sum")
+
     package("onnx", write_multiplier(root / "m.onnx", 3, "y", "z", 3), models, "triple")
     (root / "chain.yaml").write_text(
         "inputs: [x]\nsteps: [model: batched, model: triple]\noutputs: [z, best]"
@@ -184,6 +188,24 @@ def test_a_wrong_tensor_is_a_400_that_names_it(server, arrays, said):
     with pytest.raises(InferenceServerException) as caught:
         infer(server, "batched", **arrays)
     assert (caught.value.status(), caught.value.message()) == ("400", said)
+
+
+def test_sizes_that_should_agree_are_named(server):
+    with pytest.raises(InferenceServerException, match=r"400.*'N' is . in '[ab]', but . in '[ab]'"):
+        infer(server, "sum", a=np.ones(2, "f"), b=np.ones(3, "f"), k=np.ones(1, "f"))
+
+
+def test_a_scalar_reaches_the_network_as_one(server):
+    one = np.ones(1, "f")
+    assert infer(server, "sum", a=one, b=one, k=one).as_numpy("listed").shape == (1,)
+
+
+def test_strings_have_no_top_classes(server):
+    refusal = order(server, "tell", outputs=[{"name": "told", "parameters": {"classification": 1}}])
+    assert (refusal.status_code, refusal.json()["error"]) == (
+        400,
+        "The output 'told' is BYTES, so it has no classes.",
+    )
 
 
 def test_a_client_hears_what_a_model_says_but_not_what_it_raises(server):
