@@ -16,6 +16,7 @@ JSON_LENGTH = "inference-header-content-length"
 _Name = Annotated[str, Field(max_length=256)]
 _Text = Annotated[str, Field(max_length=2**20)]
 _Size = Annotated[int, Field(ge=0, lt=2**31)]
+_LONGEST_SEQUENCE_ID = 128
 _SCHEDULING: dict[str, tuple[type, ...]] = {
     "sequence_id": (int, str),
     "sequence_start": (bool,),
@@ -129,5 +130,7 @@ def _check_parameter(key: str, value: object) -> None:
         raise Unsupported(f"parameters.{key}", "Triton keeps that name for itself")
     least = 0 if key in _SCHEDULING else -(2**63)
     is_in_range = not isinstance(value, int) or least <= value < 2**63
+    if key == "sequence_id" and len(str(value).encode()) > _LONGEST_SEQUENCE_ID:
+        is_in_range = False
     if not is_in_range or type(value) not in _SCHEDULING.get(key, [type(value)]):
         raise InvalidRequest(f"Invalid 'parameters.{key}': it has the wrong type or range.")

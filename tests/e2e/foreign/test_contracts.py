@@ -45,7 +45,7 @@ def test_text_models_are_listed_and_their_parts_are_not(server):
     assert [name for name in listed if "strict" in listed[name]] == ["vllm_guidance"]
     assert "vllm_25.09: its grammar_backend is not guidance after all" in server.output
     assert said(server, "tensorrt_llm", "still callable").choices[0].finish_reason == "stop"
-    error_reply(server.chat(model="preprocessing"), 404)
+    assert "takes tensors" in error_reply(server.chat(model="preprocessing"), 400).message
     assert "the input 'speaker'" in error_reply(server.chat(model="demanding"), 503).message
 
 

@@ -171,6 +171,7 @@ def test_top_classes_and_parameters_are_tritons(server, root):
     mine = {"text": "鱻", "number": -3, "flag": True}
     reply = order(server, "tell", parameters=mine | {"sequence_id": 7, "timeout": 10**6}).json()
     assert json.loads(reply["outputs"][0]["data"][0]) == {"parameters": mine, "sequence": 7}
+    assert order(server, "tell", parameters={"sequence_id": "x" * 129}).status_code == 400
 
 
 @pytest.mark.parametrize(
