@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import tempfile
+import warnings
 from pathlib import Path
 
 import torch
@@ -12,6 +13,7 @@ from transformers import (
     DetrForObjectDetection,
     PreTrainedModel,
     ResNetConfig,
+    logging,
 )
 
 RESNET, DETR = "microsoft/resnet-50", "facebook/detr-resnet-50"
@@ -87,6 +89,8 @@ def export(name: str, repository: Path) -> None:
 
 
 if __name__ == "__main__":
+    warnings.simplefilter("ignore")  # The tracer's, about sizes that are meant to be fixed.
+    logging.set_verbosity_error()
     for network in sys.argv[2:] or NETWORKS:
         if not Path(sys.argv[1], network).exists():
             export(network, Path(sys.argv[1]))

@@ -206,7 +206,7 @@ def _copied(tensor: Any) -> Tensor:
     if tensor.memory_type.name == "GPU":
         tensor = tensor.to_host()
     content = ctypes.string_at(tensor.data_ptr, tensor.size) if tensor.size else b""
-    return Tensor(tensor.data_type.name, tuple(tensor.shape), content)
+    return Tensor(tensor.data_type.name, tuple(map(int, tensor.shape)), content)
 
 
 @contextlib.contextmanager
