@@ -18,7 +18,7 @@ from benchmarks.report import Bench, percentile
 from benchmarks.requests import prose
 from benchmarks.servers import Running
 from tests.e2e.crowd import Crowd
-from tests.e2e.harness import MODEL, eventually, free_port, write_model
+from tests.e2e.harness import MODEL, alive, eventually, free_port, write_model
 from tests.replies import total
 
 _PARTS = {"engine": "llmserve.worker", "stub": "backend_stub", "Triton": "bin/tritonserver"}
@@ -38,7 +38,7 @@ def faults(bench: Bench) -> None:
             reported = []
             for _ in range(min(bench.rounds, 3)):
                 with Crowd(server, 64) as crowd:
-                    commands = ((p, p.cmdline()) for p in replica.family())
+                    commands = ((p, p.cmdline()) for p in alive(replica.family()))
                     victim = next(
                         p for p, c in commands if word in " ".join(c[:4]) and "-S" not in c
                     )
