@@ -130,7 +130,7 @@ class Server:
         """The oldest descendant with this word in its command, the keeper aside."""
         return next(
             process
-            for process in self.descendants()
+            for process in alive(self.descendants())
             if word in " ".join(process.cmdline()) and "-S" not in process.cmdline()
         )
 

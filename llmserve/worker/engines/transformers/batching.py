@@ -54,6 +54,10 @@ class BatchingEngine:
                 "the transformers engine cannot honour 'enable_prefix_caching' with adapters"
             )
         shares_prefixes = not adapters and options.enable_prefix_caching is not False
+        # Loading would leave this thread an idle OpenMP team. With more threads than cores,
+        # libgomp makes the generating team sleep between operations, which costs it a third.
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)
         model = options.load_model(AutoModelForCausalLM)
         vocabulary_size = model.config.get_text_config().vocab_size
         self.card = options.card_for(model, adapters=tuple(adapters), most_scores=vocabulary_size)
@@ -78,6 +82,7 @@ class BatchingEngine:
         self._manager.logit_processor = _Hooks(self._live, self._adapters, report)
         self._manager.warmup()  # Allocates the cache, so that a failure to do so fails the load.
         _unblock_on_cancel(self._manager.batch_processor.scheduler)
+        torch.set_num_threads(threads)
         self._manager.start()
 
     @property
