@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
-from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from starlette.routing import Route
 
@@ -42,7 +42,9 @@ def add_kserve_routes(app: FastAPI, door: Door, access: Access) -> None:
     infer = Endpoint(door, "infer", partial(_infer, door))
     for path in _MODEL_PATHS:
         app.router.routes.append(Route(f"{path}/infer", infer, methods=["POST"]))
-        app.include_router(_model_routes(door.catalog, access.is_admin), prefix=path)
+        extra = [Depends(_declare_version)] if "{version}" in path else []
+        routes = _model_routes(door.catalog, access.is_admin)
+        app.include_router(routes, prefix=path, dependencies=extra)
 
 
 def _model_routes(catalog: Catalog, is_admin: Callable[[Request], bool]) -> APIRouter:
@@ -79,6 +81,10 @@ def _model_routes(catalog: Catalog, is_admin: Callable[[Request], bool]) -> APIR
         return JSONResponse({"model_stats": rows})
 
     return routes
+
+
+async def _declare_version(version: str) -> None:
+    """For /openapi.json. Declared by the routes, it would be a query where the path has none."""
 
 
 def _version(request: Request) -> str | None:
