@@ -20,6 +20,7 @@ from tests.e2e.harness import KEY, MODEL, Server, eventually, free_port, write_m
 from tests.monitoring.deployed import PROMETHEUS, load, promtool
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
+TARGETS = 3
 
 
 class Proxy(Server):
@@ -47,9 +48,10 @@ class Prometheus:
         return [(each["metric"], float(each["value"][1])) for each in found]
 
     def wait_for_scrapes(self) -> None:
-        """Until every target has been read since this call."""
+        """Until every target has been read since this call. One that never was has no `up`."""
         since = time.time()
-        eventually(lambda: self.query(f"min(timestamp(up)) > {since} and min(up) == 1"), 60)
+        fresh = f"count(up == 1 and timestamp(up) > {since}) == {TARGETS}"
+        eventually(lambda: self.query(f"{fresh} and min(llmserve_metrics_source_up) == 1"), 60)
 
 
 @contextlib.contextmanager
