@@ -61,7 +61,7 @@ def run_package(flags: Mapping[str, Any], *, is_batch_size_ambient: bool) -> Non
     kind, order = flags["kind"], _order(flags)
     repository = Path(flags["model_repository"]).expanduser()
     if kind == "catalog":
-        _replace_catalogue(flags, order)
+        _replace_catalogue(flags, order, repository)
         return
     machine = Machine.detect(find()).but(order.triton_release)
     if is_tensor_model:
@@ -95,7 +95,7 @@ def run_package(flags: Mapping[str, Any], *, is_batch_size_ambient: bool) -> Non
         typer.echo(f"warning: {finding}", err=True)
 
 
-def _replace_catalogue(flags: Mapping[str, Any], order: Order) -> None:
+def _replace_catalogue(flags: Mapping[str, Any], order: Order, repository: Path) -> None:
     order.allow_only("a catalogue")
     if flags["catalog"] or flags["version_policy"]:
         raise UsageError("give a catalogue as SOURCE, with no --catalog or --version-policy")
@@ -103,7 +103,6 @@ def _replace_catalogue(flags: Mapping[str, Any], order: Order) -> None:
     if flags["dry_run"]:
         typer.echo("\n".join(["# In the live version's folder:", *map(str, copies)]))
     else:
-        repository = Path(flags["model_repository"]).expanduser()
         typer.echo(f"Wrote {replace_in_live_version(repository, order.name, copies)}")
 
 

@@ -70,8 +70,9 @@ class ItemIndex:
             )
             rows, parents, parent_count = rows[~ended], nodes[~ended], len(keys)
 
-        used = {token for level in self._levels for token in np.unique(level.tokens).tolist()}
-        self.vocabulary = vocabulary.sparing(used - {self._end})
+        is_used = np.zeros(base, bool)
+        is_used[tokens], is_used[self._end] = True, False
+        self.vocabulary = vocabulary.sparing(np.flatnonzero(is_used).tolist())
         """For features. They hold IDs, and some tokenizers flag an ID's tokens as special."""
 
     def __len__(self) -> int:

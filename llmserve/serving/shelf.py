@@ -45,7 +45,6 @@ class Shelf:
         name = f"{self._folder.parent.name}, version {self._folder.name}"
         if not (self.index or (self._folder / CATALOGUE).exists()):
             return
-        before = self._stamp()
         try:
             template = read_template(self._folder / PROMPT_TEMPLATE)
             index = ItemIndex(self._vocabulary, *read_catalogue(self._folder / CATALOGUE))
@@ -53,8 +52,8 @@ class Shelf:
             log.error("%s: %s%s", name, error, "; the old catalogue stays" * bool(self.index))
             self.is_faulty = True
         else:
-            if self.index and self._stamp() != before:  # It may be half of one, and is read again.
-                return
+            if self.index and self._stamp() != self._loaded:
+                return  # It may be half of one, and is read again.
             self.index, self.template, self.is_faulty = index, template, False
             log.info("%s: its catalogue has %d items", name, len(index))
 

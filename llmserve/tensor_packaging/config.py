@@ -8,7 +8,7 @@ from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from llmserve.repository.errors import RepositoryError
 from llmserve.repository.recipes.order import Order
-from llmserve.triton.declared import ANY, DATATYPES, Declared, config_type
+from llmserve.triton.declared import ANY, DATATYPES, Declared, config_type, wire_type
 
 SCHEDULING_FLAGS = (
     *("no_dynamic_batching", "preferred_batch_size", "max_queue_delay_ms", "preserve_ordering"),
@@ -108,7 +108,7 @@ def _stated(flags: Sequence[str], kind: str) -> list[Declared]:
     for flag in flags:
         if not (parts := _FLAG.fullmatch(flag)):
             raise RepositoryError(f"--{kind} {flag!r} must be NAME:TYPE:SHAPE, as in x:FP32:-1,3")
-        name, datatype = parts[1], parts[2].upper().removeprefix("TYPE_").replace("STRING", "BYTES")
+        name, datatype = parts[1], wire_type(parts[2].upper())
         if datatype not in DATATYPES:
             raise RepositoryError(f"--{kind} {flag!r}: the types are {', '.join(DATATYPES)}")
         if name in tensors:

@@ -41,7 +41,11 @@ def outputs_of(config: ModelConfig) -> dict[str, Declared]:
 
 
 def datatype_of(tensor: Any) -> str:
-    return str(DataType.Name(tensor.data_type)).removeprefix("TYPE_").replace("STRING", "BYTES")
+    return wire_type(DataType.Name(tensor.data_type))
+
+
+def wire_type(name: str) -> str:
+    return name.removeprefix("TYPE_").replace("STRING", "BYTES")
 
 
 def config_type(datatype: str) -> str:

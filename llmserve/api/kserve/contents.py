@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from msgspec import Raw
+from numpy.typing import NDArray
 from tritonclient.utils import triton_to_np_dtype
 
 from llmserve.generation.errors import InvalidRequest
@@ -35,9 +36,12 @@ def from_json(name: str, datatype: str, shape: tuple[int, ...], data: list[Any])
             f"The input {name!r} has the shape {list(shape)}, but its data {found}."
         )
     values = given.ravel().tolist()
-    if not _JSON_TYPES[dtype.kind].issuperset(map(type, values)) or not _in_range(values, dtype):
-        raise InvalidRequest(f"The input {name!r} has a value that is not {datatype}.")
-    return Tensor.of(values, datatype, 1)._replace(shape=shape)
+    if _JSON_TYPES[dtype.kind].issuperset(map(type, values)):
+        if datatype == "BYTES":
+            return Tensor.of(values, datatype, 1)._replace(shape=shape)
+        if (array := _if_in_range(values, dtype)) is not None:
+            return Tensor(datatype, shape, array.tobytes())
+    raise InvalidRequest(f"The input {name!r} has a value that is not {datatype}.")
 
 
 def from_binary(name: str, datatype: str, shape: tuple[int, ...], content: bytes) -> Tensor:
@@ -72,16 +76,17 @@ def _array(values: list[Any]) -> Raw:
     return Raw(f"[{','.join(json.dumps(each, separators=(',', ':'))[1:-1] for each in slices)}]")
 
 
-def _in_range(values: list[Any], dtype: np.dtype[Any]) -> bool:
-    if not values or dtype.kind in "bO":
-        return True
-    if dtype.kind != "f":
-        return bool(np.iinfo(dtype).min <= min(values) and max(values) <= np.iinfo(dtype).max)
+def _if_in_range(values: list[Any], dtype: np.dtype[Any]) -> NDArray[Any] | None:
+    if values and dtype.kind in "iu":
+        limits = np.iinfo(dtype)
+        if min(values) < limits.min or max(values) > limits.max:
+            return None
     try:
         with np.errstate(over="ignore"):
-            return bool(np.isfinite(np.array(values, dtype)).all())
+            array = np.array(values, dtype)
     except OverflowError:
-        return False
+        return None
+    return array if np.isfinite(array).all() else None
 
 
 def _size_of_strings(content: bytes, count: int) -> int | None:

@@ -22,7 +22,7 @@ CAT, COFFEE, ASTRONAUT = (
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     repository = tmp_path_factory.mktemp("vision") / "models"
-    write_model(repository / "m", {"model": MODEL}, "synthetic")
+    write_model(repository / "m", {"model": MODEL, "max_model_len": 512}, "transformers")
     write_vision(repository, "resnet", "detr")
 
     # No segmenting network downloads here. This one marks whatever is red.
