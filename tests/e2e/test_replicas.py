@@ -141,7 +141,9 @@ def test_a_killed_replica_fails_only_streams_that_had_begun_and_is_readmitted(bo
 
     both.restart(0)
     assert both.loaded() == {1: 2}  # The choice has survived, though 2 is newer.
-    with both.under_load():
+    # The other replica has every prefix, so this one gets only the overflow: about a third.
+    more = Crowd(both.first, 32, repeat=True, max_tokens=40, ignore_eos=True)
+    with both.under_load(), more:
         eventually(lambda: both.replicas[0].metric("vllm:num_requests_running") > 8)
 
 
