@@ -1,7 +1,23 @@
-"""The example, with a short training, and a catalogue replaced under it."""
+"""Trains the retrieval example briefly, serves it, and replaces its catalogue while it runs."""
+
+import csv
+
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from examples.retrieval import train
 from tests.e2e.harness import Server, eventually, llmserve
+from tests.e2e.scoring import assert_are_the_best, score_exhaustively
+
+BASKET = ["7_2_0", "7_2_4", "7_3_1"]
+
+
+def score_partition(folder, partition):
+    """Returns the score of each of the partition's IDs, as the item that follows the basket."""
+    with (folder / "catalog.csv").open() as file:
+        ids = [row["semantic_id"] for row in csv.DictReader(file) if row["partition"] == partition]
+    model = AutoModelForCausalLM.from_pretrained(folder / "weights")
+    tokenizer = AutoTokenizer.from_pretrained(folder / "weights")
+    return score_exhaustively(model, tokenizer, " ".join(BASKET) + ">", ids)
 
 
 def test_the_example(tmp_path):
@@ -12,14 +28,16 @@ def test_the_example(tmp_path):
 
     with Server(*where[2:]) as server:
 
-        def retrieve():
-            features = {"basket": ["7_2_0", "7_2_4", "7_3_1"]}
-            body = {"model": "shop", "features": features, "partition": "north", "limit": 5}
-            return server.http.post("/v1/retrieve", json=body).raise_for_status().json()["data"]
+        def retrieve(**fields):
+            body = {"model": "shop", "features": {"basket": BASKET}, "partition": "north"}
+            response = server.http.post("/v1/retrieve", json=body | {"limit": 5} | fields)
+            return response.raise_for_status().json()["data"]
 
-        found = retrieve()
-        assert [item["item_id"][:5] for item in found] == ["north"] * 5
-        assert found[0]["semantic_id"].startswith("7_")  # It has learned to stay in the aisle.
+        assert [item["item_id"][:5] for item in retrieve()] == ["north"] * 5
+        # A beam this wide holds all 96 shelves, so the search cannot miss the best items.
+        found = {item["semantic_id"]: item["score"] for item in retrieve(beam_width=128)}
+        assert_are_the_best(found, score_partition(tmp_path, "north"), 5)
+        assert min(found.values()) > -12  # An untrained model gives an ID about -35.
 
         (tmp_path / "new.csv").write_text("semantic_id;item_id;partition\n1_1_1;only")
         assert "line 2" in llmserve("package", "catalog", tmp_path / "new.csv", *where, status=1)

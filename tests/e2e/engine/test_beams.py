@@ -4,22 +4,14 @@ import pytest
 import torch
 
 from tests.e2e.engine.conftest import CATALOGUE
+from tests.e2e.scoring import TOLERANCE, assert_are_the_best, score_exhaustively
 from tests.replies import completion_reply
 
 PROMPT = "Item:"
 
 
 def brute_force(reference, ids):
-    tokenizer = reference.tokenizer
-    prompt = tokenizer.encode(PROMPT)
-    rows = [[*prompt, *tokenizer.encode(each), tokenizer.eos_token_id] for each in ids]
-    padded = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, rows)), batch_first=True)
-    with torch.no_grad():
-        logprobs = reference.model(padded).logits.log_softmax(-1)
-    return {
-        each: sum(float(logprobs[n, at - 1, row[at]]) for at in range(len(prompt), len(row)))
-        for n, (each, row) in enumerate(zip(ids, rows, strict=True))
-    }
+    return score_exhaustively(reference.model, reference.tokenizer, PROMPT, ids)
 
 
 def retrieve(server, partition, width):
@@ -31,8 +23,7 @@ def retrieve(server, partition, width):
 def test_as_wide_as_the_catalogue_it_equals_brute_force(server, reference):
     assert len(CATALOGUE["digits"]) == 64
     found, expected = retrieve(server, "digits", 64), brute_force(reference, CATALOGUE["digits"])
-    assert list(found) == sorted(expected, key=expected.get, reverse=True)
-    assert found == pytest.approx(expected, abs=2e-3)
+    assert_are_the_best(found, expected, 64)
 
 
 def test_a_narrow_beam_over_many_candidates(server, reference):
@@ -41,7 +32,7 @@ def test_a_narrow_beam_over_many_candidates(server, reference):
     found = retrieve(server, "words", 4)
     assert len(found) == 4
     assert set(found) < set(CATALOGUE["words"])
-    assert found == pytest.approx(brute_force(reference, list(found)), abs=2e-3)
+    assert found == pytest.approx(brute_force(reference, list(found)), abs=TOLERANCE)
 
 
 @pytest.mark.parametrize(("width", "penalty", "tokens"), [(4, 1, 8), (3, 0, 10), (24, 2, 3)])
