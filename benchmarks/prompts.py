@@ -5,12 +5,12 @@ import time
 
 from benchmarks.report import Bench, ratios
 from benchmarks.requests import prose
-from llmserve.api.chat import ChatBody
-from llmserve.api.wire import parse
+from llmserve.api.openai.chat import ChatBody
+from llmserve.api.parsing import parse
 from llmserve.backends.cards import card_from_files
-from llmserve.backends.pool import Pool
 from llmserve.repository.profile import Profile
-from llmserve.serving.model import ServedModel
+from llmserve.routing.pool import ReplicaPool
+from llmserve.routing.text_model import TextModel
 from tests.e2e.harness import MODEL
 
 _TURNS = 50
@@ -18,8 +18,8 @@ _TURNS = 50
 
 def conversation(bench: Bench) -> None:
     card = card_from_files(Profile(names=["m"], tokenizer=MODEL, context_length=10**5), "none")
-    backend = Pool(card)
-    followed, fresh = ServedModel(backend), ServedModel(backend)
+    backend = ReplicaPool(card)
+    followed, fresh = TextModel(backend), TextModel(backend)
     warm, cold = [], []
     for seed in range(bench.rounds):
         messages = [
@@ -37,7 +37,7 @@ def conversation(bench: Bench) -> None:
     bench.show("After the turn before ÷ from cold", ratios(warm, cold), at_most=0.33)
 
 
-def _prepare(model: ServedModel, messages: list[dict[str, str]]) -> tuple[float, list[int]]:
+def _prepare(model: TextModel, messages: list[dict[str, str]]) -> tuple[float, list[int]]:
     raw = json.dumps({"model": "m", "messages": messages}).encode()
     start = time.process_time()
     job, _ = parse(raw, ChatBody, ignore_unknown=False).prepare(model)

@@ -19,10 +19,10 @@ from benchmarks import servers
 from benchmarks.load import Traffic, connect, encode, sustained
 from benchmarks.report import Bench, percentile, ratios
 from llmserve.backends.cards import card_from_files
-from llmserve.generation.item_index import ItemIndex
-from llmserve.generation.vocabulary import Vocabulary
-from llmserve.repository.catalogue import read_catalogue
 from llmserve.repository.profile import Profile
+from llmserve.retrieval.catalogue_file import read_catalogue
+from llmserve.retrieval.item_index import ItemIndex
+from llmserve.tokenization.vocabulary import Vocabulary
 from tests.e2e.harness import KEY, MODEL, llmserve
 
 _WIDTH = 32
@@ -112,7 +112,7 @@ def catalogue(bench: Bench) -> None:
 
 def _load(path: Path) -> tuple[float, float, float]:
     vocabulary = Vocabulary(card_from_files(Profile(names=["m"], tokenizer=MODEL), "none"))
-    vocabulary.for_grammars  # noqa: B018 (a served model has built it already)
+    vocabulary.llguidance_tokenizer  # noqa: B018 (a served model has built it already)
     before, start = psutil.Process().memory_info().rss, time.monotonic()
     index = ItemIndex(vocabulary, *(rows := read_catalogue(path)))
     seconds = time.monotonic() - start
@@ -121,7 +121,7 @@ def _load(path: Path) -> tuple[float, float, float]:
     )
     lookups = []
     for row in random.Random(0).sample(range(len(index)), 1000):
-        (tokens,), start = vocabulary.encode_each([rows.semantic_ids[row]]), time.perf_counter()
+        (tokens,), start = vocabulary.encode_batch([rows.semantic_ids[row]]), time.perf_counter()
         assert index.items(rows.partitions[row], tokens)
         lookups.append(time.perf_counter() - start)
     return seconds, peak / 1e6, statistics.median(lookups)

@@ -8,11 +8,11 @@ from fastapi.responses import JSONResponse
 from pydantic import Field
 
 from llmserve.api.body import read_body
-from llmserve.api.models import describe, named
-from llmserve.api.wire import Wire, parse
-from llmserve.generation.errors import InvalidRequest
-from llmserve.serving.control import ModelControl
-from llmserve.serving.promotion import Pace, Rollout, Strategy, promote, roll_back
+from llmserve.api.openai.models import describe, named
+from llmserve.api.parsing import Wire, parse
+from llmserve.control.model_control import ModelControl
+from llmserve.control.promotion import Pace, Rollout, Strategy, promote, roll_back
+from llmserve.protocol.errors import InvalidRequest
 
 _LARGEST_ORDER = 4096
 
@@ -31,11 +31,11 @@ _Order = TypeVar("_Order", bound=Wire)
 
 
 def admin_routes(control: ModelControl) -> APIRouter:
-    routes, catalog = APIRouter(), control.fleet.catalog
+    routes, registry = APIRouter(), control.fleet.registry
 
     async def read(request: Request, shape: type[_Order]) -> _Order:
         body = await read_body(request.scope, request.receive, _LARGEST_ORDER)
-        catalog.require_loaded()
+        registry.require_loaded()
         return parse(body or b"{}", shape, ignore_unknown=False)
 
     def outcome(name: str, rollout: Rollout) -> Response:
@@ -52,7 +52,7 @@ def admin_routes(control: ModelControl) -> APIRouter:
     async def load(name: str, request: Request) -> Response:
         await control.load(name, (await read(request, Order)).version)
         with contextlib.suppress(InvalidRequest):  # A model that generates no text is not in it.
-            return JSONResponse(describe(catalog, name))
+            return JSONResponse(describe(registry, name))
         return JSONResponse(named(name))
 
     @routes.post("/admin/models/{name:path}/unload")

@@ -7,12 +7,12 @@ import numpy as np
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope
 
-from llmserve.api.access import header
-from llmserve.generation.errors import BodyTooLarge, InvalidRequest, Unsupported
+from llmserve.api.auth import header
+from llmserve.protocol.errors import BodyTooLarge, InvalidRequest, Unsupported
 
-DEEPEST = 256
-MOST_CONTAINERS = 250_000
-MOST_VALUES = 2_000_000
+MAX_DEPTH = 256
+MAX_CONTAINERS = 250_000
+MAX_VALUES = 2_000_000
 
 _ALL_BUT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _SCAN_BYTES = 2**20
@@ -53,7 +53,7 @@ def inflate(body: bytes, encoding: bytes, limit: int) -> bytes:
 
 def check_structure(body: bytes) -> None:
     """Parsed, a few bytes of JSON become a hundred. This counts them first, a piece at a time."""
-    if len(body) < MOST_VALUES and body.count(b"[") + body.count(b"{") <= DEEPEST:
+    if len(body) < MAX_VALUES and body.count(b"[") + body.count(b"{") <= MAX_DEPTH:
         return
     quotes = depth = containers = commas = 0
     escape = b""
@@ -69,8 +69,10 @@ def check_structure(body: bytes) -> None:
         containers += int(opens.sum())
         commas += int((outside == b",").sum())
         depth += int(opens.sum() - closes.sum())
-        if depths.max(initial=0) > DEEPEST:
-            raise InvalidRequest(f"The request body is nested too deeply: the limit is {DEEPEST}.")
-        if containers > MOST_CONTAINERS or commas >= MOST_VALUES:
-            limits = f"{MOST_VALUES} values, and {MOST_CONTAINERS} arrays and objects"
+        if depths.max(initial=0) > MAX_DEPTH:
+            raise InvalidRequest(
+                f"The request body is nested too deeply: the limit is {MAX_DEPTH}."
+            )
+        if containers > MAX_CONTAINERS or commas >= MAX_VALUES:
+            limits = f"{MAX_VALUES} values, and {MAX_CONTAINERS} arrays and objects"
             raise BodyTooLarge(f"The request body is above the limit of {limits}.")

@@ -9,7 +9,7 @@ from starlette.types import Scope
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from llmserve.api.errors import error_body
-from llmserve.generation.errors import InvalidRequest
+from llmserve.protocol.errors import InvalidRequest
 
 _EXTENSION = "llmserve.connection"
 _LARGEST_HEAD = 64 * 2**10
@@ -20,7 +20,7 @@ _outbox: list[tuple[asyncio.Transport, bytes]] = []
 
 
 class Connection(HttpToolsProtocol):
-    patience: float = 60
+    timeout: float = 60
     """How long a client may take to send a request, and may leave its reply unread."""
 
     _head_bytes: int | None = 0
@@ -30,7 +30,7 @@ class Connection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._receive_deadline = self.loop.call_later(self.patience, self._too_slow)
+        self._receive_deadline = self.loop.call_later(self.timeout, self._too_slow)
 
     def connection_lost(self, exc: Exception | None) -> None:
         for deadline in filter(None, (self._receive_deadline, self._read_deadline)):
@@ -42,7 +42,7 @@ class Connection(HttpToolsProtocol):
         super().data_received(data)
         # Any bytes stop uvicorn's idle timer, even an empty line or the rest of a refused request.
         if (self._is_receiving or not self._is_replying) and not self._receive_deadline:
-            self._receive_deadline = self.loop.call_later(self.patience, self._too_slow)
+            self._receive_deadline = self.loop.call_later(self.timeout, self._too_slow)
         if self._is_receiving and was_in_head and self._head_bytes is not None:
             self._head_bytes += len(data)
             if self._head_bytes > _LARGEST_HEAD:
@@ -89,9 +89,7 @@ class Connection(HttpToolsProtocol):
 
     def _drop_unless_read(self, unread_before: int) -> None:
         if (unread := self.transport.get_write_buffer_size()) < unread_before:
-            self._read_deadline = self.loop.call_later(
-                self.patience, self._drop_unless_read, unread
-            )
+            self._read_deadline = self.loop.call_later(self.timeout, self._drop_unless_read, unread)
         else:
             self.transport.abort()
 
@@ -99,7 +97,7 @@ class Connection(HttpToolsProtocol):
         if self._is_replying and self._head_bytes is not None:
             self.cycle.keep_alive = False  # The request before this one still gets its reply.
         elif self._is_receiving:
-            self._refuse(408, f"The request was not sent within the limit of {self.patience:g} s.")
+            self._refuse(408, f"The request was not sent within the limit of {self.timeout:g} s.")
         else:
             self.transport.close()
 

@@ -7,8 +7,8 @@ from typing import Any, Protocol
 import msgspec
 
 from llmserve.api.errors import error_body
-from llmserve.generation.errors import ServingError
-from llmserve.generation.events import Event, Usage
+from llmserve.decoding.events import Event, Usage
+from llmserve.protocol.errors import ServingError
 
 DONE = b"data: [DONE]\n\n"
 BLANK = "____"

@@ -6,7 +6,7 @@ from typing import Any
 from starlette.responses import JSONResponse
 from starlette.types import Scope
 
-from llmserve.generation.errors import RateLimited, ServingError, Unauthorized
+from llmserve.protocol.errors import RateLimited, ServingError, Unauthorized
 
 
 def error_body(error: ServingError) -> dict[str, Any]:

@@ -10,20 +10,20 @@ from typing import Any, TypeVar
 from fastapi import FastAPI
 from starlette.routing import Route
 
-from llmserve.api.beam_completions import search
-from llmserve.api.chat import ChatBody
-from llmserve.api.completions import CompletionBody
-from llmserve.api.embeddings import EmbeddingBody
-from llmserve.api.exchange import Door, Endpoint, Exchange
+from llmserve.api.handler import AppState, Endpoint, RequestHandler
+from llmserve.api.openai.beam_completions import search
+from llmserve.api.openai.chat import ChatBody
+from llmserve.api.openai.completions import CompletionBody
+from llmserve.api.openai.embeddings import EmbeddingBody
+from llmserve.api.openai.responses.request import ResponsesBody
+from llmserve.api.openai.retrieve import RetrieveBody, retrieve
+from llmserve.api.openai.tokenize import DetokenizeBody, TokenizeBody
 from llmserve.api.openapi import describe_bodies
-from llmserve.api.responses.request import ResponsesBody
-from llmserve.api.retrieve import RetrieveBody, retrieve
-from llmserve.api.tokens import DetokenizeBody, TokenizeBody
-from llmserve.api.wire import ModelBody, parse
-from llmserve.generation.errors import GenerationFailed, InvalidRequest, RateLimited, Unavailable
-from llmserve.serving.catalog import Catalog
-from llmserve.serving.embedding import embed
-from llmserve.serving.model import ServedModel
+from llmserve.api.parsing import ModelBody, parse
+from llmserve.inference.embedding import embed
+from llmserve.protocol.errors import GenerationFailed, InvalidRequest, RateLimited, Unavailable
+from llmserve.routing.registry import ModelRegistry
+from llmserve.routing.text_model import TextModel
 
 # Up to these sizes the work takes about a millisecond, and a thread would cost more than it saves.
 _QUICK_TO_PARSE = 64 * 2**10
@@ -36,22 +36,24 @@ _compilers = ThreadPoolExecutor(4, "compiler")
 _Body = TypeVar("_Body", bound=ModelBody)
 
 
-def add_inference_routes(app: FastAPI, door: Door) -> None:
+def add_inference_routes(app: FastAPI, state: AppState) -> None:
     shapes: dict[str, type[ModelBody]] = {}
 
     def add(
         path: str,
         route: str,
         shape: type[_Body],
-        handle: Callable[[Exchange, _Body, ServedModel], Awaitable[None]],
+        handle: Callable[[RequestHandler, _Body, TextModel], Awaitable[None]],
     ) -> None:
-        async def answer(exchange: Exchange, raw: bytes) -> None:
-            read = partial(parse, raw, shape, ignore_unknown=door.reading.ignore_unknown_fields)
+        async def answer(handler: RequestHandler, raw: bytes) -> None:
+            read = partial(
+                parse, raw, shape, ignore_unknown=state.body_options.ignore_unknown_fields
+            )
             body = await asyncio.to_thread(read) if len(raw) > _QUICK_TO_PARSE else read()
-            await _with_retries(exchange, door.catalog, body.model, partial(handle, exchange, body))
+            await _with_retries(handler, state.registry, body.model, partial(handle, handler, body))
 
         # Plain ASGI, and ahead of the rest: FastAPI's own handling would add a tenth to a request.
-        endpoint = Endpoint(door, route, answer)
+        endpoint = Endpoint(state, route, answer)
         app.router.routes.insert(len(shapes), Route(path, endpoint, methods=["POST"]))
         shapes[path] = shape
 
@@ -66,26 +68,29 @@ def add_inference_routes(app: FastAPI, door: Door) -> None:
 
 
 async def _with_retries(
-    exchange: Exchange, catalog: Catalog, name: str, run: Callable[[ServedModel], Awaitable[None]]
+    handler: RequestHandler,
+    registry: ModelRegistry,
+    name: str,
+    run: Callable[[TextModel], Awaitable[None]],
 ) -> None:
     """Until its client is sent something, a request can move to another replica or version."""
-    model = catalog.get(name)
+    model = registry.get(name)
     for retries in itertools.count():
-        exchange.meter.identify(model.name)
-        exchange.headers["x-model-version"] = str(model.version)
+        handler.meter.identify(model.name)
+        handler.headers["x-model-version"] = str(model.version)
         try:
             await run(model)
             break
         except (Unavailable, GenerationFailed) as error:
-            other = catalog.instead(name, model, error)
-            if exchange.has_begun or not other or retries == _MOST_RETRIES:
+            other = registry.instead(name, model, error)
+            if handler.has_begun or not other or retries == _MOST_RETRIES:
                 raise
-            exchange.meter.retried()
+            handler.meter.retried()
             model = other
 
 
 async def _generate(
-    exchange: Exchange, body: ChatBody | CompletionBody | ResponsesBody, model: ServedModel
+    handler: RequestHandler, body: ChatBody | CompletionBody | ResponsesBody, model: TextModel
 ) -> None:
     if body.has_constraints:
         compiling = _compilers.submit(body.prepare, model)
@@ -97,27 +102,27 @@ async def _generate(
                 raise RateLimited("The server is busy compiling other schemas.") from error
             message = f"The schemas or grammar did not compile within {_COMPILE_SECONDS} seconds."
             raise InvalidRequest(message) from error
-    elif len(exchange.record.body) <= _QUICK_TO_PREPARE:
+    elif len(handler.record.body) <= _QUICK_TO_PREPARE:
         job, encoder = body.prepare(model)
     else:
         job, encoder = await asyncio.to_thread(body.prepare, model)
-    await exchange.generate(job, encoder, stream=body.stream)
+    await handler.generate(job, encoder, stream=body.stream)
 
 
-async def _complete(exchange: Exchange, body: CompletionBody, model: ServedModel) -> None:
-    await (search if body.beam_width else _generate)(exchange, body, model)
+async def _complete(handler: RequestHandler, body: CompletionBody, model: TextModel) -> None:
+    await (search if body.beam_width else _generate)(handler, body, model)
 
 
-async def _embed(exchange: Exchange, body: EmbeddingBody, model: ServedModel) -> None:
-    requests = await asyncio.to_thread(body.prepare, model)
-    vectors = await embed(model, requests, body.dimensions, exchange.record.origin)
-    tokens = sum(len(request.prompt) for request in requests)
-    exchange.meter.used(tokens, 0)
-    await exchange.reply(body.reply(vectors, tokens))
+async def _embed(handler: RequestHandler, body: EmbeddingBody, model: TextModel) -> None:
+    tasks = await asyncio.to_thread(body.prepare, model)
+    vectors = await embed(model, tasks, body.dimensions, handler.record.origin)
+    tokens = sum(len(task.prompt) for task in tasks)
+    handler.meter.used(tokens, 0)
+    await handler.reply(body.reply(vectors, tokens))
 
 
 async def _convert(
-    exchange: Exchange, body: TokenizeBody | DetokenizeBody, model: ServedModel
+    handler: RequestHandler, body: TokenizeBody | DetokenizeBody, model: TextModel
 ) -> None:
     reply: dict[str, Any] = await asyncio.to_thread(body.reply, model)
-    await exchange.reply(reply)
+    await handler.reply(reply)

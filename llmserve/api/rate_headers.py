@@ -3,15 +3,15 @@
 import math
 from collections.abc import Iterable
 
-from llmserve.serving.admission import Balance
+from llmserve.inference.admission import Quota
 
 
-def rate_limit_headers(balances: Iterable[Balance]) -> dict[str, str]:
+def rate_limit_headers(quotas: Iterable[Quota]) -> dict[str, str]:
     headers = {}
-    for balance in balances:
-        headers[f"x-ratelimit-limit-{balance.unit}"] = str(balance.limit)
-        headers[f"x-ratelimit-remaining-{balance.unit}"] = str(balance.remaining)
-        headers[f"x-ratelimit-reset-{balance.unit}"] = _duration(balance.seconds_to_refill)
+    for quota in quotas:
+        headers[f"x-ratelimit-limit-{quota.unit}"] = str(quota.limit)
+        headers[f"x-ratelimit-remaining-{quota.unit}"] = str(quota.remaining)
+        headers[f"x-ratelimit-reset-{quota.unit}"] = _duration(quota.seconds_to_refill)
     return headers
 
 

@@ -2,9 +2,9 @@
 
 from typing import Protocol
 
-from llmserve.generation.card import ModelCard
-from llmserve.generation.delta import Cancel, Emit
-from llmserve.generation.request import Request
+from llmserve.protocol.card import ModelCard
+from llmserve.protocol.delta import Cancel, Emit
+from llmserve.protocol.tasks import Task
 
 
 class CannotServe(Exception):
@@ -19,7 +19,7 @@ class Backend(Protocol):
     @property
     def is_idle(self) -> bool: ...
 
-    def start(self, request: Request, emit: Emit) -> Cancel:
+    def start(self, task: Task, emit: Emit) -> Cancel:
         """Unless it is cancelled, every sequence ends in a finish or a failure."""
 
     async def is_ready(self) -> bool: ...

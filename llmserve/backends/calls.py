@@ -8,10 +8,10 @@ from collections.abc import AsyncGenerator
 
 from llmserve.backends.contract import Contract, Values
 from llmserve.backends.widths import OneWidthAtATime
-from llmserve.generation.card import ModelCard
-from llmserve.generation.delta import Cancel, Delta, Emit, failed
-from llmserve.generation.errors import InvalidRequest
-from llmserve.generation.request import Request
+from llmserve.protocol.card import ModelCard
+from llmserve.protocol.delta import Cancel, Delta, Emit, failed
+from llmserve.protocol.errors import InvalidRequest
+from llmserve.protocol.tasks import BeamSearch, Task
 from llmserve.triton.base import Triton, infer, is_dead_stub
 from llmserve.triton.errors import TritonError
 from llmserve.worker.wire import ENGINE_STOPPED
@@ -31,23 +31,23 @@ class CallBackend:
         self._triton = triton
         self._contract = contract
         self._widths = OneWidthAtATime()
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._running: set[asyncio.Task[None]] = set()
         self._live: dict[str, tuple[asyncio.Task[None], Emit]] = {}
 
     @property
     def is_idle(self) -> bool:
-        return not self._tasks
+        return not self._running
 
-    def start(self, request: Request, emit: Emit) -> Cancel:
-        request_id = f"{request.origin.request_id}/{secrets.token_hex(8)}"  # Clients repeat theirs.
-        task = asyncio.create_task(self._run(request_id, request))
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        self._live[request_id] = task, emit
+    def start(self, task: Task, emit: Emit) -> Cancel:
+        request_id = f"{task.origin.request_id}/{secrets.token_hex(8)}"  # Clients repeat theirs.
+        running = asyncio.create_task(self._run(request_id, task))
+        self._running.add(running)
+        running.add_done_callback(self._running.discard)
+        self._live[request_id] = running, emit
 
         def cancel() -> None:
             if self._live.pop(request_id, None):
-                task.cancel()
+                running.cancel()
 
         return cancel
 
@@ -57,20 +57,20 @@ class CallBackend:
         return False
 
     def fail_all(self, reason: str) -> None:
-        for request_id, (task, _) in list(self._live.items()):
+        for request_id, (running, _) in list(self._live.items()):
             self._emit(request_id, failed("unavailable", reason))
-            task.cancel()
+            running.cancel()
 
     def close(self) -> None:
         self.fail_all("The server is shutting down.")
 
-    async def _run(self, request_id: str, request: Request) -> None:
+    async def _run(self, request_id: str, task: Task) -> None:
         name = self._contract.model.name
         try:
             async with (
-                self._widths.turn(request.beam_width or 1),
+                self._widths.turn(task.width if isinstance(task, BeamSearch) else 1),
                 asyncio.timeout(None) as deadline,
-                contextlib.aclosing(call(self._triton, self._contract, request, request_id)) as out,
+                contextlib.aclosing(call(self._triton, self._contract, task, request_id)) as out,
             ):
                 async for delta in out:
                     self._emit(request_id, delta)
@@ -99,14 +99,14 @@ class CallBackend:
 async def call(
     triton: Triton,
     contract: Contract,
-    request: Request,
+    task: Task,
     request_id: str,
     error_level: int = logging.ERROR,
     more: Values | None = None,
 ) -> AsyncGenerator[Delta]:
     """Whatever follows the first last delta is to be ignored."""
-    reader, answered = contract.reader(request), False
-    inputs = contract.signature.tensors({**contract.inputs(request), **(more or {})})
+    (values, reader), answered = contract.translate(task), False
+    inputs = contract.signature.tensors({**values, **(more or {})})
     stream = triton.stream(contract.model)
     stream.send(
         request_id, inputs, [n for n in contract.outputs if n in contract.signature.outputs]
@@ -130,11 +130,11 @@ async def call(
         raise
     finally:
         stream.cancel()
-    if answered or more or not (extra := contract.retry(request, response.error)):
+    if answered or more or not (extra := contract.retry(task, response.error)):
         log.log(error_level, "%s: a request failed: %r", contract.model.name, response.error)
         yield contract.failure(response.error)
         return
-    again = call(triton, contract, request, request_id, error_level, extra)
+    again = call(triton, contract, task, request_id, error_level, extra)
     async with contextlib.aclosing(again):
         async for delta in again:
             yield delta

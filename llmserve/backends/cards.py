@@ -5,7 +5,7 @@ import logging
 from transformers import PreTrainedTokenizerFast
 
 from llmserve.backends.base import CannotServe
-from llmserve.generation.card import ModelCard
+from llmserve.protocol.card import ModelCard
 from llmserve.repository.profile import Profile
 from llmserve.worker.checkpoint import CheckpointOptions, make_card
 

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol, Self
 
-from llmserve.generation.card import Feature, TextInput
-from llmserve.generation.delta import Delta, failed
-from llmserve.generation.request import Request
-from llmserve.generation.vocabulary import Vocabulary
+from llmserve.protocol.card import Feature, TextInput
+from llmserve.protocol.delta import Delta, failed
+from llmserve.protocol.tasks import Generate, Task
+from llmserve.tokenization.vocabulary import Vocabulary
 from llmserve.triton.base import ModelVersion
 from llmserve.triton.tensors import Signature, Tensor
 
@@ -48,19 +48,24 @@ class Contract(ABC):
     def features(self) -> frozenset[Feature]: ...
 
     @property
-    def own_beam_width(self) -> int:
+    def max_beam_width(self) -> int:
         return 0
 
     @property
     def text_input(self) -> TextInput | None:
         return TextInput()
 
+    def translate(self, task: Task) -> tuple[Values, Reader]:
+        """Returns a task's inputs and its reader. A contract with other tasks extends this."""
+        assert isinstance(task, Generate)
+        return self.inputs(task), self.reader(task)
+
     @abstractmethod
-    def inputs(self, request: Request) -> Values:
+    def inputs(self, task: Generate) -> Values:
         """Only those that the model declares are sent. May raise `InvalidRequest`."""
 
     @abstractmethod
-    def reader(self, request: Request) -> Reader: ...
+    def reader(self, task: Generate) -> Reader: ...
 
     def working_variants(self) -> Iterator[Self]:
         """If there are several, the first that answers is used."""
@@ -70,7 +75,7 @@ class Contract(ABC):
         """Ways in which it might enforce a guide."""
         return iter(())
 
-    def retry(self, request: Request, error: str) -> Values | None:
+    def retry(self, task: Task, error: str) -> Values | None:
         """More inputs, with which a request that failed before its first token would work."""
         return None
 

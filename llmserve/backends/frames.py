@@ -1,6 +1,6 @@
 """Putting step frames back in order. No I/O."""
 
-from llmserve.worker.messages import Frame
+from llmserve.protocol.messages import Frame
 
 
 class FrameSorter:

@@ -11,7 +11,7 @@ from llmserve.triton.base import ModelVersion
 from llmserve.triton.tensors import Signature
 
 
-class Loaded(NamedTuple):
+class LoadedModel(NamedTuple):
     model: ModelVersion
     config: ModelConfig
 
@@ -20,11 +20,11 @@ class Loaded(NamedTuple):
         return Signature(self.config)
 
 
-class Parts(NamedTuple):
+class PipelineParts(NamedTuple):
     """The models that a TensorRT-LLM pipeline calls."""
 
-    cores: tuple[Loaded, ...] = ()
-    others: tuple[Loaded, ...] = ()
+    cores: tuple[LoadedModel, ...] = ()
+    others: tuple[LoadedModel, ...] = ()
 
     @property
     def only_wrap_the_core(self) -> bool:
@@ -39,7 +39,7 @@ class Parts(NamedTuple):
         return next(filter(None, settings), "true").lower() in ("true", "1", "t", "y", "yes")
 
 
-def arrange(loaded: Mapping[str, Loaded]) -> tuple[dict[str, Parts], set[str]]:
+def arrange(loaded: Mapping[str, LoadedModel]) -> tuple[dict[str, PipelineParts], set[str]]:
     """Each model's parts, and the names of those that are steps of a text model."""
     parts = {name: _parts_of(model, loaded) for name, model in loaded.items()}
     inner = {
@@ -51,14 +51,14 @@ def arrange(loaded: Mapping[str, Loaded]) -> tuple[dict[str, Parts], set[str]]:
     for pipeline in list(parts.values()):
         for core in pipeline.cores:
             inner.add(core.model.name)
-            parts[core.model.name] = Parts((), pipeline.others)  # They know its tokenizer.
+            parts[core.model.name] = PipelineParts((), pipeline.others)  # They know its tokenizer.
     return parts, inner
 
 
-def _parts_of(outer: Loaded, loaded: Mapping[str, Loaded]) -> Parts:
+def _parts_of(outer: LoadedModel, loaded: Mapping[str, LoadedModel]) -> PipelineParts:
     signature = outer.signature
     if not Pipeline.fits(signature):
-        return Parts()
+        return PipelineParts()
     names = [step.model_name for step in outer.config.ensemble_scheduling.step] or [
         *("preprocessing", "postprocessing"),
         signature.parameters.get("tensorrt_llm_model_name", "tensorrt_llm"),
@@ -67,4 +67,4 @@ def _parts_of(outer: Loaded, loaded: Mapping[str, Loaded]) -> Parts:
     ]
     parts = [loaded[name] for name in names if name in loaded]
     cores = tuple(part for part in parts if Core.fits(part.signature))
-    return Parts(cores, tuple(part for part in parts if part not in cores))
+    return PipelineParts(cores, tuple(part for part in parts if part not in cores))

@@ -7,15 +7,13 @@ import logging
 import secrets
 from typing import Any, NamedTuple
 
-import msgspec
-
 from llmserve.backends.base import CannotServe
 from llmserve.backends.calls import call
 from llmserve.backends.contract import Contract
-from llmserve.generation.card import Feature
-from llmserve.generation.delta import Delta
-from llmserve.generation.grammar import json_rule
-from llmserve.generation.request import Guide, Request, Sampling
+from llmserve.constraints.grammar import json_rule
+from llmserve.protocol.card import Feature
+from llmserve.protocol.delta import Delta
+from llmserve.protocol.tasks import Embed, Generate, Guide, Sampling, Task
 from llmserve.triton.base import Triton
 
 log = logging.getLogger("llmserve")
@@ -48,7 +46,7 @@ async def probe(triton: Triton, contract: Contract, *, reads_grammars: bool) -> 
             log.warning("%s: its grammar_backend is not guidance after all", contract.model.name)
         return Findings(guided, frozenset({"guide"}))
     if contract.signature.takes("embedding_request"):
-        *_, last = await _ask(triton, contract, embed=True)
+        *_, last = await _ask(triton, contract, Embed(_hello(contract).prompt))
         if last.prefill and last.prefill.embedding:
             return Findings(contract, embedding_size=len(last.prefill.embedding) // 4)
     return Findings(contract)
@@ -56,16 +54,18 @@ async def probe(triton: Triton, contract: Contract, *, reads_grammars: bool) -> 
 
 async def _first_working(triton: Triton, variants: list[Contract]) -> Contract:
     for variant in variants:
-        if not (await _ask(triton, variant, max_tokens=2))[-1].failure:
+        if not (await _ask(triton, variant, _hello(variant, max_tokens=2)))[-1].failure:
             return variant
     raise CannotServe("it fails a plain request; Triton's log says why")
 
 
-async def _ask(triton: Triton, contract: Contract, **fields: Any) -> list[Delta]:
+def _hello(contract: Contract, max_tokens: int = _MOST_TOKENS, **fields: Any) -> Generate:
     tokens = contract.vocabulary.encode_raw("Hello")
-    plain = Request(tokens, _MOST_TOKENS, Sampling(temperature=0), text="Hello")
-    request = msgspec.structs.replace(plain, **fields)
-    replies = call(triton, contract, request, secrets.token_hex(12), logging.DEBUG)
+    return Generate(tokens, max_tokens, Sampling(temperature=0), text="Hello", **fields)
+
+
+async def _ask(triton: Triton, contract: Contract, task: Task) -> list[Delta]:
+    replies = call(triton, contract, task, secrets.token_hex(12), logging.DEBUG)
     try:
         async with asyncio.timeout(_SECONDS), contextlib.aclosing(replies):
             deltas = [delta async for delta in replies]
@@ -78,7 +78,10 @@ async def _ask(triton: Triton, contract: Contract, **fields: Any) -> list[Delta]
 
 
 async def _reply(triton: Triton, contract: Contract, **fields: Any) -> str:
-    deltas, vocabulary = await _ask(triton, contract, **fields), contract.vocabulary
-    tokens = [t for delta in deltas for t in delta.tokens if t not in vocabulary.unspoken]
-    passages = "".join(delta.passage.text for delta in deltas if delta.passage)
+    deltas, vocabulary = (
+        await _ask(triton, contract, _hello(contract, **fields)),
+        contract.vocabulary,
+    )
+    tokens = [t for delta in deltas for t in delta.tokens if t not in vocabulary.skipped_tokens]
+    passages = "".join(delta.chunk.text for delta in deltas if delta.chunk)
     return (passages + vocabulary.decode(tokens)).strip()

@@ -10,7 +10,7 @@ from llmserve.backends.base import Backend, CannotServe
 from llmserve.backends.calls import CallBackend
 from llmserve.backends.cards import card_from_files
 from llmserve.backends.contract import Contract
-from llmserve.backends.neighbours import Loaded, Parts
+from llmserve.backends.neighbours import LoadedModel, PipelineParts
 from llmserve.backends.probing import probe
 from llmserve.backends.steps import StepBackend
 from llmserve.backends.stock_vllm import StockVllm
@@ -19,10 +19,10 @@ from llmserve.backends.tensorrt_llm.engine import EngineContract
 from llmserve.backends.tensorrt_llm.llm_api import LlmApi
 from llmserve.backends.tensorrt_llm.pipeline import Pipeline
 from llmserve.backends.text import PlainText
-from llmserve.generation.card import ModelCard
-from llmserve.generation.request import Request, Sampling
-from llmserve.generation.vocabulary import Vocabulary
+from llmserve.protocol.card import ModelCard
+from llmserve.protocol.tasks import Generate, Sampling
 from llmserve.repository.profile import Profile
+from llmserve.tokenization.vocabulary import Vocabulary
 from llmserve.triton.base import Triton
 from llmserve.triton.tensors import Signature
 
@@ -39,7 +39,7 @@ def is_worth_serving(signature: Signature) -> bool:
     return not signature.decoupled and "tokenizer_dir" not in signature.parameters
 
 
-def hides_text_model(name: str, loaded: Mapping[str, Loaded]) -> bool:
+def hides_text_model(name: str, loaded: Mapping[str, LoadedModel]) -> bool:
     """Whether it is an ensemble with one among its steps, at any depth."""
     steps = {step.model_name for step in loaded[name].config.ensemble_scheduling.step}
     return any(
@@ -48,7 +48,9 @@ def hides_text_model(name: str, loaded: Mapping[str, Loaded]) -> bool:
     )
 
 
-async def connect(triton: Triton, loaded: Loaded, parts: Parts, profile: Profile) -> Backend:
+async def connect(
+    triton: Triton, loaded: LoadedModel, parts: PipelineParts, profile: Profile
+) -> Backend:
     if not profile.use_text_input:
         if StepBackend.fits(loaded.signature):
             return await StepBackend.connect(triton, loaded.model)
@@ -68,7 +70,7 @@ async def connect(triton: Triton, loaded: Loaded, parts: Parts, profile: Profile
         features=contract.features | found.features,
         defaults=Sampling(**defaults),
         text_input=text_input,
-        own_beam_width=contract.own_beam_width,
+        max_beam_width=contract.max_beam_width,
         on_gpu=not isinstance(contract, PlainText),
         embedding_size=found.embedding_size,
         adapters=() if found.embedding_size else tuple(profile.adapters),
@@ -76,7 +78,9 @@ async def connect(triton: Triton, loaded: Loaded, parts: Parts, profile: Profile
     return CallBackend(triton, found.contract, card)
 
 
-def _describe(loaded: Loaded, parts: Parts, profile: Profile) -> tuple[Contract, ModelCard]:
+def _describe(
+    loaded: LoadedModel, parts: PipelineParts, profile: Profile
+) -> tuple[Contract, ModelCard]:
     signature = loaded.signature
     kind = next(kind for kind in _CONTRACTS if kind.fits(signature))
     if kind.needs_context_length and not profile.context_length:
@@ -92,7 +96,7 @@ def _describe(loaded: Loaded, parts: Parts, profile: Profile) -> tuple[Contract,
 
 
 def _check_inputs(contract: Contract) -> None:
-    sent = contract.inputs(Request([0], 1, text=""))
+    sent = contract.inputs(Generate([0], 1, text=""))
     for name in sorted(contract.signature.required):
         if sent.get(name) is None:
             raise CannotServe(f"it requires the input '{name}', which llmserve has no value for")

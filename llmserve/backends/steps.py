@@ -12,13 +12,22 @@ from typing import Self
 import msgspec
 
 from llmserve.backends.frames import FrameSorter
-from llmserve.generation.card import ModelCard
-from llmserve.generation.delta import Cancel, Delta, Emit, failed
-from llmserve.generation.request import Request
+from llmserve.protocol.card import ModelCard
+from llmserve.protocol.delta import Cancel, Delta, Emit, failed
+from llmserve.protocol.messages import (
+    HEARTBEAT_SECONDS,
+    Abort,
+    Call,
+    Describe,
+    Frame,
+    Ping,
+    Start,
+    encode_task,
+)
+from llmserve.protocol.tasks import Task
 from llmserve.triton.base import ModelVersion, Response, Stream, Triton, infer, is_dead_stub
 from llmserve.triton.errors import TritonError
 from llmserve.triton.tensors import Signature, Tensor
-from llmserve.worker.messages import ROLL_CALL_SECONDS, Abort, Call, Describe, Frame, Generate, Ping
 from llmserve.worker.wire import ENGINE_STOPPED, MODEL_CHANGED, REQUEST_TENSOR, RESPONSE_TENSOR
 
 log = logging.getLogger("llmserve")
@@ -27,7 +36,7 @@ log = logging.getLogger("llmserve")
 _STREAM_SECONDS = 1.0
 # When Triton's stub is killed its requests get no error, and only a new one does, after a second.
 _PING_AFTER_ROLL_CALLS = 3
-_GIVE_UP_AFTER_ROLL_CALLS = 10 / ROLL_CALL_SECONDS
+_GIVE_UP_AFTER_ROLL_CALLS = 10 / HEARTBEAT_SECONDS
 _PING_ID = "ping"
 _PING_SECONDS = 3
 
@@ -38,7 +47,7 @@ _frames = msgspec.msgpack.Decoder(Frame)
 class _Generation:
     emit: Emit | None
     """None once cancelled. The entry stays until the engine confirms that it has stopped."""
-    missed_roll_calls: int = 0
+    missed_heartbeats: int = 0
 
 
 class StepBackend:
@@ -75,11 +84,11 @@ class StepBackend:
     def is_idle(self) -> bool:
         return not self._generations
 
-    def start(self, request: Request, emit: Emit) -> Cancel:
+    def start(self, task: Task, emit: Emit) -> Cancel:
         id_ = next(self._ids)
         self._send(
-            f"{request.origin.request_id}/{id_}",
-            Generate(self._channel, id_, request, self._checksum),
+            f"{task.origin.request_id}/{id_}",
+            Start(self._channel, id_, encode_task(task), self._checksum),
         )
         generation = self._generations[id_] = _Generation(emit)
 
@@ -156,9 +165,9 @@ class StepBackend:
             for frame in self._sorter.add(_frames.decode(content)):
                 for id_, delta in frame.deltas:
                     self._deliver(id_, delta)
-                for id_ in frame.roll_call or ():
+                for id_ in frame.heartbeat or ():
                     if generation := self._generations.get(id_):
-                        generation.missed_roll_calls = 0
+                        generation.missed_heartbeats = 0
 
     def _deliver(self, id_: int, delta: Delta) -> None:
         if generation := self._generations.get(id_):
@@ -176,11 +185,11 @@ class StepBackend:
 
     async def _watch(self) -> None:
         while True:
-            await asyncio.sleep(ROLL_CALL_SECONDS)
+            await asyncio.sleep(HEARTBEAT_SECONDS)
             generations = self._generations
             for generation in generations.values():
-                generation.missed_roll_calls += 1
-            missed = max((each.missed_roll_calls for each in generations.values()), default=0)
+                generation.missed_heartbeats += 1
+            missed = max((each.missed_heartbeats for each in generations.values()), default=0)
             if missed >= _PING_AFTER_ROLL_CALLS and not self._is_pinging:
                 self._is_pinging = True
                 self._send(_PING_ID, Ping())

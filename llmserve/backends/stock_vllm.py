@@ -9,10 +9,10 @@ import msgspec
 import numpy as np
 
 from llmserve.backends.contract import Contract, Reader, Values
-from llmserve.backends.passages import PassageReader
-from llmserve.generation.card import SAMPLING_FEATURES, Feature
-from llmserve.generation.delta import Delta, Prefill, Score, failed
-from llmserve.generation.request import Request
+from llmserve.backends.text_reader import TextReader
+from llmserve.protocol.card import SAMPLING_FEATURES, Feature
+from llmserve.protocol.delta import Delta, Logprobs, Prefill, failed
+from llmserve.protocol.tasks import Embed, Generate, Task
 from llmserve.triton.tensors import Signature
 
 _CONSTRAINT_KEYS = ("structured_outputs", "guided_decoding")
@@ -40,26 +40,28 @@ class StockVllm(Contract):
     def guided_variants(self) -> Iterator[Self]:
         return (replace(self, constraint_key=key) for key in _CONSTRAINT_KEYS)
 
-    def inputs(self, request: Request) -> Values:
-        if request.embed:
-            return {"text_input": "", "embedding_request": json.dumps({"input": request.prompt})}
+    def translate(self, task: Task) -> tuple[Values, Reader]:
+        if not isinstance(task, Embed):
+            return super().translate(task)
+        inputs = {"text_input": "", "embedding_request": json.dumps({"input": task.prompt})}
+        return inputs, _EmbeddingReader(task)
+
+    def inputs(self, task: Generate) -> Values:
         return {
-            "text_input": request.text,
+            "text_input": task.text,
             # Always streamed: unstreamed, a cancelled request passes for a finished one.
             "stream": self.signature.decoupled,
             "exclude_input_in_output": True,
-            "sampling_parameters": json.dumps(self._parameters(request)),
+            "sampling_parameters": json.dumps(self._parameters(task)),
             "return_finish_reason": True,
             "return_num_input_tokens": True,
             "return_num_output_tokens": True,
-            "return_logprobs": request.logprobs is not None,
+            "return_logprobs": task.logprobs is not None,
         }
 
-    def reader(self, request: Request) -> Reader:
-        if request.embed:
-            return _EmbeddingReader(request)
-        passages = PassageReader(request, self.vocabulary)
-        return passages if request.logprobs is None else _ScoredReader(passages, request.logprobs)
+    def reader(self, task: Generate) -> Reader:
+        passages = TextReader(task, self.vocabulary)
+        return passages if task.logprobs is None else _ScoredReader(passages, task.logprobs)
 
     def failure(self, error: str) -> Delta:
         # All that the backend says of any parameter that it could not parse.
@@ -70,52 +72,52 @@ class StockVllm(Contract):
             return failed("unavailable", "The model has not loaded this adapter.", "model")
         return super().failure(error)
 
-    def _parameters(self, request: Request) -> dict[str, Any]:
+    def _parameters(self, task: Generate) -> dict[str, Any]:
         """Unset keys are left out, as the backend cannot cast `null`."""
-        parameters: dict[str, Any] = msgspec.to_builtins(request.sampling)
-        if request.sampling.greedy:
+        parameters: dict[str, Any] = msgspec.to_builtins(task.sampling)
+        if task.sampling.greedy:
             parameters |= {"temperature": 0.0, "top_p": 1.0}
         parameters |= {
-            "max_tokens": request.max_tokens,
-            "logprobs": request.logprobs,
-            "lora_name": request.adapter,
+            "max_tokens": task.max_tokens,
+            "logprobs": task.logprobs,
+            "lora_name": task.adapter,
         }
-        if request.special_tokens:
+        if task.special_tokens:
             parameters |= {"skip_special_tokens": False, "spaces_between_special_tokens": False}
-        if self.constraint_key and request.is_constrained:
-            parameters[self.constraint_key] = json.dumps(_constraint(request))  # JSON in JSON.
+        if self.constraint_key and task.is_constrained:
+            parameters[self.constraint_key] = json.dumps(_constraint(task))  # JSON in JSON.
         return {key: value for key, value in parameters.items() if value is not None}
 
 
-def _constraint(request: Request) -> dict[str, Any]:
-    if not (guide := request.guide):
-        return {"grammar": request.grammar}
+def _constraint(task: Generate) -> dict[str, Any]:
+    if not (guide := task.guide):
+        return {"grammar": task.grammar}
     return {guide.kind: json.loads(guide.source) if guide.kind == "choice" else guide.source}
 
 
 class _ScoredReader:
     """Log probabilities name their tokens, so this reply is read as ids rather than as text."""
 
-    def __init__(self, passages: PassageReader, alternatives: int) -> None:
+    def __init__(self, passages: TextReader, alternatives: int) -> None:
         self._passages = passages
         self._alternatives = alternatives
         self.end = passages.end
 
     def feed(self, outputs: Values) -> Delta:
         delta = self._passages.feed(outputs)
-        delta.passage, delta.scores = None, []
+        delta.chunk, delta.logprobs = None, []
         for position in json.loads(outputs["logprobs"][0]):
             token, sampled = next(iter(position.items()))  # Rank 1 is merely the likeliest.
             ranked = sorted(position.items(), key=lambda item: -item[1]["logprob"])
-            likeliest = [(int(other), entry["logprob"]) for other, entry in ranked]
+            top_logprobs = [(int(other), entry["logprob"]) for other, entry in ranked]
             delta.tokens.append(int(token))
-            delta.scores.append(Score(sampled["logprob"], likeliest[: self._alternatives]))
+            delta.logprobs.append(Logprobs(sampled["logprob"], top_logprobs[: self._alternatives]))
         return delta
 
 
 class _EmbeddingReader:
-    def __init__(self, request: Request) -> None:
-        self._tokens = len(request.prompt)
+    def __init__(self, task: Embed) -> None:
+        self._tokens = len(task.prompt)
 
     def feed(self, outputs: Values) -> Delta:
         vector = np.array(json.loads(outputs["text_output"][0]), "<f4")

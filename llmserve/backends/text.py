@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from llmserve.backends.contract import Contract, Reader, Values
-from llmserve.backends.passages import PassageReader
-from llmserve.generation.card import SAMPLING_FEATURES, Feature
-from llmserve.generation.request import Request, Sampling
+from llmserve.backends.text_reader import TextReader
+from llmserve.protocol.card import SAMPLING_FEATURES, Feature
+from llmserve.protocol.tasks import Generate, Sampling
 from llmserve.triton.tensors import Signature
 
 _SETTINGS = SAMPLING_FEATURES - {"logit_bias"}
@@ -25,12 +25,12 @@ class PlainText(Contract):
     def features(self) -> frozenset[Feature]:
         return self._features_by_tensor(**{name: name for name in _SETTINGS}) | {"tools"}
 
-    def inputs(self, request: Request) -> Values:
-        settings: dict[str, Any] = {name: getattr(request.sampling, name) for name in _SETTINGS}
+    def inputs(self, task: Generate) -> Values:
+        settings: dict[str, Any] = {name: getattr(task.sampling, name) for name in _SETTINGS}
         return settings | {
-            "seed": seed_for(request.sampling, bits=31),
-            "text_input": request.text,
-            "max_tokens": request.max_tokens,
+            "seed": seed_for(task.sampling, bits=31),
+            "text_input": task.text,
+            "max_tokens": task.max_tokens,
             "stream": self.signature.decoupled,
             "exclude_input_in_output": True,
             "return_finish_reason": True,
@@ -38,9 +38,9 @@ class PlainText(Contract):
             "return_num_output_tokens": True,
         }
 
-    def reader(self, request: Request) -> Reader:
+    def reader(self, task: Generate) -> Reader:
         obeys_limit = self.signature.takes("max_tokens")
-        return PassageReader(request, self.vocabulary, obeys_limit=obeys_limit)
+        return TextReader(task, self.vocabulary, obeys_limit=obeys_limit)
 
 
 def seed_for(sampling: Sampling, bits: int = 63) -> int:

@@ -10,7 +10,7 @@ from urllib.parse import quote
 
 import httpx
 
-from llmserve.cli.errors import UsageError
+from llmserve.errors import UsageError
 
 _PROGRESS_SECONDS = 1
 

@@ -24,7 +24,7 @@ def doctor(
     chat_template: Annotated[Path | None, valued("FILE", "As for serve.")] = None,
 ) -> None:
     """Find what would fail minutes into a load. Needs no GPU. Exits with 1 on a fault."""
-    from llmserve.cli.examining import examine
+    from llmserve.runtime.preflight import examine
 
     with reported():
         versions = triton_release, vllm_version, tensorrt_llm_version

@@ -5,12 +5,9 @@ from collections.abc import Iterator
 
 import typer
 
+from llmserve.errors import UsageError
 from llmserve.repository.errors import RepositoryError
 from llmserve.triton.errors import TritonError
-
-
-class UsageError(Exception):
-    """The settings, or this machine, do not allow what was asked."""
 
 
 @contextlib.contextmanager

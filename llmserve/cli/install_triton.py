@@ -5,17 +5,18 @@ from typing import Annotated
 
 import typer
 
-from llmserve.cli.errors import UsageError, reported
+from llmserve.cli.errors import reported
 from llmserve.cli.flags import valued
-from llmserve.cli.logs import configure_logging
+from llmserve.errors import UsageError
+from llmserve.runtime.logs import configure_logging
 
 
 def install_triton(
     model_repository: Annotated[Path | None, valued("DIR", "With its models' packages.")] = None,
 ) -> None:
     """Install the bundled Triton now, so that `serve` needs no network for it."""
-    from llmserve.cli.examining import checked_repository
-    from llmserve.cli.provisioning import provide_for_all
+    from llmserve.runtime.preflight import checked_repository
+    from llmserve.runtime.provisioning import provide_for_all
     from llmserve.triton.installation import install_bundled
 
     configure_logging("info")

@@ -7,7 +7,7 @@ from typer import Option
 
 from llmserve.cli.errors import reported
 from llmserve.cli.flags import Texts, valued
-from llmserve.cli.logs import configure_logging
+from llmserve.runtime.logs import configure_logging
 
 
 def metrics_proxy(
@@ -34,7 +34,7 @@ def metrics_proxy(
     port: Annotated[int, Option(metavar="NUMBER", envvar="LLMSERVE_PORT", min=0, max=65535)] = 9002,
 ) -> None:
     """Serve Triton's metrics and all of vLLM's as one, beside a Triton with the stock backend."""
-    from llmserve.cli.proxy import run_proxy
+    from llmserve.runtime.metrics_proxy import run_proxy
 
     configure_logging("info")
     with reported():

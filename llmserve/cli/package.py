@@ -8,7 +8,7 @@ from typer import Argument, Context, Option
 from llmserve.cli import flags
 from llmserve.cli.errors import reported
 from llmserve.cli.flags import Number, Text, Texts, switch, valued
-from llmserve.cli.logs import configure_logging
+from llmserve.runtime.logs import configure_logging
 
 KINDS = (
     "vllm, transformers, tensorrt-llm, catalog,"
@@ -94,7 +94,7 @@ def package(
     dry_run: Annotated[bool, switch("--dry-run", "Print the commands, and write nothing.")] = False,
 ) -> None:
     """Add a model, or a new version of one, to a Triton repository."""
-    from llmserve.cli.packaging import run_package
+    from llmserve.packaging.package import run_package
 
     configure_logging("info")
     with reported():

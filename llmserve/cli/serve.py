@@ -11,7 +11,7 @@ from typer.core import TyperCommand
 from llmserve.cli import flags
 from llmserve.cli.errors import reported
 from llmserve.cli.flags import Number, Text, Texts, switch, valued
-from llmserve.cli.logs import configure_logging
+from llmserve.runtime.logs import configure_logging
 
 _RESTRICTED_API = "--openai-restricted-api"
 
@@ -136,8 +136,8 @@ def serve(
 
     A flag beats an LLMSERVE_* variable, which beats the settings file.
     """
-    from llmserve.cli.layers import load_settings
-    from llmserve.cli.settings import Settings
+    from llmserve.runtime.layers import load_settings
+    from llmserve.runtime.settings import Settings
 
     given = {name: value for name, value in context.params.items() if name != "config"}
     given["openai_restricted_api"] = (
@@ -147,6 +147,6 @@ def serve(
         settings = load_settings(Settings, given, os.environ, config)
         configure_logging(settings.log_level)
 
-        from llmserve.cli.server import run_server
+        from llmserve.runtime.server import run_server
 
         run_server(settings)

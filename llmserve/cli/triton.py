@@ -8,7 +8,7 @@ from typer import Context
 from llmserve.cli import flags
 from llmserve.cli.errors import reported
 from llmserve.cli.flags import valued
-from llmserve.cli.logs import configure_logging
+from llmserve.runtime.logs import configure_logging
 
 
 def triton(
@@ -32,14 +32,14 @@ def triton(
     config: flags.Config = None,
 ) -> None:
     """Run a replica for `serve --triton-url`: Triton, llmserve's backend, and merged metrics."""
-    from llmserve.cli.layers import load_settings
-    from llmserve.cli.settings import ReplicaSettings
+    from llmserve.runtime.layers import load_settings
+    from llmserve.runtime.settings import ReplicaSettings
 
     given = {name: value for name, value in context.params.items() if name != "config"}
     with reported():
         settings = load_settings(ReplicaSettings, given, os.environ, config)
         configure_logging(settings.log_level)
 
-        from llmserve.cli.replica import run_replica
+        from llmserve.runtime.replica import run_replica
 
         run_replica(settings)

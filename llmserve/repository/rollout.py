@@ -19,7 +19,7 @@ from llmserve.repository.reader import StoredModel, members_of, model_folders, s
 
 _SUFFIX = ".rollout.json"
 
-Plan = dict[str, list[int] | None]
+LoadPlan = dict[str, list[int] | None]
 """The Triton models to load, each with its versions unless those are its policy's."""
 
 
@@ -85,11 +85,11 @@ def families_in(repository: Path) -> list[str]:
     return sorted({family_of(folder.name) for folder in model_folders(repository)})
 
 
-def plan_for(repository: Path, family: str) -> Plan:
+def plan_for(repository: Path, family: str) -> LoadPlan:
     """The live version, and any others that a policy asks for."""
     members = members_of(repository, family)
     rollout = read_rollout(repository, family)
-    plan: Plan = {}
+    plan: LoadPlan = {}
     for folder in members:
         with contextlib.suppress(RepositoryError):  # The doctor's checks will say what is wrong.
             if StoredModel.read(folder).policy in ("all", "specific"):

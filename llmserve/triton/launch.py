@@ -52,7 +52,7 @@ class Launch:
         return self.scratch / "multiprocess"
 
     @property
-    def hopeless_mark(self) -> Path:
+    def unrecoverable_marker(self) -> Path:
         """Exists while restarting Triton keeps failing. A file, so that every worker sees it."""
         return self.scratch / "hopeless"
 

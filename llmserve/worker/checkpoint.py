@@ -9,8 +9,8 @@ from typing import Annotated, Any
 import msgspec
 from transformers.utils.hub import cached_file
 
-from llmserve.generation.card import Feature, ModelCard, TokenizerCard
-from llmserve.generation.request import Sampling
+from llmserve.protocol.card import Feature, ModelCard, TokenizerCard
+from llmserve.protocol.tasks import Sampling
 from llmserve.worker.spec import LoadError
 
 Positive = Annotated[int, msgspec.Meta(gt=0)]

@@ -9,9 +9,9 @@ from typing import assert_never
 
 import msgspec
 
+from llmserve.protocol.messages import HEARTBEAT_SECONDS, Abort, Call, Describe, Ping, Start
 from llmserve.worker import wire
 from llmserve.worker.engines.stall import StallWatch
-from llmserve.worker.messages import ROLL_CALL_SECONDS, Abort, Call, Describe, Generate, Ping
 from llmserve.worker.siblings import Siblings
 from llmserve.worker.steps import StepMultiplexer
 from llmserve.worker.stock import StockCalls
@@ -29,6 +29,7 @@ class Host(asyncio.Protocol):
         self._engine = engine
         self._description = msgspec.msgpack.encode(engine.card, order="deterministic")
         self._checksum = zlib.crc32(self._description)
+        self._tasks = msgspec.msgpack.Decoder(engine.card.task_type)
         self._unpacker = wire.Unpacker()
         self._steps = StepMultiplexer(engine, self._send, asyncio.get_running_loop().call_soon)
         self._stock = StockCalls(engine, self._send)
@@ -43,10 +44,10 @@ class Host(asyncio.Protocol):
         disconnected = asyncio.ensure_future(self._disconnected.wait())
         while not disconnected.done() and self._engine.healthy:
             self._send(Kind.ALIVE, 0, b"")
-            self._steps.call_roll()
-            self._stock.call_roll()
-            await asyncio.wait([disconnected], timeout=ROLL_CALL_SECONDS)
-            self._engine.tick(ROLL_CALL_SECONDS)
+            self._steps.send_heartbeat()
+            self._stock.send_heartbeat()
+            await asyncio.wait([disconnected], timeout=HEARTBEAT_SECONDS)
+            self._engine.tick(HEARTBEAT_SECONDS)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._disconnected.set()
@@ -63,18 +64,18 @@ class Host(asyncio.Protocol):
 
     def _answer(self, handle: int, payload: bytes) -> None:
         try:
-            call = _calls.decode(payload)
+            self._dispatch(handle, _calls.decode(payload))
         except msgspec.MsgspecError as error:
             self._send(Kind.ERROR, handle, f"Invalid request: {error}".encode())
-            return
+
+    def _dispatch(self, handle: int, call: Call) -> None:
         match call:
-            case Generate() if call.card_checksum != self._checksum:
+            case Start() if call.card_checksum != self._checksum:
                 self._send(Kind.ERROR, handle, wire.MODEL_CHANGED.encode())
-            case Generate():
-                log.debug(
-                    "%s: %s begins", self._engine.card.names[0], call.request.origin.request_id
-                )
-                self._steps.generate(handle, call)
+            case Start():
+                task = self._tasks.decode(call.task)
+                log.debug("%s: %s begins", self._engine.card.names[0], task.origin.request_id)
+                self._steps.generate(handle, call, task)
             case Abort():
                 self._siblings.tell(call.channel, self._steps.abort(call))
                 self._send(Kind.CLOSE, handle, b"")

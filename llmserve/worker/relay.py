@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 import triton_python_backend_utils as triton
 
+from llmserve.backoff import Backoff
 from llmserve.worker import wire
-from llmserve.worker.backoff import Backoff
 from llmserve.worker.link import EngineLink, NotLoaded
 from llmserve.worker.wire import Kind
 

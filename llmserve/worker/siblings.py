@@ -12,7 +12,7 @@ from pathlib import Path
 
 import msgspec
 
-from llmserve.worker.messages import Abort
+from llmserve.protocol.messages import Abort
 
 _IDS_PER_DATAGRAM = 1000
 _DATAGRAM_BYTES = 1 << 16

@@ -59,7 +59,7 @@ def stage_backends(
     # Where Triton has no stock vLLM backend, ours serves the models that name it.
     for backend in (backends_dir / "llmserve", backends_dir / "vllm"):
         if not backend.exists():
-            _write(backend, "relay", "generation", "metrics")
+            _write(backend, "relay")
             (backend / "host.json").write_text(json.dumps(host))
     for name, runner in RUNNERS.items():
         if not (backend := backends_dir / name).exists():
@@ -67,8 +67,6 @@ def stage_backends(
             (backend / "requirements.txt").write_text(runner.requirements)
 
 
-def _write(backend: Path, module: str, *other_packages: str) -> None:
-    for package in ("worker", *other_packages):
-        shutil.copytree(_PACKAGE / package, backend / "llmserve" / package)
-    shutil.copy(_PACKAGE / "__init__.py", backend / "llmserve")
+def _write(backend: Path, module: str) -> None:
+    shutil.copytree(_PACKAGE, backend / "llmserve")
     (backend / "model.py").write_text(_ENTRY.format(module))

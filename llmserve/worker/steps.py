@@ -12,9 +12,10 @@ from typing import NamedTuple
 
 import msgspec
 
-from llmserve.generation.delta import Cancel, Delta
+from llmserve.protocol.delta import Cancel, Delta
+from llmserve.protocol.messages import Abort, Frame, Start
+from llmserve.protocol.tasks import Task
 from llmserve.worker.engines.base import Engine
-from llmserve.worker.messages import Abort, Frame, Generate
 from llmserve.worker.wire import Kind
 
 Send = Callable[[Kind, int, bytes], None]
@@ -49,12 +50,12 @@ class StepMultiplexer:
         self._after_step = after_step
         self._series: dict[str, _Series] = {}
 
-    def generate(self, handle: int, call: Generate) -> None:
+    def generate(self, handle: int, call: Start, task: Task) -> None:
         series = self._series.get(call.channel) or _Series(call.channel)
         if call.id in series.live:
             self._send(Kind.ERROR, handle, b"This generation id is already in use.")
             return
-        cancel = self._engine.start(call.request, partial(self._record, series, call.id))
+        cancel = self._engine.start(task, partial(self._record, series, call.id))
         series.live[call.id] = _Generation(handle, cancel)
         self._series[call.channel] = series
 
@@ -76,11 +77,11 @@ class StepMultiplexer:
             if any(generation.handle == handle for generation in series.live.values()):
                 self.abort(Abort(series.channel, list(series.live)))
 
-    def call_roll(self) -> None:
+    def send_heartbeat(self) -> None:
         for series in list(self._series.values()):
             if series.live:
                 self._send(Kind.POLL, series.oldest_handle, b"")
-                self._send_frame(series, roll_call=list(series.live))
+                self._send_frame(series, heartbeat=list(series.live))
 
     def _record(self, series: _Series, generation: int, delta: Delta) -> None:
         if not series.deltas:
@@ -93,8 +94,8 @@ class StepMultiplexer:
         if series.deltas:
             self._send_frame(series)
 
-    def _send_frame(self, series: _Series, roll_call: list[int] | None = None) -> None:
-        frame = Frame(series.id, series.frames_sent, not series.live, series.deltas, roll_call)
+    def _send_frame(self, series: _Series, heartbeat: list[int] | None = None) -> None:
+        frame = Frame(series.id, series.frames_sent, not series.live, series.deltas, heartbeat)
         payload = msgspec.msgpack.encode(frame)
         series.frames_sent += 1
         series.deltas = []

@@ -7,14 +7,14 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
-from llmserve.generation import grammar
-from llmserve.generation.card import ModelCard, unsupported_field
-from llmserve.generation.delta import Cancel, Delta, Score
-from llmserve.generation.detokenizer import Detokenizer
-from llmserve.generation.errors import ContextExceeded
-from llmserve.generation.request import Request, Sampling, conflict_in
-from llmserve.generation.stops import StopFilter
-from llmserve.generation.vocabulary import Vocabulary
+from llmserve.constraints import grammar
+from llmserve.protocol.card import ModelCard, unsupported_field
+from llmserve.protocol.delta import Cancel, Delta, Logprobs
+from llmserve.protocol.errors import ContextExceeded
+from llmserve.protocol.tasks import Generate, Sampling, conflict_in
+from llmserve.tokenization.detokenizer import Detokenizer
+from llmserve.tokenization.stops import StopFilter
+from llmserve.tokenization.vocabulary import Vocabulary
 from llmserve.worker.engines.base import Engine
 from llmserve.worker.steps import Send
 from llmserve.worker.wire import Kind
@@ -69,12 +69,12 @@ class _Reply:
     """One call's deltas to its output tensors."""
 
     def __init__(
-        self, inputs: _Inputs, stops: list[str], request: Request, vocabulary: Vocabulary
+        self, inputs: _Inputs, stops: list[str], task: Generate, vocabulary: Vocabulary
     ) -> None:
         self.finish: str | None = None
         self._inputs = inputs
-        self._prompt_tokens = len(request.prompt)
-        self._until_armed = request.sampling.min_tokens
+        self._prompt_tokens = len(task.prompt)
+        self._until_armed = task.sampling.min_tokens
         self._vocabulary = vocabulary
         self._detokenizer = Detokenizer(vocabulary)
         self._stops = StopFilter(stops)
@@ -89,8 +89,8 @@ class _Reply:
             self._until_armed -= 1
             text = self._detokenizer.feed(token)
             self._text += self._stops.feed(text, armed=self._until_armed < 0)
-            if delta.scores:
-                self._score(token, delta.scores[position])
+            if delta.logprobs:
+                self._score(token, delta.logprobs[position])
             if self._stops.stopped:
                 self.finish = "stop"
                 return
@@ -111,9 +111,9 @@ class _Reply:
         self._text, self._tokens, self._logprobs = "", 0, []
         return json.dumps(outputs).encode()
 
-    def _score(self, token: int, score: Score) -> None:
+    def _score(self, token: int, score: Logprobs) -> None:
         self._cumulative_logprob = (self._cumulative_logprob or 0.0) + score.logprob
-        ranks = {other: rank for rank, (other, _) in enumerate(score.likeliest, 1)}
+        ranks = {other: rank for rank, (other, _) in enumerate(score.top_logprobs, 1)}
         self._logprobs.append(
             {
                 each: {
@@ -121,7 +121,7 @@ class _Reply:
                     "rank": ranks.get(each),
                     "decoded_token": self._vocabulary.piece(each).decode(errors="replace"),
                 }
-                for each, logprob in [(token, score.logprob), *score.likeliest]
+                for each, logprob in [(token, score.logprob), *score.top_logprobs]
             }
         )
 
@@ -139,12 +139,12 @@ class StockCalls:
                 raise ValueError("`exclude_input_in_output` cannot be false in a stream")
             # Not strict: Triton's own request parameters spell numbers as strings.
             given = msgspec.json.decode(inputs.sampling_parameters, type=_Parameters, strict=False)
-            request = _request(inputs.text_input, given, self._engine.card, self._vocabulary)
+            task = _build_task(inputs.text_input, given, self._engine.card, self._vocabulary)
         except (ValueError, ContextExceeded, msgspec.MsgspecError, RecursionError) as error:
             self._send(Kind.ERROR, handle, f"Invalid request: {error}".encode())
             return
         stops = [given.stop] if isinstance(given.stop, str) else given.stop
-        reply = _Reply(inputs, list(filter(None, stops)), request, self._vocabulary)
+        reply = _Reply(inputs, list(filter(None, stops)), task, self._vocabulary)
 
         def emit(delta: Delta) -> None:
             if delta.failure:
@@ -156,13 +156,13 @@ class StockCalls:
             elif inputs.stream:
                 self._send(Kind.STOCK_REPLY, handle, reply.take_outputs())
 
-        self._live[handle] = self._engine.start(request, emit)
+        self._live[handle] = self._engine.start(task, emit)
 
     def client_left(self, handle: int) -> None:
         if handle in self._live:
             self._end(handle, Kind.ERROR, b"The request was cancelled.")
 
-    def call_roll(self) -> None:
+    def send_heartbeat(self) -> None:
         for handle in self._live:
             self._send(Kind.POLL, handle, b"")
 
@@ -175,7 +175,7 @@ class StockCalls:
         return Vocabulary(self._engine.card)
 
 
-def _request(text: str, given: _Parameters, card: ModelCard, vocabulary: Vocabulary) -> Request:
+def _build_task(text: str, given: _Parameters, card: ModelCard, vocabulary: Vocabulary) -> Generate:
     if card.embedding_size:
         raise ValueError("this model only embeds text")
     prompt = vocabulary.encode_raw(text)
@@ -185,7 +185,7 @@ def _request(text: str, given: _Parameters, card: ModelCard, vocabulary: Vocabul
             f"the prompt has {len(prompt)} tokens; the context is {card.context_length}"
         )
     shared = set(Sampling.__struct_fields__) & set(_Parameters.__struct_fields__)
-    request = Request(
+    task = Generate(
         prompt,
         min(given.max_tokens, room),
         Sampling(**{name: getattr(given, name) for name in shared}),
@@ -193,15 +193,15 @@ def _request(text: str, given: _Parameters, card: ModelCard, vocabulary: Vocabul
         given.logprobs,
         adapter=given.lora_name,
     )
-    if request.adapter and request.adapter not in card.adapters:
-        raise ValueError(f"the model has no adapter called {request.adapter!r}")
-    if name := unsupported_field(request, card):
+    if task.adapter and task.adapter not in card.adapters:
+        raise ValueError(f"the model has no adapter called {task.adapter!r}")
+    if name := unsupported_field(task, card):
         raise ValueError(f"the {card.engine} engine cannot honour `{name}`")
-    if conflict := conflict_in(request):
+    if conflict := conflict_in(task):
         raise ValueError("`{}` cannot be honoured: {}".format(*conflict))
-    if request.grammar and given.stop:
+    if task.grammar and given.stop:
         raise ValueError("`stop` could cut a constrained reply short")
-    return request
+    return task
 
 
 def _grammar(encoded: str, vocabulary: Vocabulary) -> str:
@@ -221,6 +221,6 @@ def _grammar(encoded: str, vocabulary: Vocabulary) -> str:
             lark = grammar.as_lark(text)
         case _:
             raise ValueError("`structured_outputs` takes exactly one constraint")
-    if fault := grammar.fault_in(lark, vocabulary):
+    if fault := grammar.grammar_error(lark, vocabulary):
         raise ValueError(f"`structured_outputs` cannot be enforced: {fault}")
     return lark

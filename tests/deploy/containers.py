@@ -6,7 +6,7 @@ from pathlib import Path
 
 import httpx
 
-from llmserve.cli.settings import ReplicaSettings, Settings
+from llmserve.runtime.settings import ReplicaSettings, Settings
 from tests.e2e.harness import (
     MODEL,
     Server,

@@ -13,8 +13,8 @@ import tritonclient.grpc.aio as plain_client
 from transformers import PreTrainedTokenizerFast
 
 from llmserve.backends.steps import StepBackend
-from llmserve.generation.request import Request, Sampling
 from llmserve.metrics.sources import Feed, Scraper, http_source, socket_feeds
+from llmserve.protocol.tasks import Generate, Sampling
 from llmserve.triton.base import ModelVersion
 from llmserve.triton.client import TritonClient
 from llmserve.triton.installation import install_bundled
@@ -59,7 +59,7 @@ async def until(read, value):
 class Generation:
     def __init__(self, backend, length):
         self.length, self.tokens, self.last = length, [], asyncio.Future()
-        request = Request([1], length, Sampling(ignore_eos=True))
+        request = Generate([1], length, Sampling(ignore_eos=True))
         self.cancel = backend.start(request, self._receive)
 
     def _receive(self, delta):

@@ -15,7 +15,7 @@ from transformers import (
     LlamaForCausalLM,
 )
 
-from llmserve.generation.request import Request, Sampling
+from llmserve.protocol.tasks import Generate, Sampling
 from llmserve.worker.engines.transformers import batching
 from llmserve.worker.engines.transformers.options import Options
 from tests.e2e.harness import MODEL, Server
@@ -119,14 +119,14 @@ async def test_a_full_cache_and_then_cancellations_do_not_wedge_the_engine(tmp_p
     scheduler = engine._manager.batch_processor.scheduler
     try:
         endless = Sampling(ignore_eos=True)
-        cancels = [engine.start(Request([n], 250, endless), lambda _: None) for n in range(4)]
+        cancels = [engine.start(Generate([n], 250, endless), lambda _: None) for n in range(4)]
         async with asyncio.timeout(30):
             while not scheduler.block_new_requests:  # noqa: ASYNC110 (set by another thread)
                 await asyncio.sleep(0)
             for cancel in cancels:
                 cancel()
             deltas = asyncio.Queue()
-            engine.start(Request([9], 1), deltas.put_nowait)
+            engine.start(Generate([9], 1), deltas.put_nowait)
             assert (await deltas.get()).finish
     finally:
         engine.close()

@@ -23,7 +23,7 @@ def test_metrics_and_limits_are_right_in_total():
         assert server.metric("vllm:generation_tokens_total") == 20 * 150
         assert all(server.metric("llmserve_requests_total", worker=n) for n in "01")
 
-        server.find("llmserve.cli.workers").kill()
+        server.find("llmserve.runtime.workers").kill()
         server.http = httpx.Client(base_url=server.url, headers=server.http.headers)
         eventually(lambda: server.output.count("ready, with a context") == 3)
         eventually(lambda: server.metric("process_open_fds", worker="1"))

@@ -4,19 +4,19 @@ import openai
 import pytest
 from llguidance import LLMatcher
 
-from llmserve.api.access import Access
 from llmserve.api.app import create_app
-from llmserve.api.exchange import Door
-from llmserve.api.wire import Reading
-from llmserve.backends.pool import PoolPolicy
+from llmserve.api.auth import AccessPolicy
+from llmserve.api.handler import AppState
+from llmserve.api.parsing import BodyOptions
+from llmserve.control.fleet import Fleet
+from llmserve.control.loader import ModelLoader
+from llmserve.control.model_control import ModelControl
+from llmserve.inference.admission import Admission, KeyLimits
 from llmserve.metrics.frontend import FrontendMetrics
-from llmserve.serving.admission import Admission, Allowance
-from llmserve.serving.catalog import Catalog, Family
-from llmserve.serving.control import ModelControl
-from llmserve.serving.fleet import Fleet
-from llmserve.serving.model import Prompting
-from llmserve.serving.offering import Offering
-from llmserve.serving.profiles import Profiles
+from llmserve.repository.profiles import Profiles
+from llmserve.routing.pool import PoolPolicy
+from llmserve.routing.registry import Family, ModelRegistry
+from llmserve.routing.text_model import PromptOptions
 from tests.replies import total
 from tests.unit.toys import END, ScriptedBackend, served, spelled
 
@@ -25,22 +25,30 @@ class Api(httpx.AsyncClient):
     """The real application over a scripted backend."""
 
     def __init__(
-        self, card=None, prompting=None, reading=None, admission=None, recording=None, **access
+        self,
+        card=None,
+        prompt_options=None,
+        body_options=None,
+        admission=None,
+        log_options=None,
+        **access,
     ):
         self.backend = ScriptedBackend(card)
-        self.catalog = Catalog()
-        self.catalog.replace({"toy": Family({1: [served(self.backend, prompting=prompting)]}, 1)})
-        self.catalog.unavailable = None
-        self.admission = admission or Admission([Allowance()] * 4)
+        self.registry = ModelRegistry()
+        self.registry.replace(
+            {"toy": Family({1: [served(self.backend, prompt_options=prompt_options)]}, 1)}
+        )
+        self.registry.unavailable = None
+        self.admission = admission or Admission([KeyLimits()] * 4)
         self.metrics = FrontendMetrics()
 
         async def scrape():
             return self.metrics.expose()
 
-        no_replicas = Fleet(Catalog(), Offering(Profiles(), Prompting(), PoolPolicy()))
-        door = Door(self.catalog, self.metrics, self.admission, reading or Reading())
+        no_replicas = Fleet(ModelRegistry(), ModelLoader(Profiles(), PromptOptions(), PoolPolicy()))
+        door = AppState(self.registry, self.metrics, self.admission, body_options or BodyOptions())
         self.app = create_app(
-            door, scrape, Access(**access), ModelControl(no_replicas), recording=recording
+            door, scrape, AccessPolicy(**access), ModelControl(no_replicas), log_options=log_options
         )
         super().__init__(transport=httpx.ASGITransport(self.app), base_url="http://test")
 
@@ -71,7 +79,7 @@ class Api(httpx.AsyncClient):
         """Whether the grammar of the last request would let an engine write `text` and stop."""
         vocabulary = self.backend.vocabulary
         grammar = LLMatcher.grammar_from_lark(self.sent.grammar)
-        matcher = LLMatcher(vocabulary.for_grammars, grammar, log_level=0)
+        matcher = LLMatcher(vocabulary.llguidance_tokenizer, grammar, log_level=0)
         return all(
             matcher.compute_logit_bias()[token] and matcher.consume_token(token)
             for token in [*vocabulary.encode_rendered(text), END]

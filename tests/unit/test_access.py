@@ -3,7 +3,7 @@ from urllib.parse import quote
 
 import pytest
 
-from llmserve.api.records import Recording
+from llmserve.api.request_log import LogOptions
 from tests.replies import chat_reply, error_reply
 from tests.unit.conftest import Api
 
@@ -89,7 +89,7 @@ async def test_readiness_follows_the_models(api):
 
 async def test_a_clients_text_stays_text_in_logs_headers_and_labels(capsys, caplog):
     caplog.set_level("INFO", "llmserve")
-    api, text = Api(recording=Recording(lines=True, prompts=True)), 'a"\n\x1b[2J\u2028'
+    api, text = Api(log_options=LogOptions(lines=True, prompts=True)), 'a"\n\x1b[2J\u2028'
     api.headers["x-request-id"] = 'not "plain"'
     replies = [await api.chat(model=text), await api.get(f"/{quote(text)}")]
     lines = capsys.readouterr().err.splitlines()

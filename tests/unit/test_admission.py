@@ -3,9 +3,9 @@ import time
 
 import pytest
 
-from llmserve.generation.errors import RateLimited
-from llmserve.serving import admission as module
-from llmserve.serving.admission import Admission, Allowance, Capacity, Ticket
+from llmserve.inference import admission as module
+from llmserve.inference.admission import Admission, AdmissionSlot, Capacity, KeyLimits
+from llmserve.protocol.errors import RateLimited
 from tests.replies import error_reply
 from tests.unit.conftest import Api
 
@@ -13,7 +13,7 @@ SECOND = {"authorization": "Bearer second"}
 
 
 def keyed(**limits):
-    api = Api(admission=Admission([Allowance(**limits)] * 3), keys=["first", "second"])
+    api = Api(admission=Admission([KeyLimits(**limits)] * 3), keys=["first", "second"])
     api.headers["authorization"] = "Bearer first"
     return api
 
@@ -57,27 +57,27 @@ async def test_the_queue_is_bounded_and_in_order():
     assert [request.max_tokens for request in api.backend.requests] == [100, 101, 102, 103]
     assert "limit of 1 concurrent" in error_reply(replies[-1], 429).message
     assert replies[-1].headers["retry-after"] == "1"
-    assert (api.admission.running, api.admission.queued, api.admission.open_tickets) == (0, 0, 0)
+    assert (api.admission.running, api.admission.queued, api.admission.open_slots) == (0, 0, 0)
 
 
 async def test_workers_share_seats_bodies_and_allowances(tmp_path, monkeypatch):
     monkeypatch.setattr(module, "_QUEUE_SECONDS", 0.05)
     capacity = Capacity(running=1, queued=1, body_bytes=300_000)
     workers = [
-        Admission([Allowance(requests_per_minute=2)], capacity, (tmp_path / "ledger", 2, number))
+        Admission([KeyLimits(requests_per_minute=2)], capacity, (tmp_path / "ledger", 2, number))
         for number in range(2)
     ]
-    first, second = (Ticket(worker, 0) for worker in workers)
+    first, second = (AdmissionSlot(worker, 0) for worker in workers)
     first.check_key(), second.check_key()
     with pytest.raises(RateLimited, match="per minute"):
-        Ticket(workers[0], 0).check_key()
+        AdmissionSlot(workers[0], 0).check_key()
     first.hold_body(200_000)
     with pytest.raises(RateLimited, match="300000 bytes"):
         second.hold_body(200_000)
     second.hold_body(1000)
 
-    await first.take_seat()
+    await first.acquire()
     with pytest.raises(RateLimited, match="made room"):
-        await second.take_seat()
-    workers[1].ledger.clear(0)  # As when the first has died.
-    await second.take_seat()
+        await second.acquire()
+    workers[1].counters.clear(0)  # As when the first has died.
+    await second.acquire()

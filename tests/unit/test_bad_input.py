@@ -6,8 +6,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from openai.types import Model
 
-from llmserve.api.chat import ChatBody
-from llmserve.api.wire import Reading
+from llmserve.api.openai.chat import ChatBody
+from llmserve.api.parsing import BodyOptions
 from tests.replies import chat_reply, error_reply, strictly
 from tests.unit.conftest import Api
 from tests.unit.toys import toy_card
@@ -129,7 +129,7 @@ async def test_fields_that_ask_for_nothing_are_accepted(api):
 
 
 async def test_an_operator_can_have_unknown_fields_ignored():
-    api = Api(reading=Reading(ignore_unknown_fields=True))
+    api = Api(body_options=BodyOptions(ignore_unknown_fields=True))
     messages = [{"role": "user", "content": "Hi", "mood": "calm"}]
     chat_reply(await api.chat(messages=messages, no_such_field=1, chat_template="MARK"))
     assert "MARK" not in api.prompt

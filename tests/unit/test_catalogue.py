@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 from tokenizers import Tokenizer, models, normalizers
 
-from llmserve.generation import bulk_encoding
-from llmserve.generation.item_index import ItemIndex
-from llmserve.generation.vocabulary import Vocabulary
-from llmserve.repository.catalogue import Rows, read_catalogue
 from llmserve.repository.errors import RepositoryError
+from llmserve.retrieval import bulk_encoding
+from llmserve.retrieval.catalogue_file import Rows, read_catalogue
+from llmserve.retrieval.item_index import ItemIndex
+from llmserve.tokenization.vocabulary import Vocabulary
 from tests.unit.toys import END, byte_tokenizer, toy_card
 
 EXPECTED = Rows(["007_1", "2"], ["0042", "17"], ["café", "café"])
@@ -111,7 +111,7 @@ def test_the_trie_spells_exactly_each_partitions_items(rows):
         for token in index.next_tokens(partition, tokens):
             if token == END:
                 for item in index.items(partition, tokens):
-                    assert VOCABULARY.encode_each([item.semantic_id]) == [tokens]
+                    assert VOCABULARY.encode_batch([item.semantic_id]) == [tokens]
                     yield int(item.item_id), (item.semantic_id, partition)
             else:
                 yield from walk(partition, [*tokens, token])
@@ -130,7 +130,7 @@ def test_encoding_in_bulk_gives_the_tokenizers_ids(monkeypatch, has_prefix):
     @given(st.lists(IDS))
     def check(texts):
         texts = ["1_ab", *texts, "<a_1>é<a_1>"]
-        expected = [t for ids in vocabulary.encode_each(texts) for t in (*ids, bulk_encoding.END)]
+        expected = [t for ids in vocabulary.encode_batch(texts) for t in (*ids, bulk_encoding.END)]
         assert bulk_encoding.encode_many(vocabulary, texts).tolist() == expected
 
     check()

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from llmserve.generation.delta import failed
-from llmserve.generation.request import Sampling
+from llmserve.protocol.delta import failed
+from llmserve.protocol.tasks import Sampling
 from tests.replies import (
     chat_chunks,
     chat_reply,

@@ -7,10 +7,10 @@ from openai.types import completion_create_params, embedding_create_params
 from openai.types.chat import completion_create_params as chat_create_params
 from openai.types.responses import response_create_params
 
-from llmserve.api.chat import ChatBody
-from llmserve.api.completions import CompletionBody
-from llmserve.api.embeddings import EmbeddingBody
-from llmserve.api.responses.request import ResponsesBody
+from llmserve.api.openai.chat import ChatBody
+from llmserve.api.openai.completions import CompletionBody
+from llmserve.api.openai.embeddings import EmbeddingBody
+from llmserve.api.openai.responses.request import ResponsesBody
 from tests.compatibility import CELLS, PATHS
 from tests.replies import error_reply
 from tests.unit.conftest import Api
@@ -32,7 +32,7 @@ def test_every_field_has_one_row(route, ours, openais):
 
 
 async def test_yes_has_an_effect_inert_has_none_and_no_is_named():
-    generator, embedder = Api(toy_card(THINKER, most_scores=9)), Api(toy_card(embedding_size=3))
+    generator, embedder = Api(toy_card(THINKER, max_logprobs=9)), Api(toy_card(embedding_size=3))
 
     async def effect(api, route, body):
         api.backend.requests.clear()

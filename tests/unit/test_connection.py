@@ -10,8 +10,8 @@ import subprocess
 import httpx
 import pytest
 
-from llmserve.cli.errors import UsageError
-from llmserve.cli.listener import Http, listen, url_of
+from llmserve.errors import UsageError
+from llmserve.runtime.listener import Http, listen, url_of
 from tests.replies import chat_chunks, streamed_text, total
 from tests.unit.conftest import Api
 from tests.unit.toys import toy_card
@@ -46,7 +46,7 @@ async def test_a_request_that_is_too_slow_or_has_endless_headers(api):
         async with sending(listener, data) as reader:
             return await reader.read()
 
-    async with serving(api, patience=0.1) as listener:
+    async with serving(api, timeout=0.1) as listener:
         cases = [b"", HEAD, request(BODY)[:-1], HEAD + b"x: " + b"a" * 70_000]
         silent, in_head, in_body, large = await asyncio.gather(*map(answer, cases))
     assert silent == b""
@@ -60,7 +60,7 @@ async def test_a_client_that_falls_behind_loses_nothing_and_one_that_stops_is_dr
     api = Api(toy_card(context_length=10**6))
     text = "".join(map(str, range(1200)))
     api.backend.replies = ["x" * 100_000, text]
-    async with serving(api, patience=0.5) as listener, sending(listener, request(BODY)):
+    async with serving(api, timeout=0.5) as listener, sending(listener, request(BODY)):
         while not api.backend.cancelled:  # noqa: ASYNC110
             await asyncio.sleep(0.01)
         assert total(api.metrics.expose(), "llmserve_requests_total", outcome="disconnected") == 1
@@ -79,7 +79,7 @@ async def test_a_client_that_falls_behind_loses_nothing_and_one_that_stops_is_dr
 async def test_a_slow_reader_and_a_stray_line_end_are_not_cut_off():
     api = Api(toy_card(context_length=10**6))
     api.backend.replies = ["x" * 2000]
-    async with serving(api, patience=0.3) as listener:
+    async with serving(api, timeout=0.3) as listener:
         client = socket.socket()
         client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
         client.connect(listener.getsockname())

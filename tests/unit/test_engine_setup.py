@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from llmserve.generation.request import Sampling
+from llmserve.protocol.tasks import Sampling
 from llmserve.worker.checkpoint import sampling_defaults
 from llmserve.worker.engines.selection import choose, load_engine
 from llmserve.worker.engines.synthetic import Options

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llmserve.generation.card import ALL_FEATURES
-from llmserve.generation.errors import InvalidRequest
-from llmserve.generation.portable_schema import PortableSchemas
+from llmserve.constraints.portable_schema import PortableSchemas
+from llmserve.protocol.card import ALL_FEATURES
+from llmserve.protocol.errors import InvalidRequest
 from tests.replies import chat_reply, error_reply
 from tests.unit.conftest import Api
 from tests.unit.toys import CHATML, THINKER, json_schema, toy_card

@@ -1,9 +1,9 @@
 import pytest
 
-from llmserve.cli.errors import UsageError
-from llmserve.cli.keys import read_keys
-from llmserve.cli.settings import Settings
-from llmserve.serving.admission import Allowance
+from llmserve.errors import UsageError
+from llmserve.inference.admission import KeyLimits
+from llmserve.runtime.keys import read_keys
+from llmserve.runtime.settings import Settings
 
 
 def keys(tmp_path, content, **settings):
@@ -16,7 +16,7 @@ def test_a_file_of_keys(tmp_path, encoding):
     text = "# Équipe\r\n\r\n secret#1 \r\nsecret2\tconcurrency=8  # Search\r\n"
     found = keys(tmp_path, text.encode(encoding), api_key="flag", admin_key="a", key_concurrency=2)
     assert found.api == ["flag", "secret#1", "secret2"]
-    assert found.allowances == [Allowance(concurrency=n) for n in (2, 2, 2, 8, None)]
+    assert found.key_limits == [KeyLimits(concurrency=n) for n in (2, 2, 2, 8, None)]
     assert "secret" not in repr(found)
 
 

@@ -15,7 +15,7 @@ from tritonclient.utils import np_to_triton_dtype
 
 from llmserve.api.body import inflate
 from llmserve.api.kserve.messages import JSON_LENGTH, read
-from llmserve.generation.errors import BodyTooLarge, InvalidRequest
+from llmserve.protocol.errors import BodyTooLarge, InvalidRequest
 from llmserve.triton.base import Result
 from llmserve.triton.tensors import Tensor
 

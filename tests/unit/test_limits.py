@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llmserve.api import body
-from llmserve.api.wire import Reading
-from llmserve.generation import vocabulary
-from llmserve.generation.errors import InvalidRequest
+from llmserve.api.parsing import BodyOptions
+from llmserve.protocol.errors import InvalidRequest
+from llmserve.tokenization import vocabulary
 from tests.replies import error_reply
 from tests.unit.conftest import Api
 
@@ -51,7 +51,7 @@ async def test_a_chunked_body_is_refused_before_its_end():
             sent.append(1000)
             yield b" " * 1000
 
-    api = Api(reading=Reading(largest_body=5000))
+    api = Api(body_options=BodyOptions(max_body_bytes=5000))
     response = await api.post("/v1/completions", content=endless())
     assert "5000 bytes" in error_reply(response, 413).message
     assert sum(sent) == 6000

@@ -6,7 +6,7 @@ import struct
 import pytest
 from openai.types import CreateEmbeddingResponse
 
-from llmserve.generation.request import Image
+from llmserve.protocol.tasks import Image
 from tests.replies import chat_reply, error_reply, strictly
 from tests.unit.conftest import Api
 from tests.unit.toys import BOS, toy_card

@@ -8,12 +8,12 @@ import yaml
 from typer.testing import CliRunner
 
 from llmserve.cli.main import app
+from llmserve.packaging.language_models.model_json import model_json_recipe
+from llmserve.packaging.options import PackageOptions
+from llmserve.packaging.writer import add_version
 from llmserve.repository.errors import RepositoryError
 from llmserve.repository.reader import StoredModel
-from llmserve.repository.recipes.model_json import model_json_recipe
-from llmserve.repository.recipes.order import Order
 from llmserve.repository.rollout import plan_for
-from llmserve.repository.writer import add_version
 from llmserve.triton.tensors import parameters_of
 from tests.standins import layout
 
@@ -91,7 +91,7 @@ def test_a_version_that_needs_another_config_is_another_triton_model(package, re
 
 
 def test_packagers_at_once_each_get_a_version(repository, source):
-    recipe = model_json_recipe("vllm", Order(str(source), "m"))
+    recipe = model_json_recipe("vllm", PackageOptions(str(source), "m"))
     with ThreadPoolExecutor(8) as pool:
         written = list(pool.map(lambda _: add_version(repository, "m", recipe).name, range(8)))
     assert sorted(written) == list("12345678")

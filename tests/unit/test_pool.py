@@ -5,18 +5,18 @@ import socket
 
 import pytest
 
-from llmserve.backends import pool as module
-from llmserve.backends.pool import Pool, PoolPolicy
-from llmserve.cli.remote import RemoteReplicas
-from llmserve.cli.settings import Settings
-from llmserve.generation.delta import Delta, failed
-from llmserve.generation.request import Request
-from llmserve.serving.catalog import Catalog, Family
-from llmserve.serving.fleet import Fleet
-from llmserve.serving.model import Prompting
-from llmserve.serving.offering import Offering
-from llmserve.serving.profiles import Profiles
-from llmserve.worker import backoff
+from llmserve import backoff
+from llmserve.control.fleet import Fleet
+from llmserve.control.loader import ModelLoader
+from llmserve.protocol.delta import Delta, failed
+from llmserve.protocol.tasks import Generate
+from llmserve.repository.profiles import Profiles
+from llmserve.routing import pool as module
+from llmserve.routing.pool import PoolPolicy, ReplicaPool
+from llmserve.routing.registry import Family, ModelRegistry
+from llmserve.routing.text_model import PromptOptions
+from llmserve.runtime.remote_triton import RemoteReplicas
+from llmserve.runtime.settings import Settings
 from llmserve.worker.engines.stall import StallWatch
 from tests.replies import chat_reply, error_reply
 from tests.unit.toys import END, ScriptedBackend, served, toy_card
@@ -43,13 +43,13 @@ class Silent:
 
 
 def pool_of(count, policy=None):
-    pool, backends = Pool(Silent.card, policy), [Silent() for _ in range(count)]
+    pool, backends = ReplicaPool(Silent.card, policy), [Silent() for _ in range(count)]
     for number, backend in enumerate(backends):
         pool.add(f"replica{number}", backend)
 
     def send(prompt, *, finish=True):
         before = [len(backend.emits) for backend in backends]
-        pool.start(Request(prompt, 1), lambda _: None)
+        pool.start(Generate(prompt, 1), lambda _: None)
         chosen = next(n for n, backend in enumerate(backends) if len(backend.emits) > before[n])
         if finish:
             backends[chosen].emits.pop()(Delta([1], "length"))
@@ -86,7 +86,7 @@ async def test_a_replica_that_says_nothing_is_given_up_on(monkeypatch):
     monkeypatch.setattr(module, "_WATCH_SECONDS", 0.001)
     pool, _, _ = pool_of(1, PoolPolicy(stall_seconds=0.01))
     heard = asyncio.Queue()
-    pool.start(Request([1], 1), heard.put_nowait)
+    pool.start(Generate([1], 1), heard.put_nowait)
     assert "stopped answering" in (await asyncio.wait_for(heard.get(), 5)).failure.message
 
 
@@ -108,7 +108,7 @@ async def test_a_request_moves_only_while_its_client_has_seen_nothing(api, strea
     broken, sound = ScriptedBackend(), ScriptedBackend()
     broken.ending, sound.replies = failed("unavailable", "Gone."), ["Fine"]
     model = served(broken, sound, policy=PoolPolicy("round-robin"))
-    api.catalog.replace({"toy": Family({1: [model]}, 1)})
+    api.registry.replace({"toy": Family({1: [model]}, 1)})
     response = await api.chat(stream=stream)
     if stream:
         assert '"Gone."' in response.text.split("\n\n")[-2]
@@ -121,7 +121,7 @@ async def test_a_candidates_failure_falls_back_but_a_pinned_versions_does_not(ap
     new = ScriptedBackend()
     new.ending = failed("failed", "No.")
     versions = {1: [served(api.backend)], 2: [served(new, version=2)]}
-    api.catalog.replace({"toy": Family(versions, 1, candidate=2, share=1)})
+    api.registry.replace({"toy": Family(versions, 1, candidate=2, share=1)})
     assert (await api.chat()).headers["x-model-version"] == "1"
     assert len(new.requests) == 1
     error_reply(await api.chat(model="toy@2"), 500)
@@ -134,7 +134,7 @@ async def test_a_name_is_followed_to_each_of_its_addresses(monkeypatch):
         return [(0, 0, 0, "", (address, port)) for address in addresses]
 
     monkeypatch.setattr(socket, "getaddrinfo", found)
-    fleet = Fleet(Catalog(), Offering(Profiles(), Prompting(), PoolPolicy()))
+    fleet = Fleet(ModelRegistry(), ModelLoader(Profiles(), PromptOptions(), PoolPolicy()))
     settings = Settings(triton_url="replicas:1", triton_metrics_url="replicas:2")
     remote, addresses = RemoteReplicas(settings, fleet), ["127.0.0.2", "127.0.0.3", "::1"]
     async with remote.followed():  # The fleet is not following, so nothing is connected to.

@@ -1,5 +1,5 @@
 from llmserve.repository.profile import Profile
-from llmserve.serving.profiles import Profiles
+from llmserve.repository.profiles import Profiles
 
 PACKAGED = {"tokenizer_dir": "own/tokenizer", "llmserve_profile": '{"context_length": 2048}'}
 

@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llmserve.generation.call_parser import CallArguments, CallBegun, CallParser, Content
-from llmserve.generation.errors import OutputRejected
-from llmserve.generation.reasoning import Thinking, ThoughtSplitter
-from llmserve.generation.tools import HERMES, LLAMA3, MISTRAL, MISTRAL_ARGS
+from llmserve.chat.reasoning import Thinking, ThoughtSplitter
+from llmserve.chat.tools import HERMES, LLAMA3, MISTRAL, MISTRAL_ARGS
+from llmserve.decoding.call_parser import CallArguments, CallBegun, CallParser, Content
+from llmserve.protocol.errors import OutputRejected
 
 FORMATS = st.sampled_from([HERMES, LLAMA3, MISTRAL, MISTRAL_ARGS])
 CUTS = st.sets(st.integers(0, 120), max_size=12) | st.just(range(400))

@@ -1,8 +1,8 @@
 import openai
 import pytest
 
-from llmserve.generation.delta import failed
-from llmserve.generation.tools import HERMES
+from llmserve.chat.tools import HERMES
+from llmserve.protocol.delta import failed
 from tests.replies import error_reply, response_events, response_reply
 from tests.unit.conftest import Api
 from tests.unit.toys import THINKER, toy_card

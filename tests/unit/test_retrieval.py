@@ -2,9 +2,9 @@ import asyncio
 
 import pytest
 
-from llmserve.generation.beams import Search
-from llmserve.repository.catalogue import read_catalogue
-from llmserve.serving import shelf
+from llmserve.retrieval import catalogue as shelf
+from llmserve.retrieval.beam_search import Search
+from llmserve.retrieval.catalogue_file import read_catalogue
 from tests.replies import error_reply
 from tests.unit.conftest import Api
 from tests.unit.toys import BOS, START, byte_tokenizer, toy_card
@@ -16,9 +16,9 @@ HEADER = "semantic_id,item_id,partition\n"
 def api(tmp_path):
     (tmp_path / "catalog").write_text(HEADER + "1,a,p\n1,b,p\n12,c,p\n123,a,p\n1,z,7\n")
     (tmp_path / "prompt.jinja").write_text("<|start|>{{ user }}{{ more | default('') }}")
-    api = Api(toy_card(most_scores=128))
-    model = api.catalog.get("toy")
-    model.shelf = shelf.Shelf(tmp_path, model.vocabulary)
+    api = Api(toy_card(max_logprobs=128))
+    model = api.registry.get("toy")
+    model.catalogue = shelf.Catalogue(tmp_path, model.vocabulary)
     return api
 
 
@@ -64,9 +64,9 @@ async def test_features_fill_the_template_and_stay_text(api):
 async def test_features_keep_the_special_tokens_that_ids_are_spelled_with(tmp_path):
     (tmp_path / "catalog").write_text(HEADER + "<a_1>,a,p")
     (tmp_path / "prompt.jinja").write_text("{{ range }}")
-    api = Api(toy_card(tokenizer=byte_tokenizer(["<a_1>"]), most_scores=128))
-    model = api.catalog.get("toy")
-    model.shelf = shelf.Shelf(tmp_path, model.vocabulary)
+    api = Api(toy_card(tokenizer=byte_tokenizer(["<a_1>"]), max_logprobs=128))
+    model = api.registry.get("toy")
+    model.catalogue = shelf.Catalogue(tmp_path, model.vocabulary)
     assert await items(api, prompt=None, features={"range": "<a_1><|start|>"}) == ["a"]
     prompt = api.backend.requests[0].prompt
     assert (prompt[1], START in prompt) == (model.vocabulary.added_token("<a_1>"), False)
@@ -91,7 +91,7 @@ async def test_a_catalogue_that_changes_as_it_is_read_is_not_taken(api, tmp_path
         return rows
 
     monkeypatch.setattr(shelf, "read_catalogue", read_half)
-    api.catalog.get("toy").shelf._load()
+    api.registry.get("toy").catalogue._load()
     assert await items(api) == ["a", "b", "c"]
 
 
@@ -99,7 +99,7 @@ async def test_a_catalogue_is_replaced_and_a_bad_one_is_not_taken(
     api, tmp_path, monkeypatch, caplog
 ):
     monkeypatch.setattr(shelf, "_STILL_SECONDS", 0)
-    watched = api.catalog.get("toy").shelf
+    watched = api.registry.get("toy").catalogue
     for rows in ("5,new,p\n", "5,newer,p\n6\n", "5<|end|>,newer,p\n"):
         (tmp_path / "catalog").write_text(HEADER + rows)
         watched.look()

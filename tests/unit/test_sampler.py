@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from llmserve.generation.request import Request, Sampling
-from llmserve.generation.vocabulary import Vocabulary
+from llmserve.protocol.tasks import Generate, Sampling
+from llmserve.tokenization.vocabulary import Vocabulary
 from llmserve.worker.engines.transformers.sampler import Sampler
 from tests.unit.toys import END, spelled, toy_card
 
@@ -12,7 +12,7 @@ VOCABULARY = Vocabulary(toy_card())
 def generate(probabilities, count, prompt=(9,), grammar=None, logprobs=None, **sampling):
     logits = torch.full([VOCABULARY.size], -50.0)
     logits[list(probabilities)] = torch.tensor(list(probabilities.values())).log()
-    request = Request(list(prompt), count, Sampling(**sampling), grammar, logprobs)
+    request = Generate(list(prompt), count, Sampling(**sampling), grammar, logprobs)
     sampler = Sampler(request, VOCABULARY)
     deltas = [sampler.next(logits)]
     while not deltas[-1].is_last:
@@ -76,9 +76,9 @@ def test_a_grammar_overrides_the_model():
 
 def test_log_probabilities_are_the_models_own():
     (delta,) = generate(FOUR, 1, logprobs=1, temperature=0.1, logit_bias={3: 100})
-    (score,) = delta.scores
+    (score,) = delta.logprobs
     assert (delta.tokens, score.logprob) == ([3], pytest.approx(-2.3026, abs=1e-3))
-    assert score.likeliest == [(0, pytest.approx(-0.9163, abs=1e-3))]
+    assert score.top_logprobs == [(0, pytest.approx(-0.9163, abs=1e-3))]
 
 
 def test_broken_logits_are_a_failure_not_a_token():

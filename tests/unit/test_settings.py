@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 import llmserve
-from llmserve.cli import layers
-from llmserve.cli.errors import UsageError
-from llmserve.cli.settings import ReplicaSettings, Settings
+from llmserve.errors import UsageError
+from llmserve.runtime import layers
+from llmserve.runtime.settings import ReplicaSettings, Settings
 
 ROOT = Path(__file__).parents[2]
 

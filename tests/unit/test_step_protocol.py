@@ -5,10 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llmserve.backends.frames import FrameSorter
-from llmserve.generation.delta import Delta
-from llmserve.generation.request import Request
+from llmserve.protocol.delta import Delta
+from llmserve.protocol.messages import Abort, Frame, Start, encode_task
+from llmserve.protocol.tasks import Generate
 from llmserve.worker import wire
-from llmserve.worker.messages import Abort, Frame, Generate
 from llmserve.worker.steps import StepMultiplexer
 from llmserve.worker.wire import Kind
 
@@ -27,7 +27,8 @@ class Rig:
         return lambda: self.emits.pop(request.prompt[0])
 
     def generate(self, number, channel="a"):
-        self.steps.generate(number, Generate(channel, number, Request([number], 9)))
+        task = Generate([number], 9)
+        self.steps.generate(number, Start(channel, number, encode_task(task)), task)
 
     def end_step(self):
         while self._deferred:
@@ -80,7 +81,7 @@ def test_every_delta_arrives_in_order_and_every_request_is_closed_once(actions, 
         elif action == "step":
             rig.end_step()
         elif action == "roll":
-            rig.steps.call_roll()
+            rig.steps.send_heartbeat()
         elif live and action == "abort":
             rig.steps.abort(Abort("a", [number]))
             expected[number].append(Delta([], "cancelled"))

@@ -3,9 +3,9 @@ from itertools import pairwise
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llmserve.generation.detokenizer import Detokenizer
-from llmserve.generation.stops import StopFilter
-from llmserve.generation.vocabulary import Vocabulary
+from llmserve.tokenization.detokenizer import Detokenizer
+from llmserve.tokenization.stops import StopFilter
+from llmserve.tokenization.vocabulary import Vocabulary
 from tests.unit.toys import START, toy_card
 
 VOCABULARY = Vocabulary(toy_card())

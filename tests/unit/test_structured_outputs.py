@@ -8,8 +8,8 @@ import pydantic
 import pytest
 
 from llmserve.api import inference
-from llmserve.generation.constraint import Format
-from llmserve.serving.model import Prompting
+from llmserve.constraints.constraint import OutputFormat
+from llmserve.routing.text_model import PromptOptions
 from tests.replies import chat_reply, error_object, error_reply, sse_data
 from tests.unit.conftest import Api
 from tests.unit.toys import END, START, json_schema, toy_card
@@ -234,7 +234,7 @@ async def test_a_bad_constraint_is_named(api, fields, param):
 async def test_a_slow_compilation_times_out_and_holds_up_nobody(api, monkeypatch):
     release = threading.Event()
     monkeypatch.setattr(inference, "_COMPILE_SECONDS", 0.01)
-    monkeypatch.setattr(api.catalog.get("toy"), "compile", lambda _: release.wait())
+    monkeypatch.setattr(api.registry.get("toy"), "compile", lambda _: release.wait())
     try:
         statuses = [(await api.chat(guided_regex="a")).status_code for _ in range(12)]
         assert statuses == [400] * 4 + [429] * 8  # Those that were only waiting are not to blame.
@@ -245,8 +245,10 @@ async def test_a_slow_compilation_times_out_and_holds_up_nobody(api, monkeypatch
 
 @pytest.mark.parametrize("size", [1, 20_000])
 def test_a_schema_is_compiled_once(api, size):
-    model, source = api.catalog.get("toy"), json.dumps({"description": "x" * size})
-    assert model.compile(Format("json", source, "p")) is model.compile(Format("json", source, "p"))
+    model, source = api.registry.get("toy"), json.dumps({"description": "x" * size})
+    assert model.compile(OutputFormat("json", source, "p")) is model.compile(
+        OutputFormat("json", source, "p")
+    )
 
 
 async def test_thousands_of_choices(api):
@@ -271,7 +273,7 @@ async def test_a_fault_deep_in_a_recursive_union_is_rejected_without_exploring_i
 
 @pytest.mark.parametrize("shown", [True, False])
 async def test_the_schema_is_shown_to_the_model_unless_turned_off(shown):
-    api = Api(prompting=None if shown else Prompting(schema_in_prompt=False))
+    api = Api(prompt_options=None if shown else PromptOptions(schema_in_prompt=False))
     schema = json_schema({"description": "In upper case<|end|>"}, description="A shout")
     await api.chat(response_format=schema, max_tokens=1)
     assert ("In upper case" in api.prompt, "A shout" in api.prompt) == (shown, shown)

@@ -3,9 +3,9 @@ from hypothesis import strategies as st
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 from tritonclient.utils import serialize_byte_tensor
 
-from llmserve.backends.passages import PassageReader
-from llmserve.generation.request import Request
-from llmserve.generation.vocabulary import Vocabulary
+from llmserve.backends.text_reader import TextReader
+from llmserve.protocol.tasks import Generate
+from llmserve.tokenization.vocabulary import Vocabulary
 from llmserve.triton.tensors import Signature, Tensor
 from tests.unit.toys import toy_card
 
@@ -29,15 +29,15 @@ def test_only_what_is_declared_is_sent_and_as_it_is_declared():
 
 @given(st.text("a é🦜\ufffd\n"))
 def test_cumulative_text_comes_out_once_however_its_characters_are_cut(text):
-    reader = PassageReader(Request([1], 10**6), VOCABULARY, cumulative=True)
+    reader = TextReader(Generate([1], 10**6), VOCABULARY, cumulative=True)
     whole = text.encode()
     so_far = (whole[:end].decode(errors="replace").encode() for end in range(len(whole) + 1))
     deltas = [*(reader.feed({"text_output": [each]}) for each in so_far), reader.end()]
-    assert "".join(delta.passage.text for delta in deltas) == text
+    assert "".join(delta.chunk.text for delta in deltas) == text
 
 
 def test_a_reply_that_is_revised_or_left_unfinished_is_a_failure():
-    reader = PassageReader(Request([1], 9), VOCABULARY, cumulative=True)
+    reader = TextReader(Generate([1], 9), VOCABULARY, cumulative=True)
     assert not reader.feed({"text_output": [b"ab"], "finish_reason": [b"None"]}).is_last
     assert reader.feed({"text_output": [b"ac"]}).failure
     assert reader.feed({"text_output": [b"ab"], "finish_reason": [b"timeout"]}).failure
@@ -46,10 +46,10 @@ def test_a_reply_that_is_revised_or_left_unfinished_is_a_failure():
 
 @given(st.text("abé🦜 ", max_size=300), st.integers(1, 7))
 def test_bytes_in_any_pieces_give_the_same_text_and_count(text, size):
-    reader = PassageReader(Request([1], 10**6), VOCABULARY, obeys_limit=False)
+    reader = TextReader(Generate([1], 10**6), VOCABULARY, obeys_limit=False)
     whole = text.encode()
     pieces = (whole[at : at + size] for at in range(0, len(whole), size))
-    passages = [reader.feed({"text_output": [piece]}).passage for piece in pieces]
-    assert "".join(passage.text for passage in passages) == text
+    passages = [reader.feed({"text_output": [piece]}).chunk for piece in pieces]
+    assert "".join(chunk.text for chunk in passages) == text
     expected = len(VOCABULARY.encode_raw(text, add_special_tokens=False))
-    assert 0 <= sum(passage.tokens for passage in passages) - expected <= len(text) // 100
+    assert 0 <= sum(chunk.tokens for chunk in passages) - expected <= len(text) // 100

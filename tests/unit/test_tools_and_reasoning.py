@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
-from llmserve.generation.tools import HERMES, LLAMA3, MISTRAL, MISTRAL_ARGS
-from llmserve.serving.model import Prompting
+from llmserve.chat.tools import HERMES, LLAMA3, MISTRAL, MISTRAL_ARGS
+from llmserve.routing.text_model import PromptOptions
 from tests.replies import chat_chunks, chat_reply, error_reply
 from tests.unit.conftest import Api
 from tests.unit.toys import CHATML, THINKER, byte_tokenizer, json_schema, toy_card
@@ -98,7 +98,7 @@ async def test_text_may_come_before_calls(api):
 async def test_the_call_that_the_generic_prompt_shows_can_be_copied(tokenizer):
     api = Api(toy_card("{# <tool_call><function= </tool_call> #}" + CHATML, tokenizer))
     await api.chat(tools=[WEATHER])
-    assert api.allows(api.backend.vocabulary.shield("Wait. " + HERMES.spell([OSLO])))
+    assert api.allows(api.backend.vocabulary.escape("Wait. " + HERMES.spell([OSLO])))
 
 
 @pytest.mark.parametrize(
@@ -109,7 +109,7 @@ async def test_the_call_that_the_generic_prompt_shows_can_be_copied(tokenizer):
     ],
 )
 async def test_llamas_other_spellings_of_a_call(head):
-    api = Api(prompting=Prompting("llama3"))
+    api = Api(prompt_options=PromptOptions("llama3"))
     assert calls_in((await choice_for(api, head + OSLO[1] + "}")).message) == [OSLO]
 
 
@@ -122,7 +122,7 @@ async def test_an_optional_argument_can_follow_the_required_ones(api):
 
 
 async def test_llamas_tag_may_come_before_a_call():
-    api = Api(toy_card(tokenizer=byte_tokenizer(MARKERS)), Prompting("llama3"))
+    api = Api(toy_card(tokenizer=byte_tokenizer(MARKERS)), PromptOptions("llama3"))
     assert calls_in((await choice_for(api, "<|python_tag|>" + LLAMA3.spell([OSLO]))).message) == [
         OSLO
     ]

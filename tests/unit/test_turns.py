@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers
 
-from llmserve.generation import turns
-from llmserve.generation.turns import TurnCache
+from llmserve.tokenization import turn_cache as turns
+from llmserve.tokenization.turn_cache import TurnCache
 
 MARKS = [
     AddedToken("<a>", special=True),

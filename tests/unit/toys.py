@@ -7,12 +7,12 @@ import zlib
 import msgspec
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
 
-from llmserve.backends.pool import Pool
-from llmserve.generation.card import ALL_FEATURES, ModelCard, TokenizerCard
-from llmserve.generation.delta import Delta, Prefill, Score
-from llmserve.generation.request import Sampling
-from llmserve.generation.vocabulary import Vocabulary
-from llmserve.serving.model import ServedModel
+from llmserve.protocol.card import ALL_FEATURES, ModelCard, TokenizerCard
+from llmserve.protocol.delta import Delta, Logprobs, Prefill
+from llmserve.protocol.tasks import Embed, Sampling
+from llmserve.routing.pool import ReplicaPool
+from llmserve.routing.text_model import TextModel
+from llmserve.tokenization.vocabulary import Vocabulary
 
 CHATML = (
     "{{ bos_token }}"
@@ -72,10 +72,10 @@ def spelled(vocabulary, tokens):
 
 
 def served(*backends, policy=None, **options):
-    pool = Pool(backends[0].card, policy)
+    pool = ReplicaPool(backends[0].card, policy)
     for number, backend in enumerate(backends):
         pool.add(f"replica{number}", backend)
-    return ServedModel(pool, **options)
+    return TextModel(pool, **options)
 
 
 class ScriptedBackend:
@@ -94,6 +94,10 @@ class ScriptedBackend:
     def start(self, request, emit):
         text = self.replies[min(len(self.requests), len(self.replies) - 1)]
         self.requests.append(request)
+        if isinstance(request, Embed):
+            vector = struct.pack("<3f", 3, 4, len(request.prompt))
+            prefill = Prefill(len(request.prompt), embedding=vector)
+            return self._play([Delta([], "stop", prefill=prefill)], emit)
         tokens = self.vocabulary.encode_rendered(text)
         deltas = [*(Delta([token]) for token in tokens), msgspec.structs.replace(self.ending)]
         if len(tokens) >= request.max_tokens > 0:
@@ -101,19 +105,18 @@ class ScriptedBackend:
             deltas[-1].finish = "length"
         if request.logprobs is not None:
             for delta in deltas:
-                likeliest = [(65, -0.25), (66, float("-inf"))][: request.logprobs]
-                delta.scores = [Score(-0.5, likeliest) for _ in delta.tokens]
+                top_logprobs = [(65, -0.25), (66, float("-inf"))][: request.logprobs]
+                delta.logprobs = [Logprobs(-0.5, top_logprobs) for _ in delta.tokens]
 
-        if self.card.most_scores and request.max_tokens == 1 and request.sampling.greedy:
-            deltas = [Delta([0], "length", [Score(0, self._next_tokens(request))])]
-        if request.score_prompt:
+        if self.card.max_logprobs and request.max_tokens == 1 and request.sampling.greedy:
+            deltas = [Delta([0], "length", [Logprobs(0, self._next_tokens(request))])]
+        if request.prompt_logprobs:
             deltas[0].prefill = Prefill(
-                len(request.prompt), [Score(-1, [])] * len(request.prompt[1:])
+                len(request.prompt), [Logprobs(-1, [])] * len(request.prompt[1:])
             )
-        if request.embed:
-            vector = struct.pack("<3f", 3, 4, len(request.prompt))
-            deltas = [Delta([], "stop", prefill=Prefill(len(request.prompt), embedding=vector))]
+        return self._play(deltas, emit)
 
+    def _play(self, deltas, emit):
         async def play():
             while deltas:
                 emit(deltas.pop(0))
@@ -129,7 +132,7 @@ class ScriptedBackend:
     @staticmethod
     def _next_tokens(request):
         """Ending comes second, so that where a beam ends depends on the length penalty."""
-        tokens = request.candidates or [0, END, *range(1, (request.logprobs or 2) - 1)]
+        tokens = request.logprob_token_ids or [0, END, *range(1, (request.logprobs or 2) - 1)]
         return [(token, -1.2 if token == END else -1 - min(token, 1) / 2) for token in tokens]
 
     async def is_ready(self):

@@ -10,8 +10,8 @@ from msgspec import Raw
 from numpy.typing import NDArray
 from tritonclient.utils import triton_to_np_dtype
 
-from llmserve.generation.errors import InvalidRequest
-from llmserve.serving.tensor_models import Tensor
+from llmserve.protocol.errors import InvalidRequest
+from llmserve.routing.tensor_model import Tensor
 
 _LENGTH = struct.Struct("<I")
 _SLICE = 2048

@@ -7,9 +7,9 @@ from pydantic import Field
 from starlette.responses import Response
 
 from llmserve.api.kserve.contents import from_binary, from_json, to_json
-from llmserve.api.wire import Wire, parse
-from llmserve.generation.errors import InvalidRequest, Unsupported
-from llmserve.serving.tensor_models import DATATYPES, Call, Result, Tensor
+from llmserve.api.parsing import Wire, parse
+from llmserve.protocol.errors import InvalidRequest, Unsupported
+from llmserve.routing.tensor_model import DATATYPES, Call, Result, Tensor
 
 JSON_LENGTH = "inference-header-content-length"
 

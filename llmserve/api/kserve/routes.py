@@ -10,12 +10,12 @@ from fastapi.responses import JSONResponse
 from starlette.routing import Route
 
 from llmserve import __version__
-from llmserve.api.access import Access, header
+from llmserve.api.auth import AccessPolicy, header
 from llmserve.api.body import inflate
-from llmserve.api.exchange import Door, Endpoint, Exchange
+from llmserve.api.handler import AppState, Endpoint, RequestHandler
 from llmserve.api.kserve.messages import JSON_LENGTH, read
-from llmserve.generation.errors import Unavailable
-from llmserve.serving.catalog import Catalog
+from llmserve.protocol.errors import Unavailable
+from llmserve.routing.registry import ModelRegistry
 
 _MODEL_PATHS = ("/v2/models/{name}", "/v2/models/{name}/versions/{version}")
 _EXTENSIONS = (
@@ -28,31 +28,33 @@ _QUICK = 16 * 2**10
 _Result = TypeVar("_Result")
 
 
-def add_kserve_routes(app: FastAPI, door: Door, access: Access) -> None:
+def add_kserve_routes(app: FastAPI, state: AppState, access: AccessPolicy) -> None:
     @app.get("/v2")
     async def server() -> Response:
         return JSONResponse({"name": "llmserve", "version": __version__, "extensions": _EXTENSIONS})
 
     @app.get("/v2/models/stats")
     async def all_statistics() -> Response:
-        door.catalog.require_loaded()
-        families = await asyncio.gather(*(h.statistics(None) for h in door.catalog.hosted.values()))
+        state.registry.require_loaded()
+        families = await asyncio.gather(
+            *(h.statistics(None) for h in state.registry.hosted.values())
+        )
         return JSONResponse({"model_stats": [row for rows in families for row in rows]})
 
-    infer = Endpoint(door, "infer", partial(_infer, door))
+    infer = Endpoint(state, "infer", partial(_infer, state))
     for path in _MODEL_PATHS:
         app.router.routes.append(Route(f"{path}/infer", infer, methods=["POST"]))
         extra = [Depends(_declare_version)] if "{version}" in path else []
-        routes = _model_routes(door.catalog, access.is_admin)
+        routes = _model_routes(state.registry, access.is_admin)
         app.include_router(routes, prefix=path, dependencies=extra)
 
 
-def _model_routes(catalog: Catalog, is_admin: Callable[[Request], bool]) -> APIRouter:
+def _model_routes(registry: ModelRegistry, is_admin: Callable[[Request], bool]) -> APIRouter:
     routes = APIRouter()
 
     @routes.get("")
     async def metadata(name: str, request: Request) -> Response:
-        hosts = catalog.hosts(name)
+        hosts = registry.hosts(name)
         model = hosts.of(version := _version(request))[0]
         tensors = {
             key: [{"name": t.name, "datatype": t.datatype, "shape": t.shape} for t in each.values()]
@@ -64,20 +66,20 @@ def _model_routes(catalog: Catalog, is_admin: Callable[[Request], bool]) -> APIR
 
     @routes.get("/ready")
     async def ready(name: str, request: Request) -> Response:
-        if not await catalog.hosts(name).is_ready(_version(request)):
+        if not await registry.hosts(name).is_ready(_version(request)):
             raise Unavailable("The model is not ready.")
         return JSONResponse({"name": name, "ready": True})
 
     @routes.get("/config")
     async def config(name: str, request: Request) -> Response:
-        found = await catalog.hosts(name).of(_version(request))[0].config()
+        found = await registry.hosts(name).of(_version(request))[0].config()
         if not is_admin(request):  # They hold paths, and sometimes secrets.
             del found["parameters"]
         return JSONResponse(found)
 
     @routes.get("/stats")
     async def statistics(name: str, request: Request) -> Response:
-        rows = await catalog.hosts(name).statistics(_version(request))
+        rows = await registry.hosts(name).statistics(_version(request))
         return JSONResponse({"model_stats": rows})
 
     return routes
@@ -91,23 +93,23 @@ def _version(request: Request) -> str | None:
     return request.path_params.get("version")
 
 
-async def _infer(door: Door, exchange: Exchange, raw: bytes) -> None:
-    scope, reading = exchange.scope, door.reading
+async def _infer(state: AppState, handler: RequestHandler, raw: bytes) -> None:
+    scope, body_options = handler.scope, state.body_options
     name, version = scope["path_params"]["name"], scope["path_params"].get("version")
-    hosts = door.catalog.hosts(name)
-    exchange.meter.identify(door.catalog.family_of(name) or name)
+    hosts = state.registry.hosts(name)
+    handler.meter.identify(state.registry.family_of(name) or name)
     if (encoding := header(scope, b"content-encoding").lower()) not in (b"", b"identity"):
-        raw = await asyncio.to_thread(inflate, raw, encoding, reading.largest_body)
-        exchange.ticket.hold_body(len(raw))
+        raw = await asyncio.to_thread(inflate, raw, encoding, body_options.max_body_bytes)
+        handler.slot.hold_body(len(raw))
 
     json_length = header(scope, JSON_LENGTH.encode())
-    reader = partial(read, raw, json_length, ignore_unknown=reading.ignore_unknown_fields)
+    reader = partial(read, raw, json_length, ignore_unknown=body_options.ignore_unknown_fields)
     asked = await _here_if_quick(reader, len(raw))
-    answered, result = await hosts.call(version, asked.call, exchange.meter.retried)
+    answered, result = await hosts.call(version, asked.call, handler.meter.retried)
 
-    exchange.headers["x-model-version"] = str(answered)
+    handler.headers["x-model-version"] = str(answered)
     size = sum(len(tensor.content) for tensor in result.outputs.values())
-    await exchange.respond(await _here_if_quick(partial(asked.reply, name, answered, result), size))
+    await handler.respond(await _here_if_quick(partial(asked.reply, name, answered, result), size))
 
 
 async def _here_if_quick(work: Callable[[], _Result], size: int) -> _Result:

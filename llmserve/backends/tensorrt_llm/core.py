@@ -7,9 +7,9 @@ import numpy as np
 
 from llmserve.backends.contract import Reader, Values
 from llmserve.backends.tensorrt_llm.engine import EngineContract, temperature_k_p
-from llmserve.generation.card import Feature
-from llmserve.generation.delta import Beam, Delta, Score, failed
-from llmserve.generation.request import Request
+from llmserve.protocol.card import Feature
+from llmserve.protocol.delta import Beam, Delta, Logprobs, failed
+from llmserve.protocol.tasks import BeamSearch, Generate, Task
 from llmserve.triton.tensors import Signature
 
 
@@ -31,7 +31,7 @@ class Core(EngineContract):
         return super().features | optional | {"ignore_eos", "special_tokens"}
 
     @property
-    def own_beam_width(self) -> int:
+    def max_beam_width(self) -> int:
         width = self.signature.parameters.get("max_beam_width", "")
         can_score = self.signature.takes("beam_width", "return_log_probs")
         return int(width) if can_score and width.isdecimal() and int(width) > 1 else 0
@@ -40,43 +40,48 @@ class Core(EngineContract):
     def text_input(self) -> None:
         return None
 
-    def inputs(self, request: Request) -> Values:
-        temperature, top_k, top_p = temperature_k_p(request.sampling)
-        # There is one `end_id`. A model's other end tokens go as stop words of one token each.
-        end, *others = self._ends(request) or [-1]
+    def translate(self, task: Task) -> tuple[Values, Reader]:
+        if not isinstance(task, BeamSearch):
+            return super().translate(task)
+        plain = Generate(task.prompt, task.max_tokens, task.sampling, adapter=task.adapter)
         inputs = {
-            **self._shared_inputs(request),
-            "input_ids": request.prompt,
-            "input_lengths": len(request.prompt),
-            "request_output_len": request.max_tokens,
+            **self.inputs(plain),
+            "beam_width": task.width,
+            "len_penalty": task.length_penalty,
+            "temperature": task.sampling.temperature,
+            "streaming": False,  # A stream would repeat every beam at each step.
+            "return_log_probs": True,
+            **dict.fromkeys(["runtime_top_k", "runtime_top_p"]),
+        }
+        return inputs, _BeamReader(plain, self._ends(plain))
+
+    def inputs(self, task: Generate) -> Values:
+        temperature, top_k, top_p = temperature_k_p(task.sampling)
+        # There is one `end_id`. A model's other end tokens go as stop words of one token each.
+        end, *others = self._ends(task) or [-1]
+        return {
+            **self._shared_inputs(task),
+            "input_ids": task.prompt,
+            "input_lengths": len(task.prompt),
+            "request_output_len": task.max_tokens,
             "streaming": self.signature.decoupled,
             "end_id": end,
             "stop_words_list": [others, list(range(1, len(others) + 1))] if others else None,
             "temperature": temperature,
             "runtime_top_k": top_k,
             "runtime_top_p": top_p,
-            "embedding_bias": self._bias(request),
-            "return_log_probs": request.logprobs is not None,
-        }
-        if not request.beam_width:
-            return inputs
-        return inputs | {
-            "beam_width": request.beam_width,
-            "len_penalty": request.length_penalty,
-            "temperature": request.sampling.temperature,
-            "streaming": False,  # A stream would repeat every beam at each step.
-            "return_log_probs": True,
-            **dict.fromkeys(["runtime_top_k", "runtime_top_p"]),
+            "embedding_bias": self._bias(task),
+            "return_log_probs": task.logprobs is not None,
         }
 
-    def reader(self, request: Request) -> Reader:
-        return (_BeamReader if request.beam_width else _TokenReader)(request, self._ends(request))
+    def reader(self, task: Generate) -> Reader:
+        return _TokenReader(task, self._ends(task))
 
-    def _ends(self, request: Request) -> list[int]:
-        return [] if request.sampling.ignore_eos else self.vocabulary.end_tokens
+    def _ends(self, task: Generate) -> list[int]:
+        return [] if task.sampling.ignore_eos else self.vocabulary.end_tokens
 
-    def _bias(self, request: Request) -> Any:
-        if not (given := request.sampling.logit_bias):
+    def _bias(self, task: Generate) -> Any:
+        if not (given := task.sampling.logit_bias):
             return None
         bias = np.zeros(self.vocabulary.size, np.float32)
         bias[list(given)] = list(given.values())
@@ -84,8 +89,8 @@ class Core(EngineContract):
 
 
 class _TokenReader:
-    def __init__(self, request: Request, ends: list[int]) -> None:
-        self._request = request
+    def __init__(self, task: Generate, ends: list[int]) -> None:
+        self._task = task
         self._ends = ends
         self._count = 0
 
@@ -93,15 +98,15 @@ class _TokenReader:
         tokens = outputs["output_ids"][: outputs["sequence_length"][0]]
         delta = Delta(tokens, "stop" if tokens and tokens[-1] in self._ends else None)
         start, self._count = self._count, self._count + len(tokens)
-        if self._request.logprobs is not None:
+        if self._task.logprobs is not None:
             # Unlike the ids, these come from the reply's start every time.
             scores = outputs["output_log_probs"] if tokens else ()
-            delta.scores = [Score(scores[at], []) for at in range(start, self._count)]
+            delta.logprobs = [Logprobs(scores[at], []) for at in range(start, self._count)]
         return delta
 
     def end(self) -> Delta:
         """There is no finish reason, and the engine leaves `end_id` out of its reply."""
-        if self._count >= self._request.max_tokens or not self._ends:
+        if self._count >= self._task.max_tokens or not self._ends:
             return Delta([], "length")
         return Delta(self._ends[:1], "stop")
 
@@ -112,7 +117,7 @@ class _BeamReader(_TokenReader):
         rows = np.reshape(padded, (len(lengths), -1)).tolist()
         for row, length, score in zip(rows, lengths, outputs["cum_log_probs"], strict=True):
             tokens = row[:length]
-            has_end = length >= self._request.max_tokens or (tokens and tokens[-1] in self._ends)
+            has_end = length >= self._task.max_tokens or (tokens and tokens[-1] in self._ends)
             beams.append(Beam(tokens if has_end else tokens + self._ends[:1], score))
         return Delta([], "stop", beams=beams)
 

@@ -10,9 +10,9 @@ from typing import ClassVar, Self
 from llmserve.backends.contract import Contract, Values
 from llmserve.backends.tensorrt_llm.adapters import Adapter
 from llmserve.backends.text import seed_for
-from llmserve.generation.card import Feature
-from llmserve.generation.errors import Unsupported
-from llmserve.generation.request import Guide, Request, Sampling
+from llmserve.protocol.card import Feature
+from llmserve.protocol.errors import Unsupported
+from llmserve.protocol.tasks import Generate, Guide, Sampling, Task
 
 _HIGHEST_TOP_K = 1024
 _PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
@@ -38,16 +38,16 @@ class EngineContract(Contract, ABC):
     def with_adapters_read(self) -> Self:
         return replace(self, loras={name: Adapter.read(at) for name, at in self.adapters.items()})
 
-    def retry(self, request: Request, error: str) -> Values | None:
+    def retry(self, task: Task, error: str) -> Values | None:
         """Weights are sent only when the engine lacks them: at first, or once evicted."""
-        if not (request.adapter and "not found in cache" in error):
+        if not (task.adapter and "not found in cache" in error):
             return None
-        adapter = self.loras[request.adapter]
+        adapter = self.loras[task.adapter]
         return {"lora_weights": adapter.weights, "lora_config": adapter.config}
 
-    def _shared_inputs(self, request: Request) -> Values:
-        sampling, seed = request.sampling, seed_for(request.sampling)
-        kind, guide = _spell(request.guide) if request.guide else (None, None)
+    def _shared_inputs(self, task: Generate) -> Values:
+        sampling, seed = task.sampling, seed_for(task.sampling)
+        kind, guide = _spell(task.guide) if task.guide else (None, None)
         return {
             **{name: getattr(sampling, name) for name in _PENALTIES},
             # The second of each pair is its name up to release 0.19.
@@ -56,7 +56,7 @@ class EngineContract(Contract, ABC):
             "exclude_input_in_output": True,
             "guided_decoding_guide_type": kind,
             "guided_decoding_guide": guide,
-            "lora_task_id": self.loras[request.adapter].task_id if request.adapter else None,
+            "lora_task_id": self.loras[task.adapter].task_id if task.adapter else None,
         }
 
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
 from llmserve.backends.contract import Contract, Reader, Values
-from llmserve.backends.passages import PassageReader
 from llmserve.backends.tensorrt_llm.adapters import task_id_for
 from llmserve.backends.tensorrt_llm.engine import temperature_k_p
 from llmserve.backends.text import seed_for
-from llmserve.generation.card import Feature
-from llmserve.generation.request import Request
+from llmserve.backends.text_reader import TextReader
+from llmserve.protocol.card import Feature
+from llmserve.protocol.tasks import Generate
 from llmserve.triton.tensors import Signature
 
 _SETTINGS = ("temperature", "top_k", "top_p", "seed", "presence_penalty", "frequency_penalty")
@@ -37,11 +37,11 @@ class LlmApi(Contract):
             yield replace(self, streams=True)
         yield self
 
-    def inputs(self, request: Request) -> Values:
-        sampling = request.sampling
+    def inputs(self, task: Generate) -> Values:
+        sampling = task.sampling
         temperature, top_k, top_p = temperature_k_p(sampling)
         settings = {
-            "max_tokens": request.max_tokens,
+            "max_tokens": task.max_tokens,
             "temperature": temperature,
             "top_k": top_k,
             "top_p": top_p,
@@ -52,14 +52,14 @@ class LlmApi(Contract):
         }
         return {
             **{f"sampling_param_{name}": value for name, value in settings.items()},
-            **(self._adapter(request.adapter) if request.adapter else {}),
-            "text_input": request.text,
+            **(self._adapter(task.adapter) if task.adapter else {}),
+            "text_input": task.text,
             "streaming": self.streams,
             "return_finish_reason": True,
         }
 
-    def reader(self, request: Request) -> Reader:
-        return PassageReader(request, self.vocabulary, cumulative=True)
+    def reader(self, task: Generate) -> Reader:
+        return TextReader(task, self.vocabulary, cumulative=True)
 
     def _adapter(self, name: str) -> Values:
         path = self.adapters[name]

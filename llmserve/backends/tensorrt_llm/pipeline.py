@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from llmserve.backends.contract import Reader, Values
-from llmserve.backends.passages import PassageReader
 from llmserve.backends.tensorrt_llm.engine import EngineContract, temperature_k_p
-from llmserve.generation.card import TextInput
-from llmserve.generation.request import Request
+from llmserve.backends.text_reader import TextReader
+from llmserve.protocol.card import TextInput
+from llmserve.protocol.tasks import Generate
 from llmserve.triton.base import ModelVersion
 from llmserve.triton.tensors import Signature, Tensor
 
@@ -31,12 +31,12 @@ class Pipeline(EngineContract):
     def text_input(self) -> TextInput:
         return TextInput(self.adds_special_tokens)
 
-    def inputs(self, request: Request) -> Values:
-        temperature, top_k, top_p = temperature_k_p(request.sampling)
+    def inputs(self, task: Generate) -> Values:
+        temperature, top_k, top_p = temperature_k_p(task.sampling)
         return {
-            **self._shared_inputs(request),
-            "text_input": request.text,
-            "max_tokens": request.max_tokens,
+            **self._shared_inputs(task),
+            "text_input": task.text,
+            "max_tokens": task.max_tokens,
             "stream": self._streams,
             "end_id": next(iter(self.vocabulary.end_tokens), None),
             "stop_words": list(self._endings[1:]) or None,
@@ -48,10 +48,8 @@ class Pipeline(EngineContract):
             "return_num_output_tokens": True,
         }
 
-    def reader(self, request: Request) -> Reader:
-        return PassageReader(
-            request, self.vocabulary, cumulative=self._streams, endings=self._endings
-        )
+    def reader(self, task: Generate) -> Reader:
+        return TextReader(task, self.vocabulary, cumulative=self._streams, endings=self._endings)
 
     def stopper(self) -> tuple[ModelVersion, Mapping[str, Tensor]] | None:
         if not self.core:

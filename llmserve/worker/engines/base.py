@@ -1,10 +1,9 @@
 """What an engine is."""
 
-from typing import Protocol
+from typing import Any, Protocol
 
-from llmserve.generation.card import ModelCard
-from llmserve.generation.delta import Cancel, Emit
-from llmserve.generation.request import Request
+from llmserve.protocol.card import ModelCard
+from llmserve.protocol.delta import Cancel, Emit
 
 
 class Engine(Protocol):
@@ -15,7 +14,7 @@ class Engine(Protocol):
     @property
     def healthy(self) -> bool: ...
 
-    def start(self, request: Request, emit: Emit) -> Cancel:
-        """Never raises: whatever goes wrong with a request is emitted as its failure."""
+    def start(self, task: Any, emit: Emit) -> Cancel:
+        """Starts a task of the card's `task_type`. Errors are emitted as failures, never raised."""
 
     def close(self) -> None: ...

@@ -2,8 +2,8 @@
 
 import logging
 
-from llmserve.generation.delta import Cancel, Delta, Emit
-from llmserve.generation.request import Request
+from llmserve.protocol.delta import Cancel, Delta, Emit
+from llmserve.protocol.tasks import Task
 from llmserve.worker.engines.base import Engine
 
 log = logging.getLogger("llmserve")
@@ -27,7 +27,7 @@ class StallWatch:
         if self._silent_seconds > self._most_seconds:
             log.error("%s: no output for %g seconds", self.card.names[0], self._most_seconds)
 
-    def start(self, request: Request, emit: Emit) -> Cancel:
+    def start(self, task: Task, emit: Emit) -> Cancel:
         def heard(delta: Delta) -> None:
             self._silent_seconds = 0
             if delta.finish or delta.failure:
@@ -39,7 +39,7 @@ class StallWatch:
             stop()
 
         self._waiting.add(heard)
-        stop = self._engine.start(request, heard)
+        stop = self._engine.start(task, heard)
         return cancel
 
     def close(self) -> None:

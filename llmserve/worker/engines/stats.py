@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 from prometheus_client import REGISTRY, CollectorRegistry, Gauge
 
-from llmserve.generation.delta import Cancel, Delta, Emit
-from llmserve.generation.request import Request
 from llmserve.metrics.tally import Buckets, Count, Counter, Histogram
+from llmserve.protocol.delta import Cancel, Delta, Emit
+from llmserve.protocol.tasks import Task
 from llmserve.worker.engines.base import Engine
 
 # vLLM's own bounds, so that histograms from different engines can be summed.
@@ -87,9 +87,9 @@ class Measured:
     def healthy(self) -> bool:
         return self._engine.healthy
 
-    def start(self, request: Request, emit: Emit) -> Cancel:
+    def start(self, task: Task, emit: Emit) -> Cancel:
         arrived = latest = time.monotonic()
-        prompt_tokens, tokens, ended = len(request.prompt), 0, False
+        prompt_tokens, tokens, ended = len(task.prompt), 0, False
         self._waiting.inc()
 
         def end(reason: str) -> None:
@@ -122,7 +122,7 @@ class Measured:
                 end(delta.finish or "error")
             emit(delta)
 
-        stop = self._engine.start(request, measure)
+        stop = self._engine.start(task, measure)
 
         def cancel() -> None:
             stop()

@@ -8,9 +8,9 @@ from typing import Annotated
 import msgspec
 from transformers import PreTrainedTokenizerFast
 
-from llmserve.generation.card import Feature
-from llmserve.generation.delta import Cancel, Delta, Emit
-from llmserve.generation.request import Request
+from llmserve.protocol.card import Feature
+from llmserve.protocol.delta import Cancel, Delta, Emit
+from llmserve.protocol.tasks import Generate
 from llmserve.worker.checkpoint import CheckpointOptions, Positive, make_card
 from llmserve.worker.engines.base import Engine
 from llmserve.worker.engines.stats import Measured
@@ -62,8 +62,8 @@ class SyntheticEngine:
     def healthy(self) -> bool:
         return not self._stepper.done()
 
-    def start(self, request: Request, emit: Emit) -> Cancel:
-        deltas = self._deltas(request)
+    def start(self, task: Generate, emit: Emit) -> Cancel:
+        deltas = self._deltas(task)
         self._live[deltas] = emit
         self._has_work.set()
 
@@ -75,12 +75,12 @@ class SyntheticEngine:
     def close(self) -> None:
         self._stepper.cancel()
 
-    def _deltas(self, request: Request) -> Iterator[Delta]:
-        sampling = request.sampling
+    def _deltas(self, task: Generate) -> Iterator[Delta]:
+        sampling = task.sampling
         ends = self._options.text and not sampling.ignore_eos
-        length = max(len(self._script), sampling.min_tokens) if ends else request.max_tokens
+        length = max(len(self._script), sampling.min_tokens) if ends else task.max_tokens
         for count, token in enumerate(itertools.islice(itertools.cycle(self._script), length), 1):
-            yield Delta([token], "length" if count == request.max_tokens else None)
+            yield Delta([token], "length" if count == task.max_tokens else None)
         yield Delta(self.card.end_tokens[:1], "stop")
 
     async def _run(self) -> None:

@@ -16,12 +16,12 @@ from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOu
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
 
-from llmserve.generation.card import ALL_FEATURES
-from llmserve.generation.delta import Cancel, Delta, Emit, Prefill, Score, failed
-from llmserve.generation.request import Request
+from llmserve.protocol.card import ALL_FEATURES
+from llmserve.protocol.delta import Cancel, Delta, Emit, Logprobs, Prefill, failed
+from llmserve.protocol.tasks import Embed, Generate
 from llmserve.worker.checkpoint import make_card
 from llmserve.worker.engines.base import Engine
-from llmserve.worker.engines.tasks import Tasks
+from llmserve.worker.engines.generators import GeneratorRunner
 from llmserve.worker.spec import LoadError, ModelSpec
 from llmserve.worker.wire import ENGINE_STOPPED
 
@@ -102,29 +102,29 @@ class VllmEngine:
             features=ALL_FEATURES - {"prompt_logprobs"} if adapters else ALL_FEATURES,
             adapters=tuple(adapters),
             embedding_size=config.embedding_size if embeds else None,
-            most_scores=config.max_logprobs if config.max_logprobs >= 0 else _MOST_SCORES,
+            max_logprobs=config.max_logprobs if config.max_logprobs >= 0 else _MOST_SCORES,
             on_gpu=not current_platform.is_cpu(),
         )
         self._keys = map(str, itertools.count())
-        self._tasks = Tasks()
+        self._runner = GeneratorRunner()
 
     @property
     def healthy(self) -> bool:
         return not self._llm.errored
 
-    def start(self, request: Request, emit: Emit) -> Cancel:
-        return self._tasks.start(self._deltas(request), emit)
+    def start(self, task: Generate | Embed, emit: Emit) -> Cancel:
+        return self._runner.start(self._deltas(task), emit)
 
     def close(self) -> None:
         self._llm.shutdown()
 
-    async def _deltas(self, request: Request) -> AsyncGenerator[Delta]:
-        prompt, origin = tokens_input(request.prompt), request.origin
+    async def _deltas(self, task: Generate | Embed) -> AsyncGenerator[Delta]:
+        prompt, origin = tokens_input(task.prompt), task.origin
         key = f"{origin.request_id}/{next(self._keys)}"
         trace = {"traceparent": origin.traceparent} if origin.traceparent else None
-        adapter = self._adapters[request.adapter] if request.adapter else None
+        adapter = self._adapters[task.adapter] if task.adapter else None
         try:
-            if request.embed:
+            if isinstance(task, Embed):
                 outputs = self._llm.encode(
                     prompt,
                     PoolingParams(task="embed"),
@@ -135,7 +135,7 @@ class VllmEngine:
             else:
                 outputs = self._llm.generate(
                     prompt,
-                    self._parameters(request),
+                    self._parameters(task),
                     key,
                     lora_request=adapter,
                     trace_headers=trace,
@@ -143,7 +143,7 @@ class VllmEngine:
             # vLLM aborts a request whose generator is closed.
             async with contextlib.aclosing(outputs):
                 async for output in outputs:
-                    yield _embedding(output, request) if request.embed else _delta(output, request)
+                    yield _delta(output, task)
         except EngineDeadError:
             yield failed("unavailable", ENGINE_STOPPED)
         except Exception as error:
@@ -151,10 +151,10 @@ class VllmEngine:
                 raise
             yield failed("invalid", f"vLLM refused the request: {error}")
 
-    def _parameters(self, request: Request) -> SamplingParams:
-        sampling = request.sampling
+    def _parameters(self, task: Generate) -> SamplingParams:
+        sampling = task.sampling
         return SamplingParams(
-            max_tokens=request.max_tokens,
+            max_tokens=task.max_tokens,
             temperature=0.0 if sampling.greedy else sampling.temperature,
             top_p=1.0 if sampling.greedy else sampling.top_p,
             top_k=sampling.top_k,
@@ -167,43 +167,43 @@ class VllmEngine:
             min_tokens=sampling.min_tokens,
             ignore_eos=sampling.ignore_eos,
             stop_token_ids=None if sampling.ignore_eos else self.card.end_tokens,
-            logprobs=request.logprobs,
-            logprob_token_ids=request.candidates,
-            prompt_logprobs=request.logprobs if request.score_prompt else None,
-            structured_outputs=request.grammar and StructuredOutputsParams(grammar=request.grammar),
+            logprobs=task.logprobs,
+            logprob_token_ids=task.logprob_token_ids,
+            prompt_logprobs=task.logprobs if task.prompt_logprobs else None,
+            structured_outputs=task.grammar and StructuredOutputsParams(grammar=task.grammar),
             output_kind=RequestOutputKind.DELTA,
             detokenize=False,
         )
 
 
-def _delta(output: Any, request: Request) -> Delta:
+def _delta(output: Any, task: Generate | Embed) -> Delta:
+    if isinstance(task, Embed):
+        vector = output.outputs.data.float().cpu().numpy().astype("<f4").tobytes()
+        return Delta([], "stop", prefill=Prefill(len(task.prompt), embedding=vector))
     (new,) = output.outputs
     if new.finish_reason not in (None, "stop", "length"):
         return failed("failed", f"vLLM ended the request with '{new.finish_reason}'.")
     delta = Delta(list(new.token_ids), new.finish_reason)
-    if request.candidates:
+    if task.logprob_token_ids:
         (found,) = new.logprobs
-        asked = [(token, found[token].logprob) for token in request.candidates]
-        delta.scores = [Score(found[delta.tokens[0]].logprob, asked)]
-    elif request.logprobs is not None:
-        delta.scores = _scores(delta.tokens, new.logprobs, request.logprobs)
+        asked = [(token, found[token].logprob) for token in task.logprob_token_ids]
+        delta.logprobs = [Logprobs(found[delta.tokens[0]].logprob, asked)]
+    elif task.logprobs is not None:
+        delta.logprobs = _scores(delta.tokens, new.logprobs, task.logprobs)
         if output.prompt_logprobs:
-            scores = _scores(request.prompt[1:], output.prompt_logprobs[1:], request.logprobs)
-            delta.prefill = Prefill(len(request.prompt), scores)
+            scores = _scores(task.prompt[1:], output.prompt_logprobs[1:], task.logprobs)
+            delta.prefill = Prefill(len(task.prompt), scores)
     return delta
 
 
-def _scores(tokens: list[int], positions: list[dict[int, Any]], alternatives: int) -> list[Score]:
-    def score(token: int, found: dict[int, Any]) -> Score:
+def _scores(
+    tokens: list[int], positions: list[dict[int, Any]], alternatives: int
+) -> list[Logprobs]:
+    def score(token: int, found: dict[int, Any]) -> Logprobs:
         ranked = sorted(found.items(), key=lambda item: item[1].rank)[:alternatives]
-        return Score(found[token].logprob, [(other, entry.logprob) for other, entry in ranked])
+        return Logprobs(found[token].logprob, [(other, entry.logprob) for other, entry in ranked])
 
     return [score(*position) for position in zip(tokens, positions, strict=True)]
-
-
-def _embedding(output: Any, request: Request) -> Delta:
-    vector = output.outputs.data.float().cpu().numpy().astype("<f4").tobytes()
-    return Delta([], "stop", prefill=Prefill(len(request.prompt), embedding=vector))
 
 
 def _is_clients_fault(error: Exception) -> bool:

@@ -21,10 +21,10 @@ from transformers.generation.continuous_batching import cb_logits_processors as 
 from transformers.generation.continuous_batching.continuous_api import OutputRouter
 from transformers.generation.logits_process import LogitsProcessorList
 
-from llmserve.generation.delta import Cancel, Delta, Emit, Prefill, failed
-from llmserve.generation.request import Request
-from llmserve.generation.vocabulary import Vocabulary
-from llmserve.worker.engines.tasks import Tasks
+from llmserve.protocol.delta import Cancel, Delta, Emit, Prefill, failed
+from llmserve.protocol.tasks import Generate
+from llmserve.tokenization.vocabulary import Vocabulary
+from llmserve.worker.engines.generators import GeneratorRunner
 from llmserve.worker.engines.transformers.adapters import Adapters
 from llmserve.worker.engines.transformers.options import Options
 from llmserve.worker.engines.transformers.sampler import Sampler
@@ -60,12 +60,12 @@ class BatchingEngine:
         torch.set_num_threads(1)
         model = options.load_model(AutoModelForCausalLM)
         vocabulary_size = model.config.get_text_config().vocab_size
-        self.card = options.card_for(model, adapters=tuple(adapters), most_scores=vocabulary_size)
+        self.card = options.card_for(model, adapters=tuple(adapters), max_logprobs=vocabulary_size)
         self._adapters = Adapters(model, adapters)
         self._vocabulary = Vocabulary(self.card)
         self._keys = map(str, itertools.count())
         self._live: dict[str, _Sequence] = {}
-        self._tasks = Tasks()
+        self._runner = GeneratorRunner()
 
         # Batching never computes a prompt's logits, and may change the model's attention.
         weights = itertools.chain(model.parameters(), model.buffers())
@@ -89,8 +89,8 @@ class BatchingEngine:
     def healthy(self) -> bool:
         return bool(self._manager.is_running())
 
-    def start(self, request: Request, emit: Emit) -> Cancel:
-        return self._tasks.start(self._deltas(request), emit)
+    def start(self, task: Generate, emit: Emit) -> Cancel:
+        return self._runner.start(self._deltas(task), emit)
 
     def cache_usage(self) -> float:
         return 1 - float(self._manager.batch_processor.cache.compute_free_capacity())
@@ -98,20 +98,20 @@ class BatchingEngine:
     def close(self) -> None:
         self._manager.stop(block=False, hard_stop=True)
 
-    async def _deltas(self, request: Request) -> AsyncGenerator[Delta]:
-        if request.score_prompt:
-            scoring = self._scorer_thread.submit(self._score, request)
+    async def _deltas(self, task: Generate) -> AsyncGenerator[Delta]:
+        if task.prompt_logprobs:
+            scoring = self._scorer_thread.submit(self._score, task)
             yield Delta([], prefill=await asyncio.wrap_future(scoring))
         key = next(self._keys)
-        sequence = _Sequence(Sampler(request, self._vocabulary), request.adapter, asyncio.Queue())
+        sequence = _Sequence(Sampler(task, self._vocabulary), task.adapter, asyncio.Queue())
         self._live[key] = sequence
         delta = Delta([])
         try:
             self._manager.add_request(
-                request.prompt,
+                task.prompt,
                 request_id=key,
-                max_new_tokens=request.max_tokens,
-                eos_token_id=[] if request.sampling.ignore_eos else self.card.end_tokens,
+                max_new_tokens=task.max_tokens,
+                eos_token_id=[] if task.sampling.ignore_eos else self.card.end_tokens,
             )
             while not delta.is_last:
                 delta = await sequence.deltas.get()
@@ -121,9 +121,9 @@ class BatchingEngine:
             if not delta.finish:
                 self._manager.cancel_request(key)
 
-    def _score(self, request: Request) -> Prefill:
-        self._adapters.select([(request.adapter, len(request.prompt))])
-        return score_prompt(self._scorer, request.prompt, request.logprobs or 0)
+    def _score(self, task: Generate) -> Prefill:
+        self._adapters.select([(task.adapter, len(task.prompt))])
+        return score_prompt(self._scorer, task.prompt, task.logprobs or 0)
 
     def _deliver(self, step: Step) -> None:
         for key, delta in step:
@@ -164,7 +164,7 @@ class _BatchSampler(processors.ContinuousBatchingLogitsProcessor):
         int32_tensor.zero_()
 
     def prepare_tensor_args(self, requests_with_new_token: list[Any]) -> torch.Tensor:
-        self._rows = [request.state.request_id for request in requests_with_new_token]
+        self._rows = [task.state.request_id for task in requests_with_new_token]
         return torch.zeros(len(self._rows), dtype=torch.int32)
 
     def __call__(self, scores: torch.Tensor, tensor_arg: torch.Tensor) -> torch.Tensor:

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from transformers import AutoModel
 
-from llmserve.generation.delta import Cancel, Delta, Emit, Prefill, failed
-from llmserve.generation.request import Request
+from llmserve.protocol.delta import Cancel, Delta, Emit, Prefill, failed
+from llmserve.protocol.tasks import Embed
 from llmserve.worker.engines.transformers.options import Options
 from llmserve.worker.spec import LoadError
 
@@ -46,9 +46,9 @@ class EmbeddingEngine:
     def healthy(self) -> bool:
         return not self._worker.done()
 
-    def start(self, request: Request, emit: Emit) -> Cancel:
+    def start(self, task: Embed, emit: Emit) -> Cancel:
         key = next(self._keys)
-        self._live[key] = request.prompt, emit
+        self._live[key] = task.prompt, emit
         self._has_work.set()
 
         def cancel() -> None:

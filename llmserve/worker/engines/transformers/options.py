@@ -5,7 +5,7 @@ from typing import Any, Literal
 from msgspec import field
 from transformers import AutoTokenizer
 
-from llmserve.generation.card import ALL_FEATURES, ModelCard
+from llmserve.protocol.card import ALL_FEATURES, ModelCard
 from llmserve.worker.checkpoint import CheckpointOptions, Positive, make_card
 from llmserve.worker.spec import LoadError
 

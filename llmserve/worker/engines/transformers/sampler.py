@@ -5,10 +5,10 @@ from collections import Counter
 import torch
 from llguidance import LLMatcher
 
-from llmserve.generation.delta import Delta, failed
-from llmserve.generation.grammar import matcher_for
-from llmserve.generation.request import Request, Sampling
-from llmserve.generation.vocabulary import Vocabulary
+from llmserve.constraints.grammar import matcher_for
+from llmserve.protocol.delta import Delta, failed
+from llmserve.protocol.tasks import Generate, Sampling
+from llmserve.tokenization.vocabulary import Vocabulary
 from llmserve.worker.engines.transformers.scoring import score, score_among
 
 _NEVER = float("-inf")
@@ -17,21 +17,21 @@ _NEVER = float("-inf")
 class Sampler:
     """Holds all of a sequence's randomness, so its neighbours in a batch cannot affect it."""
 
-    def __init__(self, request: Request, vocabulary: Vocabulary) -> None:
-        self._request = request
+    def __init__(self, task: Generate, vocabulary: Vocabulary) -> None:
+        self._task = task
         self._end_tokens = vocabulary.end_tokens
         self._vocabulary = vocabulary
         self._generated: Counter[int] = Counter()
         self._length = 0
         self._matcher: LLMatcher | None = None
         self._random = torch.Generator()
-        if request.sampling.seed is None:
+        if task.sampling.seed is None:
             self._random.seed()
         else:
-            self._random.manual_seed(request.sampling.seed)
+            self._random.manual_seed(task.sampling.seed)
 
     def next(self, logits: torch.Tensor) -> Delta:
-        sampling = self._request.sampling
+        sampling = self._task.sampling
         scores = self._penalise(logits.clone())
         if self._length < sampling.min_tokens:
             scores[self._end_tokens] = _NEVER
@@ -47,27 +47,27 @@ class Sampler:
         self._length += 1
         self._generated[token] += 1
         delta = Delta([token])
-        if candidates := self._request.candidates:
-            delta.scores = [score_among(logits, token, candidates)]
-        elif self._request.logprobs is not None:
-            delta.scores = [score(logits, token, self._request.logprobs)]
+        if candidates := self._task.logprob_token_ids:
+            delta.logprobs = [score_among(logits, token, candidates)]
+        elif self._task.logprobs is not None:
+            delta.logprobs = [score(logits, token, self._task.logprobs)]
         if token in self._end_tokens and not sampling.ignore_eos:
             delta.finish = "stop"
-        elif self._length == self._request.max_tokens:
+        elif self._length == self._task.max_tokens:
             delta.finish = "length"
         return delta
 
     def _grammar(self) -> LLMatcher | None:
-        if self._matcher is None and self._request.grammar is not None:
-            self._matcher = matcher_for(self._request.grammar, self._vocabulary)
+        if self._matcher is None and self._task.grammar is not None:
+            self._matcher = matcher_for(self._task.grammar, self._vocabulary)
         return self._matcher
 
     def _penalise(self, scores: torch.Tensor) -> torch.Tensor:
-        sampling = self._request.sampling
+        sampling = self._task.sampling
         if bias := sampling.logit_bias:
             scores[list(bias)] += torch.tensor(list(bias.values()))
         if (penalty := sampling.repetition_penalty) != 1:
-            seen = torch.tensor([*self._request.prompt, *self._generated])
+            seen = torch.tensor([*self._task.prompt, *self._generated])
             before = scores[seen]
             scores[seen] = torch.where(before > 0, before / penalty, before * penalty)
         if self._generated and (sampling.frequency_penalty or sampling.presence_penalty):

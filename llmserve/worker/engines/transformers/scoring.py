@@ -4,28 +4,28 @@ from typing import Any
 
 import torch
 
-from llmserve.generation.delta import Prefill, Score
+from llmserve.protocol.delta import Logprobs, Prefill
 
 # A whole prompt's logits would take gigabytes.
 _TOKENS_AT_ONCE = 256
 
 
-def score(logits: torch.Tensor, token: int, alternatives: int) -> Score:
+def score(logits: torch.Tensor, token: int, alternatives: int) -> Logprobs:
     logprobs = logits.float().log_softmax(-1)
     best = logprobs.topk(alternatives)
-    likeliest = zip(best.indices.tolist(), best.values.tolist(), strict=True)
-    return Score(float(logprobs[token]), list(likeliest))
+    top_logprobs = zip(best.indices.tolist(), best.values.tolist(), strict=True)
+    return Logprobs(float(logprobs[token]), list(top_logprobs))
 
 
-def score_among(logits: torch.Tensor, token: int, candidates: list[int]) -> Score:
+def score_among(logits: torch.Tensor, token: int, candidates: list[int]) -> Logprobs:
     logprobs = logits.float().log_softmax(-1)
     scores = zip(candidates, logprobs[candidates].tolist(), strict=True)
-    return Score(float(logprobs[token]), list(scores))
+    return Logprobs(float(logprobs[token]), list(scores))
 
 
 @torch.inference_mode()
 def score_prompt(model: Any, prompt: list[int], alternatives: int) -> Prefill:
-    scores: list[Score] = []
+    scores: list[Logprobs] = []
     cache = None
     for start in range(0, len(prompt) - 1, _TOKENS_AT_ONCE):
         window = prompt[start : start + _TOKENS_AT_ONCE + 1]

@@ -12,10 +12,10 @@ import PIL.ImageOps
 import torch
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
-from llmserve.generation.delta import Cancel, Delta, Emit, Prefill, failed
-from llmserve.generation.request import Image, Request
-from llmserve.generation.vocabulary import Vocabulary
-from llmserve.worker.engines.tasks import Tasks
+from llmserve.protocol.delta import Cancel, Delta, Emit, Prefill, failed
+from llmserve.protocol.tasks import Generate, Image
+from llmserve.tokenization.vocabulary import Vocabulary
+from llmserve.worker.engines.generators import GeneratorRunner
 from llmserve.worker.engines.transformers.options import Options
 from llmserve.worker.engines.transformers.sampler import Sampler
 from llmserve.worker.engines.transformers.scoring import score_prompt
@@ -43,35 +43,35 @@ class VisionEngine:
         )
         self.card = options.card_for(self._model, takes_images=True)
         self._vocabulary = Vocabulary(self.card)
-        self._tasks = Tasks()
+        self._runner = GeneratorRunner()
         self._places = asyncio.Semaphore(options.max_num_seqs)
         self._thread = ThreadPoolExecutor(1)
 
-    def start(self, request: Request, emit: Emit) -> Cancel:
-        return self._tasks.start(self._deltas(request), emit)
+    def start(self, task: Generate, emit: Emit) -> Cancel:
+        return self._runner.start(self._deltas(task), emit)
 
     def close(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)
 
-    async def _deltas(self, request: Request) -> AsyncGenerator[Delta]:
+    async def _deltas(self, task: Generate) -> AsyncGenerator[Delta]:
         async with self._places:
             try:
-                prompt, pixels = await self._in_turn(self._expand, request)
+                prompt, pixels = await self._in_turn(self._expand, task)
             except _BadImage as error:
                 yield failed("invalid", str(error), "messages")
                 return
             room = self.card.context_length - len(prompt)
-            if room < (1 if request.fit_context else request.max_tokens):
-                yield failed("too_long", self._too_long(request, len(prompt)), "messages")
+            if room < (1 if task.fit_context else task.max_tokens):
+                yield failed("too_long", self._too_long(task, len(prompt)), "messages")
                 return
-            if request.score_prompt:
-                prefill = await self._in_turn(score_prompt, self._model, prompt, request.logprobs)
+            if task.prompt_logprobs:
+                prefill = await self._in_turn(score_prompt, self._model, prompt, task.logprobs)
             else:
                 prefill = Prefill(len(prompt))
             yield Delta([], prefill=prefill)
 
-            limit = min(request.max_tokens, room)
-            sampler = Sampler(msgspec.structs.replace(request, max_tokens=limit), self._vocabulary)
+            limit = min(task.max_tokens, room)
+            sampler = Sampler(msgspec.structs.replace(task, max_tokens=limit), self._vocabulary)
             delta, cache = await self._in_turn(self._step, sampler, prompt, pixels)
             yield delta
             while not delta.is_last:
@@ -81,17 +81,17 @@ class VisionEngine:
     async def _in_turn(self, work: Callable[..., _Result], *arguments: Any) -> _Result:
         return await asyncio.wrap_future(self._thread.submit(work, *arguments))
 
-    def _expand(self, request: Request) -> tuple[list[int], dict[str, torch.Tensor]]:
+    def _expand(self, task: Generate) -> tuple[list[int], dict[str, torch.Tensor]]:
         """The prompt with each image's run of tokens in place of its one, and the pixels."""
-        if not request.images:
-            return request.prompt, {}
+        if not task.images:
+            return task.prompt, {}
         placeholder = self._model.config.image_token_id
-        if request.prompt.count(placeholder) != len(request.images):
+        if task.prompt.count(placeholder) != len(task.images):
             raise _BadImage("The model's chat template has no place for one of these images.")
-        processed = [self._process(image, number) for number, image in enumerate(request.images, 1)]
+        processed = [self._process(image, number) for number, image in enumerate(task.images, 1)]
         runs = (each["input_ids"][0].tolist() for each in processed)
         prompt: list[int] = []
-        for token in request.prompt:
+        for token in task.prompt:
             prompt += next(runs) if token == placeholder else [token]
         names = ("pixel_values", "pixel_attention_mask")
         return prompt, {
@@ -118,8 +118,8 @@ class VisionEngine:
             "past_key_values": output.past_key_values
         }
 
-    def _too_long(self, request: Request, prompt_tokens: int) -> str:
-        asked = "" if request.fit_context else f", and you asked for {request.max_tokens} more"
+    def _too_long(self, task: Generate, prompt_tokens: int) -> str:
+        asked = "" if task.fit_context else f", and you asked for {task.max_tokens} more"
         return (
             f"This model's maximum context length is {self.card.context_length} tokens. However,"
             f" with their images your messages came to {prompt_tokens} tokens{asked}."

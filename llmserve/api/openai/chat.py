@@ -1,0 +1,171 @@
+"""/v1/chat/completions."""
+
+import time
+from collections.abc import Callable
+from typing import Annotated, Any, ClassVar, assert_never
+
+from pydantic import Field
+
+from llmserve.api.encoding import BLANK, ChunkEncoder, Encoder, new_id, token_text, usage_body
+from llmserve.api.openai.fields import INERT, Effort, GenerationBody
+from llmserve.api.openai.messages import MAX_MESSAGES, ChatMessage
+from llmserve.api.openai.tools import ChatToolChoice, ChatTools, read_chat_tools, tool_use
+from llmserve.api.parsing import Integer
+from llmserve.decoding.events import (
+    CallDelta,
+    CallStart,
+    Choice,
+    Event,
+    Finish,
+    Reasoning,
+    Text,
+    TokenLogprob,
+    Usage,
+    fold,
+)
+from llmserve.inference.chat import Chat, prepare_chat
+from llmserve.inference.job import Job
+from llmserve.protocol.errors import InvalidRequest
+from llmserve.routing.text_model import TextModel
+
+_TokenLimit = Annotated[Integer, Field(ge=1)]
+
+
+class ChatBody(GenerationBody):
+    inert: ClassVar = INERT | {"prediction"}
+    only_as: ClassVar = {
+        "modalities": (["text"],),
+        "store": (False,),
+        "verbosity": ("medium",),
+    }
+
+    messages: Annotated[list[ChatMessage], Field(min_length=1, max_length=MAX_MESSAGES)]
+    max_completion_tokens: _TokenLimit | None = None
+    max_tokens: _TokenLimit | None = None
+    logprobs: bool = False
+    top_logprobs: Annotated[Integer, Field(ge=0, le=20)] = 0
+    tools: ChatTools = Field(default_factory=list)
+    tool_choice: ChatToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: Effort | None = None
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+
+    @property
+    def has_constraints(self) -> bool:
+        return bool(self.tools) or super().has_constraints
+
+    def prepare(self, model: TextModel) -> tuple[Job, Encoder]:
+        if self.top_logprobs and not self.logprobs:
+            raise InvalidRequest(
+                "'top_logprobs' needs 'logprobs' to be true.", param="top_logprobs"
+            )
+        limit = self.max_completion_tokens or self.max_tokens
+        if self.max_tokens not in (None, limit):
+            message = "'max_tokens' and 'max_completion_tokens' disagree. Set only one."
+            raise InvalidRequest(message, param="max_tokens")
+        options = self.options(
+            max_tokens=limit,
+            max_tokens_param="max_completion_tokens"
+            if self.max_completion_tokens
+            else "max_tokens",
+            logprobs=self.top_logprobs if self.logprobs else None,
+            alternatives_param="top_logprobs",
+        )
+        tools = read_chat_tools(self.tools)
+        chat = Chat(
+            [message.read() for message in self.messages],
+            tools=tools,
+            use=tool_use(tools, self.tool_choice, parallel=self.parallel_tool_calls),
+            template_variables=self.chat_template_kwargs,
+            effort=self.reasoning_effort,
+        )
+        return prepare_chat(model, chat, options), ChatEncoder(self)
+
+
+class ChatEncoder(ChunkEncoder):
+    def __init__(self, body: ChatBody) -> None:
+        self._body = body
+        self._stencils: dict[tuple[int, str | int], Callable[[str], bytes]] = {}
+        envelope = {
+            "id": new_id("chatcmpl-"),
+            "object": "chat.completion.chunk" if body.stream else "chat.completion",
+            "created": int(time.time()),
+            "model": body.model,
+        }
+        include_usage = body.stream_options.include_usage
+        super().__init__(envelope, include_usage, **({"usage": None} if include_usage else {}))
+
+    def whole(self, events: list[Event], usage: Usage) -> dict[str, Any]:
+        encoded = [
+            {
+                "index": index,
+                "message": _message(choice),
+                "logprobs": _logprobs(choice.logprobs) if self._body.logprobs else None,
+                "finish_reason": choice.reason,
+            }
+            for index, choice in enumerate(fold(events))
+        ]
+        return self._envelope | {"choices": encoded, "usage": usage_body(usage)}
+
+    def opening(self) -> bytes:
+        role = {"role": "assistant", "content": ""}
+        return b"".join(self._delta(index, role) for index in range(self._body.n))
+
+    def event(self, event: Event) -> bytes:
+        match event:
+            case Text() if not event.logprobs:
+                return self._stencil(event.choice, "content")(event.text)
+            case CallDelta():
+                return self._stencil(event.choice, event.index)(event.arguments)
+            case Reasoning():
+                return self._stencil(event.choice, "reasoning_content")(event.text)
+            case Text():
+                logprobs = _logprobs(event.logprobs or [])
+                return self._delta(event.choice, {"content": event.text}, logprobs)
+            case CallStart():
+                call = {"index": event.index, **_call(event.id, event.name, "")}
+                return self._delta(event.choice, {"tool_calls": [call]})
+            case Finish():
+                return self._delta(event.choice, {}, reason=event.reason)
+            case _:
+                assert_never(event)
+
+    def _stencil(self, index: int, field_or_call: str | int) -> Callable[[str], bytes]:
+        if stencil := self._stencils.get((index, field_or_call)):
+            return stencil
+        call = {"index": field_or_call, "function": {"arguments": BLANK}}
+        delta = {field_or_call: BLANK} if isinstance(field_or_call, str) else {"tool_calls": [call]}
+        return self._stencils.setdefault((index, field_or_call), self.stencil(_part(index, delta)))
+
+    def _delta(self, index: int, delta: Any, logprobs: Any = None, reason: Any = None) -> bytes:
+        return self.chunk(_part(index, delta, logprobs, reason))
+
+
+def _part(index: int, delta: Any, logprobs: Any = None, reason: Any = None) -> dict[str, Any]:
+    return {"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": reason}
+
+
+def _message(choice: Choice) -> dict[str, Any]:
+    message: dict[str, Any] = {"role": "assistant", "content": choice.text, "refusal": None}
+    if choice.thought:
+        message["reasoning_content"] = choice.thought
+    if choice.calls:
+        message["content"] = choice.text or None
+        message["tool_calls"] = [_call(call.id, call.name, call.arguments) for call in choice.calls]
+    return message
+
+
+def _call(call_id: str, name: str, arguments: str) -> dict[str, Any]:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def _logprobs(scores: list[TokenLogprob]) -> dict[str, Any]:
+    def entry(piece: bytes, logprob: float | None) -> dict[str, Any]:
+        return {"token": token_text(piece), "logprob": logprob, "bytes": list(piece)}
+
+    content = [
+        entry(score.piece, score.logprob)
+        | {"top_logprobs": [entry(*other) for other in score.top_logprobs]}
+        for score in scores
+    ]
+    return {"content": content, "refusal": None}

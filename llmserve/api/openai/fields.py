@@ -1,0 +1,78 @@
+"""The request fields that chat and completions share."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field, field_validator
+
+from llmserve.api.openai.formats import Constrained
+from llmserve.api.parsing import Integer, Wire
+from llmserve.inference.job import GenerationOptions
+from llmserve.protocol.tasks import Sampling
+
+Probability = Annotated[float, Field(ge=0, le=1)]
+Temperature = Annotated[float, Field(ge=0, le=2)]
+_Penalty = Annotated[float, Field(ge=-2, le=2)]
+_Stop = Annotated[str, Field(max_length=1024)]
+# More than this crashes vLLM's GPU worker, which checks too late.
+_Biases = Annotated[dict[str, Annotated[float, Field(ge=-100, le=100)]], Field(max_length=1024)]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+# OpenAI's bookkeeping, and hints about cost or speed.
+INERT = frozenset(
+    {
+        "metadata",
+        "prompt_cache_key",
+        "prompt_cache_options",
+        "prompt_cache_retention",
+        "safety_identifier",
+        "service_tier",
+        "user",
+    }
+)
+
+
+class StreamOptions(Wire):
+    only_as: ClassVar = {"include_obfuscation": (False,)}
+
+    include_usage: bool = False
+
+
+class GenerationBody(Constrained):
+    inert: ClassVar = INERT
+
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    n: Annotated[Integer, Field(ge=1, le=128)] = 1
+    stop: _Stop | Annotated[list[_Stop], Field(max_length=64)] = ""
+
+    temperature: Temperature | None = None
+    top_p: Probability | None = None
+    presence_penalty: _Penalty | None = None
+    frequency_penalty: _Penalty | None = None
+    logit_bias: _Biases | None = None
+    seed: Annotated[Integer, Field(ge=-(2**63), le=2**63)] | None = None
+    # vLLM's extensions.
+    top_k: Annotated[Integer, Field(ge=-1, lt=2**31)] | None = None
+    min_p: Probability | None = None
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
+    min_tokens: Annotated[Integer, Field(ge=0)] | None = None
+    ignore_eos: bool | None = None
+
+    @field_validator("logit_bias")
+    @classmethod
+    def _keys_are_token_ids(cls, bias: dict[str, float]) -> dict[str, float]:
+        if not all(key.isascii() and key.isdigit() and len(key) < 10 for key in bias):
+            raise ValueError("its keys must be token ids")
+        return bias
+
+    def options(self, **particular: Any) -> GenerationOptions:
+        names = self.model_fields_set.intersection(Sampling.__struct_fields__)
+        sampling = {name: getattr(self, name) for name in names}
+        if self.logit_bias is not None:
+            sampling["logit_bias"] = {
+                int(key): bias for key, bias in self.logit_bias.items()
+            } or None
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop
+        return GenerationOptions(
+            sampling, self.n, stops=list(filter(None, stops)), format=self.format(), **particular
+        )

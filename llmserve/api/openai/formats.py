@@ -1,0 +1,107 @@
+"""The fields that constrain a reply's text: OpenAI's, vLLM's, and those that vLLM has retired."""
+
+import json
+from collections.abc import Iterator
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field
+
+from llmserve.api.parsing import ModelBody, Wire
+from llmserve.constraints.constraint import ANY_OBJECT, OutputFormat
+from llmserve.protocol.errors import InvalidRequest
+
+_Schema = dict[str, Any] | str
+_Choices = Annotated[list[str], Field(min_length=1)]
+
+
+class TextFormat(Wire):
+    type: Literal["text"]
+
+    def read(self, param: str) -> None:
+        return None
+
+
+class JsonObjectFormat(Wire):
+    type: Literal["json_object"]
+
+    def read(self, param: str) -> OutputFormat:
+        return OutputFormat("json", ANY_OBJECT, param)
+
+
+class JsonSchema(Wire):
+    name: str | None = None
+    description: str | None = None
+    schema_: dict[str, Any] = Field({}, alias="schema")
+    strict: bool = False
+
+    def read(self, param: str) -> OutputFormat:
+        return OutputFormat("json", as_text(self.schema_), param, self.strict, self.description)
+
+
+class JsonSchemaFormat(Wire):
+    type: Literal["json_schema"]
+    json_schema: JsonSchema
+
+    def read(self, param: str) -> OutputFormat:
+        return self.json_schema.read(param)
+
+
+class StructuredOutputs(Wire):
+    # Whitespace is always bounded.
+    only_as: ClassVar = {
+        "disable_any_whitespace": (False,),
+        "disable_additional_properties": (False,),
+    }
+
+    json_: _Schema | None = Field(default=None, alias="json")
+    json_object: Literal[True] | None = None
+    regex: str | None = None
+    choice: _Choices | None = None
+    grammar: str | None = None
+
+
+class Constrained(ModelBody):
+    response_format: (
+        Annotated[TextFormat | JsonObjectFormat | JsonSchemaFormat, Field(discriminator="type")]
+        | None
+    ) = None
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: _Schema | None = None
+    guided_regex: str | None = None
+    guided_choice: _Choices | None = None
+    guided_grammar: str | None = None
+
+    @property
+    def has_constraints(self) -> bool:
+        return not self.model_fields_set.isdisjoint(Constrained.model_fields.keys() - {"model"})
+
+    def format(self) -> OutputFormat | None:
+        first, second, *_ = *self._formats(), None, None
+        if first and second:
+            message = f"'{first.param}' and '{second.param}' cannot both be enforced. Set only one."
+            raise InvalidRequest(message, param=second.param)
+        return first
+
+    def _formats(self) -> Iterator[OutputFormat]:
+        if self.response_format and (wanted := self.response_format.read("response_format")):
+            yield wanted
+        current = self.structured_outputs or StructuredOutputs()
+        if current.json_object:
+            yield OutputFormat("json", ANY_OBJECT, "structured_outputs.json_object")
+        for kind in ("json", "regex", "choice", "grammar"):
+            spellings = {
+                f"structured_outputs.{kind}": getattr(current, kind.replace("json", "json_")),
+                f"guided_{kind}": getattr(self, f"guided_{kind}"),
+            }
+            for param, given in spellings.items():
+                if given is not None:
+                    yield OutputFormat(
+                        kind, given if isinstance(given, str) else as_text(given), param
+                    )
+
+
+def as_text(value: Any) -> str:
+    try:
+        return json.dumps(value, ensure_ascii=False)
+    except RecursionError as error:
+        raise InvalidRequest("The request body is nested too deeply.") from error

@@ -1,0 +1,183 @@
+"""Chat messages as they come over the wire."""
+
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field, Tag, model_validator
+
+from llmserve.api.openai.images import DataUrl, Detail
+from llmserve.api.parsing import Wire, by_type, refusal
+from llmserve.chat.conversation import Message, Role, ToolCall
+from llmserve.protocol.tasks import Image
+
+MAX_MESSAGES = 10_000
+
+_CACHE_HINTS = frozenset({"cache_control", "prompt_cache_breakpoint"})
+
+
+class TextPart(Wire):
+    inert: ClassVar = _CACHE_HINTS
+
+    type: Literal["text"]
+    text: str
+
+
+class RefusalPart(Wire):
+    type: Literal["refusal"]
+    text: str = Field(alias="refusal")
+
+
+class ImageUrl(Wire):
+    url: DataUrl
+    detail: Detail = "auto"
+
+
+class ImagePart(Wire):
+    inert: ClassVar = _CACHE_HINTS
+
+    type: Literal["image_url"]
+    image_url: ImageUrl
+
+    @property
+    def image(self) -> Image:
+        return Image(self.image_url.url, self.image_url.detail == "low")
+
+
+class UnreadablePart(Wire):
+    type: Literal["input_audio", "file", "input_file"]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse(cls, given: Any) -> Any:
+        raise refusal(f"content of type '{given['type']}' cannot be read")
+
+
+_Content = str | list[Annotated[TextPart | RefusalPart, Field(discriminator="type")]]
+_UserPart = Annotated[TextPart | ImagePart | UnreadablePart, Field(discriminator="type")]
+
+
+def message_of(role: Role, content: str | Sequence[Any], **rest: Any) -> Message:
+    """From parts that each have a `text` or an `image`. Adjacent texts get a line each."""
+    if isinstance(content, str):
+        return Message(role, content, **rest)
+    text, images = "", []
+    given: Sequence[Any] = content
+    for is_text, parts in groupby(given, key=lambda part: hasattr(part, "text")):
+        if is_text:
+            text += "\n".join(part.text for part in parts)
+        else:
+            images += [(len(text), part.image) for part in parts]
+    return Message(role, text, images=tuple(images), **rest)
+
+
+class Instructions(Wire):
+    inert: ClassVar = _CACHE_HINTS
+
+    role: Literal["developer", "system"]
+    content: _Content
+    name: str | None = None
+
+    def read(self) -> Message:
+        return message_of(self.role, self.content, name=self.name)
+
+
+class UserMessage(Wire):
+    inert: ClassVar = _CACHE_HINTS
+
+    role: Literal["user"]
+    content: str | list[_UserPart]
+    name: str | None = None
+
+    def read(self) -> Message:
+        return message_of("user", self.content, name=self.name)
+
+
+class FunctionCall(Wire):
+    inert: ClassVar = frozenset({"parsed_arguments"})
+
+    name: str
+    arguments: str = ""
+
+
+class FunctionToolCall(Wire):
+    inert: ClassVar = frozenset({"index"})
+
+    type: Literal["function"] = "function"
+    id: str
+    function: FunctionCall
+
+    def read(self) -> ToolCall:
+        return ToolCall(self.id, self.function.name, self.function.arguments)
+
+
+class CustomCall(Wire):
+    name: str
+    input: str
+
+
+class CustomToolCall(Wire):
+    type: Literal["custom"]
+    id: str
+    custom: CustomCall
+
+    def read(self) -> ToolCall:
+        return ToolCall(self.id, self.custom.name, self.custom.input)
+
+
+_ToolCall = Annotated[
+    Annotated[FunctionToolCall, Tag("function")] | Annotated[CustomToolCall, Tag("custom")],
+    by_type("function"),
+]
+
+
+class AssistantMessage(Wire):
+    # Clients send replies back whole, with whatever their SDK has added.
+    inert: ClassVar = _CACHE_HINTS | {"annotations", "parsed", "provider_specific_fields"}
+
+    role: Literal["assistant"]
+    content: _Content = ""
+    refusal: str = ""
+    name: str | None = None
+    tool_calls: list[_ToolCall] = Field(default_factory=list)
+    function_call: FunctionCall | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+
+    def read(self) -> Message:
+        calls = [call.read() for call in self.tool_calls]
+        if legacy := self.function_call:
+            calls.append(ToolCall(legacy.name, legacy.name, legacy.arguments))
+        said = message_of("assistant", self.content).content
+        content = "\n".join(filter(None, [said, self.refusal]))
+        reasoning = self.reasoning_content or self.reasoning
+        return Message("assistant", content, self.name, tuple(calls), reasoning=reasoning)
+
+
+class ToolMessage(Wire):
+    inert: ClassVar = _CACHE_HINTS
+
+    role: Literal["tool"]
+    content: _Content = ""
+    tool_call_id: str
+    name: str | None = None
+
+    def read(self) -> Message:
+        return message_of("tool", self.content, name=self.name, tool_call_id=self.tool_call_id)
+
+
+class FunctionMessage(Wire):
+    """What came before `tool` messages. Its calls have no ids, so the name stands in."""
+
+    role: Literal["function"]
+    content: str = ""
+    name: str
+
+    def read(self) -> Message:
+        return Message("tool", self.content, self.name, tool_call_id=self.name)
+
+
+ChatMessage = Annotated[
+    Instructions | UserMessage | AssistantMessage | ToolMessage | FunctionMessage,
+    Field(discriminator="role"),
+]

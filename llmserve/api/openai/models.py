@@ -1,0 +1,37 @@
+"""/v1/models."""
+
+import time
+from typing import Any
+
+from fastapi import FastAPI, Response
+from fastapi.responses import JSONResponse
+
+from llmserve.routing.registry import ModelRegistry
+
+
+def add_model_routes(app: FastAPI, registry: ModelRegistry) -> None:
+    @app.get("/v1/models")
+    async def list_models() -> Response:
+        registry.require_loaded()
+        listed = [describe(registry, name) for name in registry.listed]
+        return JSONResponse({"object": "list", "data": listed})
+
+    @app.get("/v1/models/{name:path}")
+    async def get_model(name: str) -> Response:
+        return JSONResponse(describe(registry, name))
+
+
+def named(name: str) -> dict[str, Any]:
+    return {"id": name, "object": "model", "created": int(time.time()), "owned_by": "llmserve"}
+
+
+def describe(registry: ModelRegistry, name: str) -> dict[str, Any]:
+    model = registry.listed.get(name) or registry.get(name)
+    return named(name) | {
+        "created": model.created,
+        "max_model_len": model.card.context_length,  # vLLM's name for it, which clients know.
+        "capabilities": model.capabilities,
+        "version": model.version,
+        "versions": sorted(registry.families[registry.family_of(name) or ""].versions),
+        **({"parent": model.card.names[0]} if model.adapter else {}),
+    }

@@ -1,0 +1,93 @@
+"""/v1/retrieve."""
+
+import asyncio
+import itertools
+import time
+from typing import Annotated, Any, ClassVar
+
+from pydantic import Field
+
+from llmserve.api.encoding import usage_body
+from llmserve.api.handler import RequestHandler
+from llmserve.api.openai.fields import INERT, Temperature
+from llmserve.api.parsing import Integer, ModelBody
+from llmserve.decoding.events import Usage
+from llmserve.inference.job import encode_prompt
+from llmserve.protocol.errors import ContextExceeded, InvalidRequest, Unsupported
+from llmserve.retrieval.beam_runner import MAX_BEAM_WIDTH, check_width
+from llmserve.retrieval.beam_search import Search
+from llmserve.retrieval.item_index import ItemIndex
+from llmserve.retrieval.search import Retrieval
+from llmserve.routing.text_model import TextModel
+
+_USUAL_WIDTH = 16
+_STAGES = ("prompt_ms", "search_ms", "lookup_ms")
+
+
+class RetrieveBody(ModelBody):
+    inert: ClassVar = INERT
+
+    prompt: str | None = None
+    features: dict[str, Any] | None = None
+    partition: str | int | None = None
+    beam_width: Annotated[Integer, Field(ge=1, le=MAX_BEAM_WIDTH)] | None = None
+    temperature: Temperature = 0
+    seed: Annotated[Integer, Field(ge=0, lt=2**63)] | None = None
+    limit: Annotated[Integer, Field(ge=1, le=10_000)] = 100
+
+    def encode(self, model: TextModel, index: ItemIndex) -> list[int]:
+        if (self.prompt is None) == (self.features is None):
+            raise InvalidRequest("Give either 'prompt' or 'features'.", param="prompt")
+        if self.features is None:
+            text, param = self.prompt or "", "prompt"
+        elif model.catalogue and (template := model.catalogue.template):
+            text, param = template.render(self.features, index.vocabulary), "features"
+        else:
+            raise Unsupported("features", "this model was packaged without --prompt-template")
+        tokens, context = encode_prompt(model, text).tokens, model.card.context_length
+        if len(tokens) + index.longest > context:
+            raise ContextExceeded(
+                f"This model's maximum context length is {context} tokens. However, your {param}"
+                f" came to {len(tokens)} tokens, and an ID can take {index.longest}.",
+                param=param,
+            )
+        return tokens
+
+
+async def retrieve(handler: RequestHandler, body: RetrieveBody, model: TextModel) -> None:
+    times = [time.monotonic()]
+    retrieval = Retrieval(model, None if body.partition is None else str(body.partition))
+    width = body.beam_width or model.card.max_beam_width or _USUAL_WIDTH
+    check_width(model, width, confined=True)
+    longest = retrieval.index.longest
+    prompt = await asyncio.to_thread(body.encode, model, retrieval.index)
+    times.append(time.monotonic())
+
+    search = Search(
+        width,
+        longest,
+        model.card.end_tokens,
+        0,
+        body.temperature,
+        body.seed,
+        keeps_every_ending=not body.temperature,
+    )
+    beams = await retrieval.search(prompt, search, handler.record.origin)
+    times.append(time.monotonic())
+
+    ranked, wasted = retrieval.look_up(beams, body.limit)
+    times.append(time.monotonic())
+
+    tokens = sum(len(beam.tokens) for beam in beams)
+    handler.meter.used(len(prompt), tokens)
+    handler.meter.retrieved(len(beams) - wasted, wasted)
+    stages = (round((end - start) * 1000, 3) for start, end in itertools.pairwise(times))
+    await handler.reply(
+        {
+            "object": "list",
+            "model": body.model,
+            "data": [item._asdict() | {"score": score} for item, score in ranked],
+            "timings": dict(zip(_STAGES, stages, strict=True)),
+            "usage": usage_body(Usage(len(prompt), tokens)),
+        }
+    )

@@ -1,0 +1,97 @@
+"""Tools and tool choices as they come over the wire."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field, field_validator
+
+from llmserve.api.openai.formats import as_text
+from llmserve.api.parsing import Wire, refusal
+from llmserve.chat.tools import NO_PARAMETERS, Tool, ToolUse
+from llmserve.protocol.errors import InvalidRequest
+
+MAX_TOOLS = 512
+
+ToolName = Annotated[str, Field(pattern=r"^[a-zA-Z0-9_.:/-]{1,128}$")]
+Mode = Literal["none", "auto", "required"]
+
+
+class Function(Wire):
+    name: ToolName
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool = False
+
+    def read(self, where: str) -> Tool:
+        parameters = as_text(self.parameters) if self.parameters else NO_PARAMETERS
+        return Tool(self.name, self.description, parameters, self.strict, f"{where}.parameters")
+
+
+class OnlyFunctions(Wire):
+    type: str = "function"
+
+    @field_validator("type")
+    @classmethod
+    def _is_function(cls, given: str) -> str:
+        if given != "function":
+            raise refusal("only tools of type 'function' can be called")
+        return given
+
+
+class ChatTool(OnlyFunctions):
+    inert: ClassVar = frozenset({"cache_control"})
+
+    function: Function
+
+
+class Named(Wire):
+    """One tool in a `tool_choice`, as chat spells it."""
+
+    type: Literal["function"]
+    function: Function
+
+    @property
+    def allowed(self) -> tuple[Mode, list[str]]:
+        return "required", [self.function.name]
+
+
+class AllowedList(Wire):
+    mode: Literal["auto", "required"]
+    tools: list[Named]
+
+
+class Allowed(Wire):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedList
+
+    @property
+    def allowed(self) -> tuple[Mode, list[str]]:
+        return self.allowed_tools.mode, [tool.function.name for tool in self.allowed_tools.tools]
+
+
+ChatTools = Annotated[list[ChatTool], Field(max_length=MAX_TOOLS)]
+ChatToolChoice = Mode | Annotated[Named | Allowed, Field(discriminator="type")]
+
+
+def read_chat_tools(tools: Sequence[ChatTool]) -> list[Tool]:
+    return [tool.function.read(f"tools[{index}].function") for index, tool in enumerate(tools)]
+
+
+def tool_use(tools: Sequence[Tool], choice: Any, *, parallel: bool) -> ToolUse:
+    """`choice` is a mode, or an object with the mode and the names that it `allowed`."""
+    by_name = {tool.name: tool for tool in tools}
+    if len(by_name) < len(tools):
+        ((name, _),) = Counter(tool.name for tool in tools).most_common(1)
+        raise InvalidRequest(f"'tools' has more than one function called '{name}'.", param="tools")
+    mode, names = (choice, list(by_name)) if isinstance(choice, str) else choice.allowed
+    if unknown := [name for name in names if name not in by_name]:
+        message = f"'tool_choice' names '{unknown[0]}', which is not in 'tools'."
+        raise InvalidRequest(message, param="tool_choice")
+    if mode == "required" and not names:
+        raise InvalidRequest(
+            "'tool_choice' requires a call, but there are no tools.", param="tool_choice"
+        )
+    exactly_one = getattr(choice, "type", None) == "function"
+    allowed = () if mode == "none" else tuple(by_name[name] for name in names)
+    return ToolUse(allowed, required=mode == "required", parallel=parallel and not exactly_one)

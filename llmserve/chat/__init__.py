@@ -1,0 +1,1 @@
+"""Messages, chat templates, and how a model writes tool calls and reasoning."""

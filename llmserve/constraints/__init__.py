@@ -1,0 +1,1 @@
+"""Schemas and grammars: compiling them for guided decoding, and verifying the output."""

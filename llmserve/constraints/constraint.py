@@ -1,0 +1,103 @@
+"""A constraint as two things: a rule for decoding, and a check of the finished text."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from llmserve.constraints import grammar
+from llmserve.constraints.schema import MAX_SCHEMA_LENGTH, CheckedSchema
+from llmserve.constraints.schema_grammar import schema_rule
+from llmserve.constraints.subschemas import Schema
+from llmserve.protocol.errors import InvalidRequest, OutputRejected
+from llmserve.tokenization.vocabulary import Vocabulary
+
+ANY_OBJECT = '{"type": "object"}'
+
+# With one of these, an object may need properties that it does not list.
+_OPENS_AN_OBJECT = (
+    *("additionalProperties", "patternProperties", "minProperties", "$ref"),
+    *("allOf", "anyOf", "oneOf", "if", "dependencies", "dependentRequired", "dependentSchemas"),
+)
+
+
+@dataclass(frozen=True)
+class OutputFormat:
+    """What a reply's text must be."""
+
+    kind: Literal["json", "arguments", "regex", "choice", "grammar"]
+    """`arguments` are JSON too: the object that a tool is called with."""
+    source: str
+    """A schema or a list of choices is JSON text, so that compiled formats can be cached."""
+    param: str
+    strict: bool = False
+    description: str | None = None
+
+    def describe(self) -> str:
+        about = f"{self.description}\n" if self.description else ""
+        return f"{about}Give your answer as JSON that follows this schema:\n{self.source}"
+
+
+@dataclass(frozen=True)
+class Constraint:
+    rule: str
+    """The right-hand side of a Lark rule. It may accept more than `verify` does."""
+    verify: Callable[[str], None]
+    """Raises `OutputRejected`."""
+    wanted: OutputFormat
+    schema: Schema | None = None
+    """What `rule` enforces, if that is JSON."""
+
+
+def compile_constraint(wanted: OutputFormat, vocabulary: Vocabulary) -> Constraint:
+    if wanted.kind == "arguments":
+        return _arguments(wanted, vocabulary)
+    if wanted.kind == "json":
+        return _json(CheckedSchema(wanted.source, wanted.param), wanted, vocabulary)
+    return _pattern(wanted, vocabulary)
+
+
+def _json(checked: CheckedSchema, wanted: OutputFormat, vocabulary: Vocabulary) -> Constraint:
+    rule, schema = schema_rule(checked, vocabulary, strict=wanted.strict)
+    return Constraint(rule, checked.verify, wanted, schema)
+
+
+def _arguments(tool: OutputFormat, vocabulary: Vocabulary) -> Constraint:
+    checked = CheckedSchema(tool.source, tool.param)
+    schema = checked.schema
+    types = schema.get("type", "object")
+    if "object" not in (types if isinstance(types, list) else [types]):
+        raise InvalidRequest(f"'{tool.param}' must describe an object.", param=tool.param)
+    # These narrow only the grammar. A function has no use for arguments that it did not name.
+    schema["type"] = "object"
+    if (named := schema.get("properties")) is not None:
+        required = set(schema.get("required", ()))
+        if schema.keys().isdisjoint(_OPENS_AN_OBJECT):
+            schema["additionalProperties"] = not named.keys() >= required
+        # The grammar fixes their order. Models start with the required ones, and would so forfeit
+        # any optional one that was listed earlier.
+        schema["properties"] = dict(sorted(named.items(), key=lambda item: item[0] not in required))
+    return _json(checked, tool, vocabulary)
+
+
+def _pattern(wanted: OutputFormat, vocabulary: Vocabulary) -> Constraint:
+    try:
+        if len(wanted.source) > MAX_SCHEMA_LENGTH:
+            raise ValueError(f"it is above the limit of {MAX_SCHEMA_LENGTH} characters")
+        if wanted.kind == "grammar":
+            lark = grammar.as_lark(wanted.source)
+        elif wanted.kind == "regex":
+            lark = f"start: {grammar.regex_rule(wanted.source)}"
+        else:
+            lark = grammar.choice_grammar(json.loads(wanted.source))
+        if fault := grammar.grammar_error(lark, vocabulary):
+            raise ValueError(fault)
+    except ValueError as error:
+        raise InvalidRequest(f"Invalid '{wanted.param}': {error}", param=wanted.param) from error
+
+    def verify(text: str) -> None:
+        if not grammar.matches(lark, text, vocabulary):
+            message = f"The model's output does not match '{wanted.param}'."
+            raise OutputRejected(message, param=wanted.param)
+
+    return Constraint(f"%lark {{\n{lark}\n}}", verify, wanted)

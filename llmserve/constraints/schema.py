@@ -1,0 +1,145 @@
+"""Checking a client's JSON Schema, and checking output against the whole of it."""
+
+import math
+import re
+from typing import Any
+
+import jsonschema_rs
+import msgspec
+
+from llmserve.constraints.subschemas import (
+    IN_PLACE,
+    NESTED,
+    Path,
+    Schema,
+    children,
+    json_path,
+    referent,
+    walk,
+)
+from llmserve.protocol.errors import InvalidRequest, OutputRejected
+
+MAX_SCHEMA_LENGTH = 2 * 2**20
+_DEEPEST_SCHEMA = 100
+_MOST_CHECKS_PER_VALUE = 10**7
+_MOST_CHECKS_TO_EXPLAIN = 5000
+_QUOTED_CHARACTERS = 300
+# JavaScript reads `[\w-.]` as having a plain dash. Rust's regexes want it escaped.
+_DASH_AFTER_CLASS = re.compile(r"((?<!\\)\\[dsw])-")
+
+_DRAFTS = {
+    "2020-12": "https://json-schema.org/draft/2020-12/schema",
+    "2019-09": "https://json-schema.org/draft/2019-09/schema",
+    "draft-07": "http://json-schema.org/draft-07/schema#",
+    "draft-06": "http://json-schema.org/draft-06/schema#",
+    "draft-04": "http://json-schema.org/draft-04/schema#",
+}
+
+
+class CheckedSchema:
+    """A schema that is valid, self-contained, and within the limits. Else `InvalidRequest`."""
+
+    def __init__(self, text: str, param: str) -> None:
+        self.param = param
+        self.schema = self._with_draft(self._parse(text))
+        try:
+            self._validator = jsonschema_rs.validator_for(
+                self.schema, validate_formats=True, offline=True
+            )
+        except (ValueError, jsonschema_rs.ReferencingError) as error:
+            raise self._invalid(*self._locate(error)) from error
+        try:
+            too_costly = _checks(self.schema, self.schema, math.inf, {}) > _MOST_CHECKS_PER_VALUE
+        except RecursionError:
+            too_costly = True
+        if too_costly:
+            raise self._invalid((), "its references expand too far for output to be verified")
+
+    def verify(self, text: str) -> None:
+        try:
+            value = msgspec.json.decode(text)
+            if self._validator.is_valid(value):
+                return
+            reason = self._explain(value)
+        except (ValueError, msgspec.MsgspecError, RecursionError) as error:
+            reason = f"cannot be read as JSON: {error}"
+        raise OutputRejected(f"The model's output {reason}", param=self.param)
+
+    def _explain(self, value: Any) -> str:
+        # Explaining visits every branch of every union, which in a recursive one is exponential.
+        if _checks(self.schema, self.schema, _depth(value), {}) > _MOST_CHECKS_TO_EXPLAIN:
+            return "breaks the schema inside an 'anyOf' or 'oneOf', too deep to say where."
+        error = next(self._validator.iter_errors(value))
+        keyword = error.schema_path[-1] if error.schema_path else "false"
+        where = json_path(tuple(error.instance_path))
+        return f"breaks the schema's '{keyword}' at {where}: {error.message[:_QUOTED_CHARACTERS]}"
+
+    def _parse(self, text: str) -> Schema:
+        if len(text) > MAX_SCHEMA_LENGTH:
+            raise self._invalid((), f"it is above the limit of {MAX_SCHEMA_LENGTH} characters")
+        try:
+            schema: Schema = msgspec.json.decode(text, type=dict)
+        except (msgspec.MsgspecError, RecursionError) as error:
+            raise self._invalid((), f"it is not a JSON object: {error}") from error
+        if _depth(schema) > _DEEPEST_SCHEMA:
+            raise self._invalid((), f"it is nested more than {_DEEPEST_SCHEMA} deep")
+        for _, node in walk(schema, unused=True):
+            if isinstance(pattern := node.get("pattern"), str):
+                node["pattern"] = _DASH_AFTER_CLASS.sub(r"\1\\-", pattern)
+        return schema
+
+    @staticmethod
+    def _with_draft(schema: Schema) -> Schema:
+        """The draft that it names; else the newest that it is valid in, as most name none."""
+        named = [uri for name, uri in _DRAFTS.items() if name in str(schema.get("$schema"))]
+        candidates = [schema | {"$schema": uri} for uri in named or _DRAFTS.values()]
+        return next(filter(_is_valid_schema, candidates), candidates[0])
+
+    def _locate(self, error: Exception) -> tuple[Path, str]:
+        reason: str = getattr(error, "message", str(error))
+        if path := getattr(error, "instance_path", None):
+            return tuple(path), reason
+        for path, node in walk(self.schema, unused=True):
+            if isinstance(reference := node.get("$ref"), str) and not referent(self.schema, node):
+                why = "it points at nothing in this schema, and nothing is ever fetched"
+                return (*path, "$ref"), f"cannot resolve {reference[:_QUOTED_CHARACTERS]!r}: {why}"
+        return (), reason
+
+    def _invalid(self, path: Path, reason: str) -> InvalidRequest:
+        where = f"in '{self.param}' at {json_path(path)}"
+        return InvalidRequest(
+            f"Invalid schema {where}: {reason[: 2 * _QUOTED_CHARACTERS]}", param=self.param
+        )
+
+
+def _is_valid_schema(schema: Schema) -> bool:
+    try:
+        return jsonschema_rs.meta.is_valid(schema)
+    except (ValueError, jsonschema_rs.ReferencingError):
+        return False
+
+
+def _depth(value: Any) -> int:
+    depth, level = 0, [value]
+    while level := [each for each in level if isinstance(each, dict | list)]:
+        depth += 1
+        level = [
+            item for each in level for item in (each.values() if isinstance(each, dict) else each)
+        ]
+    return depth
+
+
+def _checks(root: Schema, node: Schema, depth: float, known: dict[tuple[int, float], int]) -> int:
+    """How many subschemas a value `depth` levels down might be checked against.
+
+    A few references can double it. At infinite depth, recursion counts once.
+    """
+    key = id(node), depth
+    if key not in known:
+        known[key] = 1
+        here = [*children(node, IN_PLACE), *filter(None, [referent(root, node)])]
+        below = children(node, NESTED) if depth else ()
+        known[key] += sum(_checks(root, child, depth, known) for _, child in here) + max(
+            (_checks(root, child, depth - 1, known) for _, child in below), default=0
+        )
+    return known[key]

@@ -1,0 +1,252 @@
+"""Moving a model's traffic to another version, and back again if that goes badly."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from llmserve.backends.tensors import TensorBackend
+from llmserve.control.discovery import ReplicaWatcher
+from llmserve.control.fleet import POLL_SECONDS
+from llmserve.control.loader import Offer
+from llmserve.control.model_control import ModelControl, as_conflict
+from llmserve.control.smoke_test import gpu_share, prove
+from llmserve.protocol.errors import Conflict, ServingError, Unavailable
+from llmserve.repository.reader import StoredModel, stored_versions
+from llmserve.repository.rollout import Rollout as Rollout
+from llmserve.repository.rollout import update_rollout
+from llmserve.routing.pool import ReplicaPool
+from llmserve.triton.base import ModelVersion
+
+log = logging.getLogger("llmserve")
+
+_LEASE_SECONDS = 15
+# By then every frontend has read the change.
+_SETTLE_SECONDS = 2.5 * POLL_SECONDS
+_TOLERATED_FAILURES = 0.05
+
+Strategy = Literal["auto", "side-by-side", "rolling"]
+
+
+@dataclass(frozen=True)
+class Pace:
+    shares: Sequence[float] = (0.1, 0.5, 1)
+    seconds: float = 10
+    """At each share, or when rolling, after each replica."""
+    strategy: Strategy = "auto"
+
+
+async def promote(control: ModelControl, name: str, version: int | None, pace: Pace) -> Rollout:
+    async with control.turn(name) as family:
+        if version is None:
+            version = max(stored_versions(control.repository, family), default=1)
+        return await _Promotion(control, family, version, pace).run()
+
+
+async def roll_back(control: ModelControl, name: str) -> Rollout:
+    """Calls off a promotion that is under way on any frontend, or else undoes the last one."""
+    family, repository = await control.find(name), control.repository
+    rollout = control.fleet.rollouts.get(family)
+    if rollout and rollout.is_under_way:
+        with as_conflict():
+            settled = await asyncio.to_thread(
+                update_rollout, repository, family, lambda found: (found or rollout).lapsed()
+            )
+        await control.fleet.publish()
+        return settled
+    if not rollout or rollout.previous is None:
+        raise Conflict(f"The model {name!r} has no earlier version to go back to.")
+    return await promote(control, name, rollout.previous, Pace(shares=(), seconds=0))
+
+
+class _Promotion:
+    def __init__(self, control: ModelControl, family: str, version: int, pace: Pace) -> None:
+        self._control, self._fleet = control, control.fleet
+        self._family, self._new, self._pace = family, version, pace
+        self._folder = control.folder_of(family, version)
+        self._replicas = self._fleet.reachable
+        self._served = self._fleet.registry.families.get(family)
+        rollout = self._fleet.rollouts.get(family)
+        serving = self._fleet.registry.live_version(family)
+        if (old := rollout.live if rollout else serving) is None:
+            raise Conflict(f"The model {family!r} is not loaded.")
+        self._old, self._has_traffic = old, serving is not None
+        if self._old == version:
+            raise Conflict(f"Version {version} already has the traffic.")
+        self._had_new = [each for each in self._replicas if self._offer_on(each)]
+        self._replaced: list[ReplicaWatcher] = []
+        self._counts: dict[ReplicaPool | TensorBackend, tuple[int, int]] = {}
+        """What the new version had started and failed before this began."""
+
+    async def run(self) -> Rollout:
+        is_rolling = self._must_roll()
+        await self._update(self._begun)
+        lease = asyncio.create_task(self._keep_lease())
+        try:
+            await (self._replica_by_replica() if is_rolling else self._side_by_side())
+            done = await self._change(lambda _: Rollout(live=self._new, previous=self._old))
+        except ServingError as error:
+            log.error("%s: version %d is rolled back: %s", self._family, self._new, error.message)
+            await self._undo()
+            await self._update(self._given_up)
+            raise Conflict(f"Version {self._new} was rolled back. {error.message}") from error
+        finally:
+            lease.cancel()
+            with contextlib.suppress(Conflict):  # It is still ours only if the server is stopping.
+                await self._change(Rollout.lapsed)
+        await self._retire_old()
+        return done
+
+    def _must_roll(self) -> bool:
+        if self._pace.strategy == "auto":
+            old = self._served.versions.get(self._old) if self._served else None
+            if not (old and old[0].card.on_gpu) or self._had_new == self._replicas:
+                return False
+            folder = self._control.folder_of(self._family, self._old)
+            shares = gpu_share(folder, self._old), gpu_share(self._folder, self._new)
+            if round(sum(shares), 6) <= 1:
+                return False
+            why = "The two versions take {:.0%} and {:.0%} of a GPU".format(*shares)
+        elif self._pace.strategy == "side-by-side":
+            return False
+        else:
+            why = "Rolling takes a replica out of service"
+        if len(self._replicas) < 2:
+            raise Conflict(
+                f"{why}, and there is only one replica. Add another, lower their memory"
+                " fractions, or accept an outage: unload the model, and then promote."
+            )
+        return True
+
+    async def _side_by_side(self) -> None:
+        outcomes = await asyncio.gather(
+            *map(self._bring_up, self._replicas), return_exceptions=True
+        )
+        for error in filter(None, outcomes):
+            raise error
+        for share in self._pace.shares if self._has_traffic else ():
+            await self._try_at(share, self._replicas)
+
+    async def _replica_by_replica(self) -> None:
+        for done, watcher in enumerate(self._replicas, 1):
+            if done == len(self._replicas):  # The old version is about to be on none.
+                await self._shift(1)
+                await asyncio.sleep(_SETTLE_SECONDS)
+            self._replaced.append(watcher)
+            await self._control.unload_on(watcher, self._family, self._old)
+            await self._bring_up(watcher)
+            await self._try_at(done / len(self._replicas), self._replaced)
+
+    async def _bring_up(self, watcher: ReplicaWatcher) -> None:
+        if watcher not in self._had_new:
+            await self._control.load_on(watcher, {self._folder.name: [self._new]})
+        await watcher.refresh()
+        await self._prove(watcher)
+
+    async def _prove(self, watcher: ReplicaWatcher) -> None:
+        if not (offer := self._offer_on(watcher)):
+            raise Unavailable("It cannot be served; the server's log says why.")
+        if isinstance(
+            offer, TensorBackend
+        ):  # There is no telling what input would make sense to it.
+            if self._served or not await offer.is_ready():
+                raise Unavailable("It is not ready, or no longer generates text.")
+            self._counts.setdefault(offer, (offer.started, offer.failed))
+            return
+        name = self._served and self._served.versions[self._served.live][0].name
+        if name and name not in (self._family, *offer.model.card.names):
+            raise Conflict(f"It does not answer to the name {name!r}.")
+        pool = offer.model.backend
+        self._counts.setdefault(pool, (pool.started, pool.failed))
+        await prove(offer)
+
+    async def _try_at(self, share: float, replicas: Sequence[ReplicaWatcher]) -> None:
+        log.info("%s: version %d has %.0f%% of requests", self._family, self._new, share * 100)
+        until = time.monotonic() + self._pace.seconds
+        while True:
+            await self._shift(share)
+            started = sum(pool.started - before for pool, (before, _) in self._counts.items())
+            failed = sum(pool.failed - before for pool, (_, before) in self._counts.items())
+            if failed > started * _TOLERATED_FAILURES:
+                raise Unavailable(f"It failed {failed} of {started} requests.")
+            if time.monotonic() >= until:
+                break
+            await asyncio.sleep(min(POLL_SECONDS / 2, until - time.monotonic()))
+        for watcher in replicas:
+            await self._prove(watcher)
+
+    async def _undo(self) -> None:
+        if has_old := len(self._replaced) < len(self._replicas):
+            await self._withdraw()
+        for watcher in reversed(self._replicas):
+            with contextlib.suppress(ServingError):  # It has been logged, and the rest may work.
+                if watcher not in self._had_new:
+                    await self._control.unload_on(watcher, self._family, self._new)
+                if watcher in self._replaced:
+                    folder = self._control.folder_of(self._family, self._old)
+                    await self._control.load_on(watcher, {folder.name: [self._old]})
+                    await watcher.refresh()
+                    if not has_old:
+                        has_old = True
+                        await self._withdraw()
+
+    async def _withdraw(self) -> None:
+        with contextlib.suppress(Conflict):  # If it was called off, it has no share already.
+            await self._shift(0)
+        await asyncio.sleep(_SETTLE_SECONDS)
+
+    async def _retire_old(self) -> None:
+        """Unless its policy asks for it. Triton lets its replies finish."""
+        if folder := stored_versions(self._control.repository, self._family).get(self._old):
+            model = StoredModel.read(folder)
+            is_superseded = model.policy == "latest" and folder != self._folder
+            if model.policy and self._old in model.served_versions and not is_superseded:
+                return
+        await asyncio.sleep(_SETTLE_SECONDS)
+        unloads = (self._control.unload_on(d, self._family, self._old) for d in self._replicas)
+        await asyncio.gather(*unloads)
+
+    def _offer_on(self, watcher: ReplicaWatcher) -> Offer | TensorBackend | None:
+        model = ModelVersion(self._folder.name, str(self._new))
+        tracked = watcher.tracked.get(model)
+        return tracked.offer if tracked else watcher.hosted.get(model)
+
+    def _begun(self, found: Rollout | None) -> Rollout:
+        if found and (found.is_under_way or found.live != self._old):
+            raise Conflict("Another promotion has begun.")
+        return self._leased(found or Rollout(live=self._old), share=0)
+
+    def _given_up(self, found: Rollout | None) -> Rollout:
+        found = found or Rollout(live=self._old)
+        return found.settled() if found.candidate == self._new else found
+
+    def _leased(self, rollout: Rollout, **changes: float) -> Rollout:
+        lease = {"candidate": self._new, "until": time.time() + _LEASE_SECONDS}
+        return rollout.model_copy(update=lease | changes)
+
+    async def _keep_lease(self) -> None:
+        with contextlib.suppress(Conflict):
+            while True:
+                await asyncio.sleep(_LEASE_SECONDS / 4)
+                await self._change(self._leased)
+
+    async def _shift(self, share: float) -> None:
+        await self._change(lambda rollout: self._leased(rollout, share=share))
+
+    async def _change(self, change: Callable[[Rollout], Rollout]) -> Rollout:
+        def if_still_ours(found: Rollout | None) -> Rollout:
+            if not found or found.candidate != self._new or not found.until:
+                raise Conflict("The promotion was called off.")
+            return change(found)
+
+        return await self._update(if_still_ours)
+
+    async def _update(self, change: Callable[[Rollout | None], Rollout]) -> Rollout:
+        with as_conflict():
+            repository = self._control.repository
+            rollout = await asyncio.to_thread(update_rollout, repository, self._family, change)
+        await self._fleet.publish()
+        return rollout

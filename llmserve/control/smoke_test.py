@@ -1,0 +1,58 @@
+"""Whether a version can be loaded beside another, and whether it then works."""
+
+import asyncio
+from pathlib import Path
+
+from llmserve.chat.conversation import Message
+from llmserve.control.loader import Offer
+from llmserve.doctor.gpus import fraction
+from llmserve.inference.chat import Chat, prepare_chat
+from llmserve.inference.embedding import prepare_embedding
+from llmserve.inference.job import GenerationOptions, prepare_completion
+from llmserve.inference.run import error_for
+from llmserve.protocol.delta import Delta
+from llmserve.protocol.errors import Unavailable
+from llmserve.protocol.tasks import Task
+from llmserve.repository.reader import StoredModel, settings_in
+from llmserve.routing.text_model import TextModel
+from llmserve.triton.tensors import parameters_of
+
+_SECONDS = 120
+_TOKENS = 8
+
+
+def gpu_share(folder: Path, version: int) -> float:
+    """How much of each of its GPUs a version takes, if it runs on any."""
+    model = StoredModel.read(folder)
+    if model.is_engine:
+        return fraction(parameters_of(model.config), "kv_cache_free_gpu_mem_fraction")
+    if llm_api := settings_in(folder / str(version) / "model.yaml"):
+        return fraction(llm_api.get("kv_cache_config") or {}, "free_gpu_memory_fraction")
+    if parameters_of(model.config).get("engine") in ("transformers", "synthetic"):
+        return 0
+    return fraction(settings_in(folder / str(version) / "model.json"), "gpu_memory_utilization")
+
+
+async def prove(offer: Offer) -> None:
+    """A real generation on one replica, through the version's own tokenizer and template."""
+    deltas: asyncio.Queue[Delta] = asyncio.Queue()
+    cancel = offer.backend.start(_request_for(offer.model), deltas.put_nowait)
+    try:
+        async with asyncio.timeout(_SECONDS):
+            while not (delta := await deltas.get()).is_last:
+                pass
+    except TimeoutError:
+        raise Unavailable(f"It gave no reply in {_SECONDS} seconds.") from None
+    finally:
+        cancel()
+    if delta.finish not in ("stop", "length"):
+        raise error_for(delta)
+
+
+def _request_for(model: TextModel) -> Task:
+    if model.card.embedding_size:
+        return prepare_embedding(model, ["Hello"], None)[0]
+    options = GenerationOptions(max_tokens=_TOKENS)
+    if model.template:
+        return prepare_chat(model, Chat([Message("user", "Hello")]), options).tasks[0]
+    return prepare_completion(model, ["Hello"], options).tasks[0]

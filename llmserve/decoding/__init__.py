@@ -1,0 +1,1 @@
+"""Turns an engine's deltas into the events that every API encodes."""

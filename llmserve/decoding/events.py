@@ -1,0 +1,91 @@
+"""The one event stream. Every route encodes it, and an unstreamed reply is a fold of it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Literal
+
+from msgspec import Struct
+
+Reason = Literal["stop", "length", "tool_calls"]
+
+
+class TokenLogprob(Struct):
+    piece: bytes
+    logprob: float | None
+    """None for the first token of an echoed prompt."""
+    top_logprobs: list[tuple[bytes, float]]
+
+
+class Text(Struct, gc=False):
+    choice: int
+    text: str
+    logprobs: list[TokenLogprob] | None = None
+    """For every token, as it arrives, whether or not it shows in the text yet or ever."""
+
+
+class Reasoning(Struct, gc=False):
+    choice: int
+    text: str
+
+
+class CallStart(Struct):
+    choice: int
+    index: int
+    id: str
+    name: str
+
+
+class CallDelta(Struct, gc=False):
+    choice: int
+    index: int
+    arguments: str
+
+
+class Finish(Struct):
+    choice: int
+    reason: Reason
+
+
+Event = Text | Reasoning | CallStart | CallDelta | Finish
+
+
+@dataclass
+class Usage:
+    prompt_tokens: int
+    completion_tokens: int
+    reasoning_tokens: int = 0
+
+
+@dataclass
+class Call:
+    id: str
+    name: str
+    arguments: str = ""
+
+
+@dataclass
+class Choice:
+    text: str = ""
+    thought: str = ""
+    calls: list[Call] = field(default_factory=list)
+    logprobs: list[TokenLogprob] = field(default_factory=list)
+    reason: Reason | None = None
+
+
+def fold(events: Iterable[Event]) -> list[Choice]:
+    choices: dict[int, Choice] = {}
+    for event in events:
+        choice = choices.get(event.choice) or choices.setdefault(event.choice, Choice())
+        match event:
+            case Text():
+                choice.text += event.text
+                choice.logprobs += event.logprobs or ()
+            case Reasoning():
+                choice.thought += event.text
+            case CallStart():
+                choice.calls.append(Call(event.id, event.name))
+            case CallDelta():
+                choice.calls[event.index].arguments += event.arguments
+            case Finish():
+                choice.reason = event.reason
+    return [choices[index] for index in range(len(choices))]

@@ -1,1 +1,0 @@
-"""Requests, prompts, constraints and the decoding of replies. No I/O."""

@@ -1,0 +1,1 @@
+"""Runs one request: admits it, prepares it, generates, verifies and retries."""

@@ -1,0 +1,183 @@
+"""Which requests are let in, and when: each key's allowance, then the server's own capacity."""
+
+import asyncio
+import contextlib
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from llmserve.inference.shared_counters import SharedCounters
+from llmserve.protocol.errors import RateLimited, Unavailable
+
+_MINUTE = 60
+_QUEUE_SECONDS = 30
+# Another worker's free seat sends no signal.
+_SHARED_POLL_SECONDS = 0.01
+# Bodies up to this size are bounded by the number of requests, and never refused for others' sake.
+_SMALL_BODY = 64 * 2**10
+
+# The ledger's columns. Two for each key follow: its own rows count its requests in the first, and
+# the common row has the times at which its requests and its tokens will be back in full.
+_RUNNING, _QUEUED, _BYTES, _FIRST_KEY = range(4)
+
+
+@dataclass(frozen=True)
+class KeyLimits:
+    requests_per_minute: int | None = None
+    tokens_per_minute: int | None = None
+    concurrency: int | None = None
+
+
+@dataclass(frozen=True)
+class Capacity:
+    running: int = 1024
+    queued: int = 1024
+    body_bytes: int = 256 * 2**20
+
+
+class Quota(NamedTuple):
+    unit: str
+    limit: int
+    seconds_to_refill: float
+
+    @property
+    def remaining(self) -> int:
+        return max(0, math.floor(self.limit * (1 - self.seconds_to_refill / _MINUTE) + 1e-6))
+
+    @property
+    def seconds_to_next(self) -> float:
+        return self.seconds_to_refill - _MINUTE * (1 - 1 / self.limit)
+
+
+class Admission:
+    def __init__(
+        self,
+        key_limits: Sequence[KeyLimits] = (KeyLimits(),),
+        capacity: Capacity | None = None,
+        shared: tuple[Path, int, int] | tuple[()] = (),
+    ) -> None:
+        """`key_limits` are by key. `shared` is a file, the number of workers, and which this is."""
+        self.key_limits = key_limits
+        self.capacity = capacity or Capacity()
+        self.counters = SharedCounters(_FIRST_KEY + 2 * len(key_limits), *shared)
+        self.is_closed = False
+        self.open_slots = 0
+        self.line = asyncio.Lock()
+        self.seat_freed = asyncio.Event()
+
+    @property
+    def running(self) -> float:
+        return self.counters.own[_RUNNING]
+
+    @property
+    def queued(self) -> float:
+        return self.counters.own[_QUEUED]
+
+    def check_open(self) -> None:
+        if self.is_closed:
+            raise Unavailable("The server is shutting down.")
+
+
+class AdmissionSlot:
+    """One request's hold on the server. Whatever else happens, close it."""
+
+    def __init__(self, admission: Admission, key: int) -> None:
+        self._admission = admission
+        self._counters = admission.counters
+        self._allowance = admission.key_limits[key]
+        self._column = _FIRST_KEY + 2 * key
+        self._held: dict[int, float] = {}
+        admission.open_slots += 1
+
+    def quotas(self) -> list[Quota]:
+        rates = self._allowance.requests_per_minute, self._allowance.tokens_per_minute
+        now, refills = time.monotonic(), self._counters.common[self._column :]
+        return [
+            Quota(unit, limit, max(0, refilled_at - now))
+            for unit, limit, refilled_at in zip(
+                ("requests", "tokens"), rates, refills, strict=False
+            )
+            if limit
+        ]
+
+    def check_key(self) -> None:
+        self._admission.check_open()
+        most = self._allowance.concurrency
+        with self._counters:
+            for quota in self.quotas():
+                if not quota.remaining:
+                    limit = f"{quota.limit} {quota.unit} per minute"
+                    raise RateLimited(f"This key's limit is {limit}.", quota.seconds_to_next)
+            if most and self._counters.total(self._column) >= most:
+                raise RateLimited(f"This key's limit is {most} requests at once.")
+            self._hold(self._column)
+            self._spend(self._column, 1, self._allowance.requests_per_minute)
+
+    def hold_body(self, size: int) -> None:
+        """Called as it grows."""
+        if size > _SMALL_BODY:
+            self._hold(_BYTES, size)
+            if self._counters.total(_BYTES) > (most := self._admission.capacity.body_bytes):
+                raise RateLimited(f"The server is at its limit of {most} bytes of request bodies.")
+
+    async def acquire(self) -> None:
+        admission, capacity = self._admission, self._admission.capacity
+        with self._counters:
+            queued = self._counters.total(_QUEUED)
+            if not queued and self._sit():
+                return
+            if queued >= capacity.queued:
+                raise self._full("its queue is full")
+            self._hold(_QUEUED)
+        try:
+            async with asyncio.timeout(_QUEUE_SECONDS), admission.line:
+                await self._wait_for_seat()
+        except TimeoutError:
+            raise self._full(f"none has made room in {_QUEUE_SECONDS} seconds") from None
+        finally:
+            self._hold(_QUEUED, 0)
+
+    def close(self, tokens: int) -> None:
+        """Only now is it known how many `tokens` the request used."""
+        with self._counters:
+            self._spend(self._column + 1, tokens, self._allowance.tokens_per_minute)
+            for column in list(self._held):
+                self._hold(column, 0)
+        self._admission.open_slots -= 1
+        self._admission.seat_freed.set()
+
+    async def _wait_for_seat(self) -> None:
+        freed = self._admission.seat_freed
+        while True:
+            with self._counters:
+                if self._sit():
+                    return
+            freed.clear()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(
+                    _SHARED_POLL_SECONDS if self._counters.is_shared else None
+                ):
+                    await freed.wait()
+
+    def _sit(self) -> bool:
+        if is_free := self._counters.total(_RUNNING) < self._admission.capacity.running:
+            self._hold(_RUNNING)
+        return is_free
+
+    def _hold(self, column: int, amount: float = 1) -> None:
+        self._counters.own[column] += amount - self._held.get(column, 0)
+        self._held[column] = amount
+
+    def _spend(self, column: int, amount: int, per_minute: int | None) -> None:
+        if per_minute:
+            refilled_at = max(self._counters.common[column], time.monotonic())
+            self._counters.common[column] = refilled_at + amount * _MINUTE / per_minute
+
+    def _full(self, queue: str) -> RateLimited:
+        most = self._admission.capacity.running
+        return RateLimited(
+            f"The server is at its limit of {most} concurrent requests, and {queue}."
+        )

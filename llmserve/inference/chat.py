@@ -1,0 +1,78 @@
+"""A conversation, its tools and its format, made into a job."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from llmserve.chat.conversation import Message, instructed
+from llmserve.chat.output import OutputSpec
+from llmserve.chat.template import ChatTemplate, Prompt
+from llmserve.chat.tools import Tool, ToolUse
+from llmserve.constraints.constraint import ANY_OBJECT, OutputFormat
+from llmserve.inference.job import (
+    GenerationOptions,
+    Job,
+    constraint_for,
+    prepare,
+    require_generation,
+)
+from llmserve.protocol.errors import InvalidRequest, Unsupported
+from llmserve.routing.text_model import TextModel
+
+_MOST_IMAGES = 16
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: Sequence[Message]
+    param: str = "messages"
+    tools: Sequence[Tool] = ()
+    use: ToolUse = field(default_factory=lambda: ToolUse(()))
+    template_variables: Mapping[str, Any] = field(default_factory=dict)
+    effort: str | None = None
+    effort_param: str = "reasoning_effort"
+
+
+def prepare_chat(model: TextModel, chat: Chat, options: GenerationOptions) -> Job:
+    template = _template_of(model)
+    # First, so that a bad schema is reported as such, and not as whatever it does to the prompt.
+    answer = constraint_for(model, options.format) if options.format else None
+    tools = {tool.name: constraint_for(model, tool.arguments) for tool in chat.use.allowed}
+    prompt = encode_chat(model, chat, options.format)
+    must_think = chat.effort not in (None, "none") or chat.template_variables.get("enable_thinking")
+    output = OutputSpec(
+        prompt.thinking,
+        answer,
+        tools,
+        template.tool_format,
+        chat.use.required,
+        chat.use.parallel,
+        bool(must_think),
+    )
+    return prepare(model, [prompt], chat.param, options, output)
+
+
+def encode_chat(model: TextModel, chat: Chat, wanted: OutputFormat | None = None) -> Prompt:
+    template = _template_of(model)
+    images = sum(len(message.images) for message in chat.messages)
+    if images and not model.card.takes_images:
+        reason = f"{model.name!r} cannot read images on the {model.card.engine} engine"
+        raise Unsupported(chat.param, reason)
+    if images > _MOST_IMAGES:
+        message = f"'{chat.param}' has {images} images, above the limit of {_MOST_IMAGES}."
+        raise InvalidRequest(message, param=chat.param)
+    messages = chat.messages
+    has_schema = wanted and wanted.kind == "json" and wanted.source != ANY_OBJECT
+    if wanted and has_schema and model.prompt_options.schema_in_prompt:
+        messages = instructed(messages, wanted.describe())
+    variables = template.variables(chat.template_variables, chat.effort, chat.effort_param)
+    # A model that is shown tools it may not call writes its calls into the text.
+    return template.encode(messages, chat.tools if chat.use.allowed else (), variables, chat.param)
+
+
+def _template_of(model: TextModel) -> ChatTemplate:
+    require_generation(model)
+    if model.template is None:
+        message = f"The model {model.name!r} has no chat template. Use /v1/completions."
+        raise InvalidRequest(message, param="model")
+    return model.template

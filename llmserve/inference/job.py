@@ -1,0 +1,217 @@
+"""From prompts and options to what an engine is sent. Every refusal happens here or earlier."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import msgspec
+
+from llmserve.chat.guide import guided
+from llmserve.chat.output import OutputSpec, grammar_for
+from llmserve.chat.template import Prompt
+from llmserve.constraints.constraint import Constraint, OutputFormat
+from llmserve.decoding.decoder import Decoding
+from llmserve.protocol.card import unsupported_field
+from llmserve.protocol.errors import ContextExceeded, InvalidRequest, Unsupported
+from llmserve.protocol.tasks import Generate, Guide, conflict_in
+from llmserve.routing.text_model import TextModel
+
+_MOST_SEQUENCES = 1024
+_SEEDS = 2**63
+
+
+@dataclass(frozen=True)
+class GenerationOptions:
+    sampling: dict[str, Any] = field(default_factory=dict)
+    """The fields of `Sampling` that the client set. The model's defaults fill in the rest."""
+    n: int = 1
+    max_tokens: int | None = None
+    max_tokens_param: str = "max_tokens"
+    default_max_tokens: int | None = None
+    """Applies as far as the context allows. None is all that remains of it."""
+    stops: Sequence[str] = ()
+    logprobs: int | None = None
+    alternatives_param: str = "logprobs"
+    echo: bool = False
+    format: OutputFormat | None = None
+
+
+@dataclass(frozen=True)
+class Job:
+    model: TextModel
+    tasks: list[Generate]
+    """One per choice: `n` for the first prompt, then `n` for the next."""
+    n: int
+    decoding: Decoding
+
+
+def prepare_completion(
+    model: TextModel, prompts: Sequence[str | list[int]], options: GenerationOptions
+) -> Job:
+    require_generation(model)
+    if len(prompts) * options.n > _MOST_SEQUENCES:
+        asked = f"{len(prompts)} prompts times n={options.n}"
+        raise InvalidRequest(f"{asked} is above the limit of {_MOST_SEQUENCES}.", param="prompt")
+    output = OutputSpec(answer=constraint_for(model, options.format) if options.format else None)
+    job = prepare(
+        model, (encode_prompt(model, prompt) for prompt in prompts), "prompt", options, output
+    )
+    if not options.echo:
+        return job
+    texts = [each if isinstance(each, str) else model.vocabulary.decode(each) for each in prompts]
+    echoes = [text for text in texts for _ in range(options.n)]
+    return replace(job, decoding=replace(job.decoding, echoes=echoes))
+
+
+def prepare(
+    model: TextModel,
+    prompts: Iterable[Prompt],
+    param: str,
+    options: GenerationOptions,
+    output: OutputSpec,
+) -> Job:
+    sampling = msgspec.structs.replace(model.card.defaults, **options.sampling)
+    check_token_ids(model, list(sampling.logit_bias or ()), "logit_bias")
+    output, grammar, guide = _enforcement(model, output)
+    if output.is_constrained and options.echo:
+        raise Unsupported("echo", "the prompt would break the reply's constraint")
+    special_tokens = _has_special_markers(model, output)
+    tasks = []
+    for prompt in prompts:
+        check_token_ids(model, prompt.tokens, param)
+        task = Generate(
+            prompt.tokens,
+            max(1, token_limit(model, len(prompt.tokens), param, options)),
+            sampling,
+            grammar,
+            options.logprobs,
+            prompt_logprobs=options.echo and options.logprobs is not None,
+            images=prompt.images,
+            fit_context=bool(prompt.images) and options.max_tokens is None,
+            adapter=model.adapter,
+            text=prompt.text,
+            guide=guide,
+            special_tokens=special_tokens,
+        )
+        if name := unsupported_field(task, model.card):
+            name = options.alternatives_param if name == "top_logprobs" else name
+            raise Unsupported(
+                name, f"the {model.card.engine} engine cannot honour it for this model"
+            )
+        if conflict := conflict_in(task):
+            raise Unsupported(*conflict)
+        tasks += [reseeded(task, choice) for choice in range(options.n)]
+    decoding = Decoding(
+        model.vocabulary,
+        output,
+        options.stops,
+        prompt_only=options.max_tokens == 0,
+        max_tool_bytes=model.prompt_options.max_tool_call_parse_bytes,
+    )
+    return Job(model, tasks, options.n, decoding)
+
+
+def reseeded(task: Generate, offset: int) -> Generate:
+    if (seed := task.sampling.seed) is None:
+        return task
+    sampling = msgspec.structs.replace(task.sampling, seed=(seed + offset) % _SEEDS)
+    return msgspec.structs.replace(task, sampling=sampling)
+
+
+def require_generation(model: TextModel) -> None:
+    if model.card.embedding_size:
+        message = f"The model {model.name!r} only embeds text. Use /v1/embeddings."
+        raise InvalidRequest(message, param="model")
+
+
+def constraint_for(model: TextModel, wanted: OutputFormat) -> Constraint:
+    if wanted.kind == "arguments":
+        if "tools" not in model.card.features:
+            raise _unenforceable(model, "tools")
+    elif model.card.features.isdisjoint({"grammar", "guide"}):
+        raise _unenforceable(model, wanted.param)
+    return model.compile(wanted)
+
+
+def check_token_ids(model: TextModel, tokens: list[int], param: str) -> None:
+    size = model.vocabulary.size
+    if tokens and not 0 <= min(tokens) <= max(tokens) < size:
+        outside = next(token for token in tokens if not 0 <= token < size)
+        message = (
+            f"'{param}' has the token id {outside}, but this model's run from 0 to {size - 1}."
+        )
+        raise InvalidRequest(message, param=param)
+
+
+def _enforcement(
+    model: TextModel, output: OutputSpec
+) -> tuple[OutputSpec, str | None, Guide | None]:
+    """A grammar where the backend reads ours. Else a guide, which can change the shape."""
+    if "grammar" not in model.card.features:
+        if output.call_required and "guide" not in model.card.features:
+            raise _unenforceable(model, "tool_choice")
+        output, guide = guided(output)
+        return output, None, guide
+    grammar = grammar_for(output, model.vocabulary)
+    # Each part has been checked alone, but the limits on a grammar's size apply to the whole.
+    if grammar and output.tools and (fault := model.grammar_error(grammar)):
+        raise InvalidRequest(f"These 'tools' cannot be enforced together: {fault}", param="tools")
+    return output, grammar, None
+
+
+def _unenforceable(model: TextModel, param: str) -> Unsupported:
+    return Unsupported(param, f"the {model.card.engine} engine cannot enforce it")
+
+
+def _has_special_markers(model: TextModel, output: OutputSpec) -> bool:
+    """Only a backend that answers in text has to be told, and may be unable to show them."""
+    if not (model.card.text_input and model.vocabulary.special_among(output.markers)):
+        return False
+    if "special_tokens" not in model.card.features:
+        calls = output.tools and model.vocabulary.special_among(output.tool_format.markers)
+        param, marks = ("tools", "a call") if calls else ("reasoning_effort", "reasoning")
+        raise Unsupported(param, f"this backend leaves out the special tokens that mark {marks}")
+    return True
+
+
+def encode_prompt(model: TextModel, prompt: str | list[int]) -> Prompt:
+    vocabulary, text_input = model.vocabulary, model.card.text_input
+    if not text_input:
+        text, tokens = None, vocabulary.encode_raw(prompt) if isinstance(prompt, str) else prompt
+    elif isinstance(prompt, str):
+        text, tokens = vocabulary.as_text(prompt, text_input, raw=True)
+    else:
+        check_token_ids(model, prompt, "prompt")
+        text, tokens = vocabulary.as_text(vocabulary.decode(prompt), text_input)
+        if tokens != prompt:
+            raise Unsupported("prompt", "this backend takes text, and no text gives these ids")
+    if tokens:
+        return Prompt(tokens, text=text)
+    if vocabulary.bos is None:
+        raise InvalidRequest("The prompt is empty.", param="prompt")
+    return encode_prompt(model, [vocabulary.bos])
+
+
+def token_limit(
+    model: TextModel, prompt_tokens: int, param: str, options: GenerationOptions
+) -> int:
+    context = model.card.context_length
+    room = context - prompt_tokens
+    limit = f"This model's maximum context length is {context} tokens."
+    if room < 1:
+        raise ContextExceeded(
+            f"{limit} However, your {param} came to {prompt_tokens} tokens, which leaves no room"
+            " for a reply.",
+            param=param,
+        )
+    if options.max_tokens is None:
+        return min(
+            room, model.prompt_options.default_max_tokens or options.default_max_tokens or room
+        )
+    if options.max_tokens > room:
+        raise ContextExceeded(
+            f"{limit} However, you requested {prompt_tokens + options.max_tokens} tokens"
+            f" ({prompt_tokens} in the {param}, {options.max_tokens} in the completion).",
+            param=options.max_tokens_param,
+        )
+    return options.max_tokens

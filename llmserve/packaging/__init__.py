@@ -1,0 +1,1 @@
+"""Writes models into a Triton model repository, for `llmserve package`."""

@@ -1,0 +1,139 @@
+"""The config of TensorRT-LLM's core model. llmserve calls it directly, so it needs no others."""
+
+import json
+import logging
+from pathlib import Path
+
+from tritonclient.grpc.model_config_pb2 import DataType, ModelConfig, ModelInstanceGroup
+
+from llmserve.packaging.language_models.toolchain import lookahead_draft_length
+from llmserve.packaging.options import PackageOptions
+from llmserve.repository.engine import BuiltEngine
+from llmserve.repository.errors import RepositoryError
+from llmserve.repository.reader import settings_in
+from llmserve.repository.releases import base_version
+from llmserve.repository.source import file_of, read_tokenizer
+
+log = logging.getLogger("llmserve")
+
+_SCALARS = {
+    "INT32": (
+        *("input_lengths", "request_output_len", "end_id", "pad_id"),
+        *("beam_width", "num_return_sequences", "runtime_top_k", "min_tokens"),
+    ),
+    "FP32": (
+        *("temperature", "runtime_top_p", "len_penalty"),
+        *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+    ),
+    "UINT64": ("seed", "lora_task_id"),
+    "BOOL": ("streaming", "stop", "exclude_input_in_output", "return_log_probs"),
+}
+_RAGGED = {
+    "input_ids": ("INT32", -1),
+    "stop_words_list": ("INT32", 2, -1),
+    "bad_words_list": ("INT32", 2, -1),
+    "embedding_bias": ("FP32", -1),
+    "lora_weights": ("FP16", -1, -1),
+    "lora_config": ("INT32", -1, 3),
+    "guided_decoding_guide_type": ("STRING", 1),
+    "guided_decoding_guide": ("STRING", 1),
+}
+_REQUIRED = ("input_lengths", "request_output_len")
+_UP_TO_0_19 = {"seed": "random_seed", "min_tokens": "min_length"}
+_OUTPUTS = {
+    "output_ids": ("INT32", -1, -1),
+    "sequence_length": ("INT32", -1),
+    "cum_log_probs": ("FP32", -1),
+    "output_log_probs": ("FP32", -1, -1),
+}
+
+
+def core_config(engine: BuiltEngine, at: Path, guide: Path, order: PackageOptions) -> ModelConfig:
+    if not engine.is_paged:
+        raise RepositoryError("in-flight batching needs an engine built with --kv_cache_type paged")
+    if not engine.has_paged_context:
+        log.warning("Built without --use_paged_context_fmha, this engine cannot reuse its cache.")
+    batch = min(order.max_batch_size or engine.max_batch_size, engine.max_batch_size)
+    config = ModelConfig(backend="tensorrtllm", max_batch_size=batch)
+    config.model_transaction_policy.decoupled = True
+    config.dynamic_batching.preferred_batch_size.append(batch)
+    config.instance_group.add(count=1, kind=ModelInstanceGroup.KIND_CPU)
+    _declare_tensors(config, engine)
+    parameters = _parameters(engine, at, guide) | dict(order.engine_arg)
+    for key, value in parameters.items():
+        config.parameters[key].string_value = value if isinstance(value, str) else json.dumps(value)
+    return config
+
+
+def xgrammar_tokenizer_info(source: str, revision: str | None) -> str:
+    """The file without which the C++ runtime has no guided decoding."""
+    if not (path := file_of(source, "tokenizer.json", revision)):
+        raise RepositoryError(f"cannot find a tokenizer.json in '{source}'")
+    tokenizer = read_tokenizer(path)
+
+    def setting(file: str, key: str) -> object:
+        found = file_of(source, file, revision)
+        return settings_in(found).get(key) if found else None
+
+    end = setting("tokenizer_config.json", "eos_token")
+    end = end.get("content") if isinstance(end, dict) else end
+    others = setting("generation_config.json", "eos_token_id")
+    ends = [tokenizer.token_to_id(str(end)), *(others if isinstance(others, list) else [others])]
+    size = 1 + max(tokenizer.get_vocab().values())
+    info = {
+        "encoded_vocab": [tokenizer.id_to_token(token) or "" for token in range(size)],
+        "tokenizer_str": tokenizer.to_str(),
+        "stop_token_ids": [token for token in dict.fromkeys(ends) if token is not None],
+    }
+    return json.dumps(info)
+
+
+def _declare_tensors(config: ModelConfig, engine: BuiltEngine) -> None:
+    renamed = _UP_TO_0_19 if base_version(engine.version) < (0, 20) else {}
+    for name, (kind, *dims) in _RAGGED.items():
+        config.input.add(
+            name=name, data_type=_type(kind), dims=dims, optional=True, allow_ragged_batch=True
+        )
+    for kind, names in _SCALARS.items():
+        for name in names:
+            config.input.add(
+                name=renamed.get(name, name),
+                data_type=_type(kind),
+                dims=[1],
+                reshape={},
+                optional=name not in _REQUIRED,
+            )
+    for name, (kind, *dims) in _OUTPUTS.items():
+        config.output.add(name=name, data_type=_type(kind), dims=dims)
+
+
+def _parameters(engine: BuiltEngine, at: Path, guide: Path) -> dict[str, object]:
+    guides = not engine.speculation  # TensorRT-LLM cannot do both.
+    parameters: dict[str, object] = {
+        "gpt_model_path": str(at),
+        "gpt_model_type": "inflight_fused_batching",
+        "max_beam_width": engine.max_beam_width,
+        "batch_scheduler_policy": "guaranteed_no_evict",
+        "kv_cache_free_gpu_mem_fraction": 0.9,
+        "enable_kv_cache_reuse": engine.has_paged_context,
+        "enable_chunked_context": engine.has_paged_context,
+        "exclude_input_in_output": True,
+        "normalize_log_probs": False,
+        "FORCE_CPU_ONLY_INPUT_TENSORS": "no",
+        # The backend reads these two even when they are empty.
+        "guided_decoding_backend": "xgrammar" if guides else "",
+        "xgrammar_tokenizer_info_path": str(guide) if guides else "",
+    }
+    if engine.max_lora_rank:
+        parameters["lora_cache_max_adapter_size"] = engine.max_lora_rank
+    if engine.speculation:
+        parameters["decoding_mode"] = engine.speculation
+    if engine.speculation == "lookahead":
+        size = max(n for n in range(1, 17) if lookahead_draft_length(n) <= engine.max_draft_len)
+        parts = ("window", "ngram", "verification_set")
+        parameters |= {f"lookahead_{part}_size": size for part in parts}
+    return parameters
+
+
+def _type(name: object) -> int:
+    return int(DataType.Value(f"TYPE_{name}"))

@@ -1,0 +1,132 @@
+"""The commands that turn a checkpoint into an engine, with TensorRT-LLM's own tools."""
+
+import shutil
+from pathlib import Path
+
+from llmserve.packaging.language_models.model_json import highest_rank, resolve_adapter
+from llmserve.packaging.options import PackageOptions
+from llmserve.packaging.steps import Command, Copy, Remove, Step
+from llmserve.repository.errors import RepositoryError
+from llmserve.repository.reader import settings_in
+from llmserve.repository.releases import LAST_WITH_ENGINES
+from llmserve.repository.source import file_of
+
+ENGINE = "engine"
+
+_IN_NVIDIAS_IMAGE = Path("/app")
+_DOWNLOAD, _CHECKPOINT = "download", "checkpoint"
+_LOOKAHEAD_SIZE = 4
+_QUANTIZATIONS = {
+    "fp8": ("fp8", "--kv_cache_dtype", "fp8"),
+    "int4-awq": ("int4_awq", "--awq_block_size", "128"),
+    "smoothquant": ("int8_sq",),
+    None: ("full_prec",),
+}
+# By `model_type`: the families whose convert_checkpoint.py takes the usual flags.
+_CONVERTERS = {
+    **dict.fromkeys(["llama", "mistral", "mixtral"], "llama"),
+    **dict.fromkeys(["qwen2", "qwen2_moe", "qwen3", "qwen3_moe"], "qwen"),
+}
+_LORA_MODULES = (
+    *("attn_q", "attn_k", "attn_v", "attn_dense"),
+    *("mlp_h_to_4h", "mlp_4h_to_h", "mlp_gate"),
+)
+
+
+def build_steps(order: PackageOptions, source: str) -> tuple[list[Step], list[str]]:
+    """The steps, and what they need that is missing here."""
+    if order.quantize not in _QUANTIZATIONS:
+        raise RepositoryError("--quantize must be fp8, int4-awq or smoothquant")
+    if order.calibration_data and not order.quantize:
+        raise RepositoryError("--calibration-data applies only with --quantize")
+    is_local = Path(source).is_dir()
+    script, flags = _converter(order, source)
+    convert = _command(
+        *("python3", script, "--model_dir", source if is_local else _DOWNLOAD),
+        *("--output_dir", _CHECKPOINT, "--dtype", "auto", *flags),
+        *("--tp_size", order.tensor_parallel_size or 1),
+        *("--pp_size", order.pipeline_parallel_size or 1),
+    )
+    steps: list[Step] = [convert, _build(order), Remove(_CHECKPOINT)]
+    if not is_local:
+        steps = [Copy(source, _DOWNLOAD, order.revision), *steps, Remove(_DOWNLOAD)]
+    missing = [] if script.exists() else [f"TensorRT-LLM's own {script}"]
+    if not shutil.which("trtllm-build"):
+        missing.append(f"trtllm-build (in TensorRT-LLM up to {LAST_WITH_ENGINES})")
+    return steps, missing
+
+
+def adapter_steps(order: PackageOptions, given: str, target: str) -> tuple[list[Step], list[str]]:
+    if Path(given, "model.lora_weights.npy").exists():
+        return [Copy(str(Path(given).resolve()), target)], []
+    script = _root(order) / "examples/hf_lora_convert.py"
+    convert = _command(
+        "python3", script, "-i", _DOWNLOAD, "-o", target, "--storage-type", "float16"
+    )
+    steps: list[Step] = [Copy(resolve_adapter(given), _DOWNLOAD), convert, Remove(_DOWNLOAD)]
+    return steps, [] if script.exists() else [f"TensorRT-LLM's own {script}"]
+
+
+def llm_api_template(order: PackageOptions) -> Path:
+    return (
+        _first_found(order, "all_models/llmapi", "triton_backend/all_models/llmapi")
+        / "tensorrt_llm"
+    )
+
+
+def lookahead_draft_length(size: int) -> int:
+    """With the window, the n-gram and the verification set all of this size."""
+    return max(0, size - 2) + (2 * size - 1) * (size - 1)
+
+
+def _converter(order: PackageOptions, source: str) -> tuple[Path, tuple[object, ...]]:
+    config = file_of(source, "config.json", order.revision)
+    family = _CONVERTERS.get(settings_in(config).get("model_type", "")) if config else None
+    if family and not order.quantize:
+        folder = _first_found(order, f"examples/models/core/{family}", f"examples/{family}")
+        return folder / "convert_checkpoint.py", ()
+    # The quantiser reads any family, and can also leave the precision alone.
+    data = ("--calib_dataset", order.calibration_data.resolve()) if order.calibration_data else ()
+    flags = ("--qformat", *_QUANTIZATIONS[order.quantize], "--calib_size", 512, *data)
+    return _root(order) / "examples/quantization/quantize.py", flags
+
+
+def _build(order: PackageOptions) -> Command:
+    if order.speculative_decoding not in (None, "lookahead"):
+        raise RepositoryError(
+            "--speculative-decoding can build only lookahead: Medusa, EAGLE and ReDrafter need"
+            " their own heads, so build such an engine first, and package that"
+        )
+    if order.speculative_decoding and (order.beam_width or 1) > 1:
+        raise RepositoryError("--speculative-decoding cannot be combined with --beam-width")
+    flags: dict[str, object] = {
+        "checkpoint_dir": _CHECKPOINT,
+        "output_dir": ENGINE,
+        "gemm_plugin": None if order.quantize == "fp8" else "auto",
+        "kv_cache_type": "paged",
+        "use_paged_context_fmha": "enable",
+        "max_batch_size": order.max_batch_size,
+        "max_seq_len": order.context_length,
+        "max_beam_width": order.beam_width,
+        "max_lora_rank": highest_rank(order.adapter.values()),
+        "workers": (order.tensor_parallel_size or 1) * (order.pipeline_parallel_size or 1),
+    }
+    if order.speculative_decoding:
+        flags["speculative_decoding_mode"] = "lookahead_decoding"
+        flags["max_draft_len"] = lookahead_draft_length(_LOOKAHEAD_SIZE)
+    words = [word for name, value in flags.items() if value for word in (f"--{name}", value)]
+    lora = ("--lora_plugin", "auto", "--lora_target_modules", *_LORA_MODULES)
+    return _command("trtllm-build", *words, *(lora if order.adapter else ()))
+
+
+def _root(order: PackageOptions) -> Path:
+    return (order.toolchain or _IN_NVIDIAS_IMAGE).resolve()
+
+
+def _first_found(order: PackageOptions, *places: str) -> Path:
+    paths = [_root(order) / place for place in places]
+    return next((path for path in paths if path.exists()), paths[0])
+
+
+def _command(*words: object) -> Command:
+    return Command(tuple(map(str, words)))

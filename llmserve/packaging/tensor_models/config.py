@@ -1,0 +1,147 @@
+"""A tensor model's config.pbtxt, from its tensors and the flags. No I/O."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from tritonclient.grpc.model_config_pb2 import ModelConfig
+
+from llmserve.packaging.options import PackageOptions
+from llmserve.repository.errors import RepositoryError
+from llmserve.triton.declared import ANY, DATATYPES, Declared, config_type, wire_type
+
+SCHEDULING_FLAGS = (
+    *("no_dynamic_batching", "preferred_batch_size", "max_queue_delay_ms", "preserve_ordering"),
+    *("instances", "instance_kind"),
+)
+
+_SIZE = r"(?:-1|[1-9][0-9]{0,8})"
+_FLAG = re.compile(rf"(.+):(\w+):\[?({_SIZE}(?:, ?{_SIZE})*)\]?")
+
+
+class Interface(NamedTuple):
+    inputs: Sequence[Declared]
+    outputs: Sequence[Declared]
+
+
+class Unusable(NamedTuple):
+    """A tensor of a model's file that cannot be declared as it stands."""
+
+    reason: str
+
+
+Found = Mapping[str, Declared | Unusable]
+
+
+def from_flags(order: PackageOptions) -> Interface:
+    if not (order.input and order.output):
+        raise RepositoryError("this file does not tell its tensors: give --input and --output")
+    return Interface(_stated(order.input, "input"), _stated(order.output, "output"))
+
+
+def from_file(inputs: Found, outputs: Found, order: PackageOptions) -> Interface:
+    """The flags can narrow a shape, and choose among the outputs."""
+    stated_inputs = _matched(inputs, order.input, "input")
+    stated_outputs = _matched(outputs, order.output, "output")
+    return Interface(
+        _usable({**inputs, **stated_inputs}, "input"), _usable(stated_outputs or outputs, "output")
+    )
+
+
+def config_for(
+    order: PackageOptions, interface: Interface, parameters: Mapping[str, str] = {}, **fields: Any
+) -> ModelConfig:
+    config = declare(interface, order.max_batch_size or 0, **fields)
+    _batch_dynamically(config, order)
+    if order.instance_kind not in (None, "auto", "cpu", "gpu", "model"):
+        raise RepositoryError("--instance-kind must be auto, cpu, gpu or model")
+    if order.instances or order.instance_kind:
+        kind = f"KIND_{(order.instance_kind or 'auto').upper()}"
+        config.instance_group.add(count=order.instances or 1, kind=kind)
+    for key, value in parameters.items():
+        config.parameters[key].string_value = value
+    return config
+
+
+def declare(interface: Interface, max_batch_size: int, **fields: Any) -> ModelConfig:
+    config = ModelConfig(max_batch_size=max_batch_size, **fields)
+    for each in interface.inputs:
+        config.input.add(**_entry(each, config), optional=each.is_optional)
+    for each in interface.outputs:
+        config.output.add(**_entry(each, config))
+    return config
+
+
+def _entry(tensor: Declared, config: ModelConfig) -> dict[str, Any]:
+    entry, dims = {"name": tensor.name, "data_type": config_type(tensor.datatype)}, tensor.shape
+    if not config.max_batch_size:
+        return entry | {"dims": dims}
+    if dims[0] != ANY:
+        raise RepositoryError(
+            f"'{tensor.name}' is {tensor.form}, so it cannot be batched: its first size must be -1."
+            " Leave out --max-batch-size, or export it with a dynamic batch dimension"
+        )
+    # Triton has no scalars. Clients see one value to a row, and the model none.
+    return entry | ({"dims": dims[1:]} if dims[1:] else {"dims": [1], "reshape": {}})
+
+
+def _batch_dynamically(config: ModelConfig, order: PackageOptions) -> None:
+    is_tuned = order.preferred_batch_size or order.max_queue_delay_ms or order.preserve_ordering
+    if order.no_dynamic_batching or not config.max_batch_size:
+        if is_tuned:
+            need = "--max-batch-size, and no --no-dynamic-batching"
+            raise RepositoryError(f"the flags for dynamic batching need {need}")
+        return
+    if max(order.preferred_batch_size, default=0) > config.max_batch_size:
+        raise RepositoryError("--preferred-batch-size is above --max-batch-size")
+    if not 0 <= (delay := order.max_queue_delay_ms or 0) <= 3_600_000:
+        raise RepositoryError("--max-queue-delay-ms must be from 0 to an hour")
+    batching = config.dynamic_batching
+    batching.SetInParent()
+    batching.preferred_batch_size[:] = sorted(set(order.preferred_batch_size))
+    batching.max_queue_delay_microseconds = round(delay * 1000)
+    batching.preserve_ordering = order.preserve_ordering
+
+
+def _stated(flags: Sequence[str], kind: str) -> list[Declared]:
+    tensors: dict[str, Declared] = {}
+    for flag in flags:
+        if not (parts := _FLAG.fullmatch(flag)):
+            raise RepositoryError(f"--{kind} {flag!r} must be NAME:TYPE:SHAPE, as in x:FP32:-1,3")
+        name, datatype = parts[1], wire_type(parts[2].upper())
+        if datatype not in DATATYPES:
+            raise RepositoryError(f"--{kind} {flag!r}: the types are {', '.join(DATATYPES)}")
+        if name in tensors:
+            raise RepositoryError(f"--{kind} gives '{name}' twice")
+        tensors[name] = Declared(name, datatype, tuple(map(int, parts[3].split(","))))
+    return list(tensors.values())
+
+
+def _matched(found: Found, flags: Sequence[str], kind: str) -> Found:
+    matched = {}
+    for stated in _stated(flags, kind):
+        if not (known := found.get(stated.name)):
+            raise RepositoryError(f"it has no {kind} '{stated.name}', only: {', '.join(found)}")
+        if isinstance(known, Declared) and not known.fits(stated.datatype, stated.shape):
+            raise RepositoryError(f"its {kind} '{stated.name}' is {known.form}, not {stated.form}")
+        matched[stated.name] = stated.narrowed(known) if isinstance(known, Declared) else stated
+    return matched
+
+
+def _usable(found: Found, kind: str) -> list[Declared]:
+    for name, tensor in found.items():
+        if isinstance(tensor, Unusable):
+            raise RepositoryError(f"its {kind} '{name}' {tensor.reason}")
+    if not found:
+        raise RepositoryError(f"it has no {kind}")
+    return [tensor for tensor in found.values() if isinstance(tensor, Declared)]
+
+
+def found_tensor(
+    name: str, datatype: str | None, shape: Sequence[int] | None
+) -> Declared | Unusable:
+    if datatype is None:
+        return Unusable("has a type that Triton cannot carry: export the model without it")
+    if shape is None:
+        return Unusable("has no shape in the file: give it with --input or --output")
+    return Declared(name, datatype, tuple(size if size > 0 else ANY for size in shape) or (1,))

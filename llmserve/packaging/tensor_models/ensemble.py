@@ -1,0 +1,57 @@
+"""The recipe for a pipeline's file."""
+
+from pathlib import Path
+
+from pydantic import ValidationError
+from tritonclient.grpc.model_config_pb2 import ModelConfig
+
+from llmserve.packaging.options import PackageOptions
+from llmserve.packaging.tensor_models.pipeline import Pipeline, Step, join
+from llmserve.packaging.writer import Contents, Recipe
+from llmserve.repository.errors import RepositoryError
+from llmserve.repository.layout import CONFIG
+from llmserve.repository.reader import StoredModel, stored_versions
+from llmserve.repository.yaml_file import read_yaml
+
+
+def ensemble_recipe(order: PackageOptions, repository: Path) -> Recipe:
+    order.allow_only("an ensemble")
+    pipeline = _read(Path(order.source).expanduser())
+    if any(step.model == order.name for step in pipeline.steps):
+        raise RepositoryError(f"'{order.name}' cannot be a step of itself: give it another --name")
+    config = join(
+        pipeline, [_model_of(step, repository) for step in pipeline.steps], order.max_batch_size
+    )
+    return Recipe((), lambda *_: Contents(config, {}))
+
+
+def _read(path: Path) -> Pipeline:
+    try:
+        return Pipeline.model_validate(read_yaml(path, as_text=True))
+    except ValidationError as error:
+        # A misspelt key is also a missing one, and the spelling says more.
+        fault = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
+        place = (str(step + 1) if isinstance(step, int) else step for step in fault["loc"])
+        reason = {
+            "extra_forbidden": "there is no such key",
+            "model_type": "it must hold keys and their values",
+        }.get(fault["type"], fault["msg"].lower())
+        raise RepositoryError(f"{', '.join([str(path), *place])}: {reason}") from error
+
+
+def _model_of(step: Step, repository: Path) -> ModelConfig:
+    versions = stored_versions(repository, step.model) if repository.is_dir() else {}
+    if not versions:
+        raise RepositoryError(f"{repository} has no model '{step.model}': package it first")
+    if not (folder := versions.get(max(versions) if step.version is None else step.version)):
+        raise RepositoryError(f"'{step.model}' has no version {step.version}")
+    model = StoredModel.read(folder)
+    config = model.config
+    if step.version is not None and step.version not in model.served_versions:
+        raise RepositoryError(f"the version policy of '{step.model}' does not load {step.version}")
+    if model.backend in ("llmserve", "vllm") or config.model_transaction_policy.decoupled:
+        raise RepositoryError(f"'{step.model}' streams its replies, so it cannot be a step")
+    if not (config.input and config.output):
+        raise RepositoryError(f"'{step.model}' must declare its tensors in {CONFIG} to be a step")
+    config.name = model.name
+    return config

@@ -1,0 +1,84 @@
+"""The command that turns an ONNX model into a TensorRT plan."""
+
+import shutil
+from pathlib import Path
+
+from llmserve.packaging.options import PackageOptions
+from llmserve.packaging.steps import Command
+from llmserve.packaging.tensor_models.config import Interface
+from llmserve.packaging.tensor_models.onnx_file import OnnxFile
+from llmserve.repository.errors import RepositoryError
+from llmserve.triton.declared import ANY, Declared
+
+PLAN = "model.plan"
+
+_IN_NVIDIAS_IMAGE = "/usr/src/tensorrt/bin"
+# With INT8, a layer that cannot have it falls back to FP16.
+_PRECISIONS = {None: (), "fp32": (), "fp16": ("--fp16",), "int8": ("--int8", "--fp16")}
+_OURS = {"onnx", "saveEngine", "int8", "best"}
+_RANGES = ("minShapes", "optShapes", "maxShapes")
+
+
+def build_plan(
+    source: Path, found: OnnxFile, interface: Interface, order: PackageOptions
+) -> tuple[Command, list[str]]:
+    """With what it needs that is missing here."""
+    if order.precision not in _PRECISIONS:
+        raise RepositoryError("--precision must be fp32, fp16 or int8")
+    for key in sorted(order.engine_arg.keys() & _OURS):
+        raise RepositoryError(f"--engine-arg cannot set {key}: SOURCE and --precision decide it")
+    options = {"onnx": source, "saveEngine": PLAN, **_ranges(found, interface, order)}
+    options |= _calibration(found, order) | dict(order.engine_arg)
+    words = (
+        f"--{key}" if value is True else f"--{key}={value}"
+        for key, value in options.items()
+        if value is not False
+    )
+    tool = shutil.which("trtexec") or shutil.which("trtexec", path=_IN_NVIDIAS_IMAGE)
+    command = Command((tool or "trtexec", *words, *_PRECISIONS[order.precision], "--skipInference"))
+    return command, [] if tool else ["trtexec"]
+
+
+def _calibration(found: OnnxFile, order: PackageOptions) -> dict[str, Path]:
+    if not (cache := order.calibration_data):
+        if order.precision == "int8" and not found.is_quantized:
+            raise RepositoryError(
+                "--precision int8 needs a model that is quantised already, or a calibration cache"
+                " as --calibration-data: without one, trtexec makes up its scales"
+            )
+        return {}
+    if order.precision != "int8":
+        raise RepositoryError("--calibration-data applies only with --precision int8")
+    if not cache.is_file():
+        raise RepositoryError(f"--calibration-data: there is no file {cache}")
+    return {"calib": cache.absolute()}
+
+
+def _ranges(found: OnnxFile, interface: Interface, order: PackageOptions) -> dict[str, str]:
+    """Left to itself, trtexec builds for a size of 1 wherever a size is free."""
+
+    def is_free(name: str) -> bool:
+        in_file = found.inputs[name]
+        return not isinstance(in_file, Declared) or ANY in in_file.shape
+
+    def shapes(batch: int) -> str:
+        return ",".join(_shape(each, batch) for each in free)
+
+    free = [each for each in interface.inputs if is_free(each.name)]
+    if not free or order.engine_arg.keys() >= set(_RANGES):
+        return {}
+    most = order.max_batch_size or 0
+    batches = (min(1, most), max(order.preferred_batch_size, default=most), most)
+    return dict(zip(_RANGES, map(shapes, batches), strict=True))
+
+
+def _shape(tensor: Declared, batch: int) -> str:
+    sizes = (batch, *tensor.shape[1:]) if batch else tensor.shape
+    if ANY in sizes:
+        raise RepositoryError(
+            f"TensorRT needs a range for '{tensor.name}', which is {tensor.form}:"
+            " use --max-batch-size and --input to fix its sizes,"
+            f" or give {', '.join(_RANGES)} as --engine-arg"
+        )
+    name = f"'{tensor.name}'" if ":" in tensor.name else tensor.name
+    return f"{name}:{'x'.join(map(str, sizes))}"

@@ -1,0 +1,104 @@
+"""What a backend declares about its model, so that requests are checked before they are sent."""
+
+import zlib
+from typing import Literal, get_args
+
+from msgspec import Struct
+
+from llmserve.protocol.tasks import Embed, Generate, Sampling, Task
+
+Feature = Literal[
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "seed",
+    "min_tokens",
+    "ignore_eos",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+    "logit_bias",
+    "logprobs",
+    "top_logprobs",
+    "prompt_logprobs",
+    "tools",  # Its replies are a model's own, and so can hold calls.
+    "grammar",  # It enforces `Generate.grammar`, and so everything that a reply can be held to.
+    "guide",  # It enforces `Generate.guide`.
+    "special_tokens",  # Its replies can show them.
+]
+ALL_FEATURES: frozenset[Feature] = frozenset(get_args(Feature))
+SAMPLING_FEATURES = ALL_FEATURES.intersection(Sampling.__struct_fields__)
+
+_NEUTRAL = Sampling()
+
+
+class TextInput(Struct, frozen=True):
+    """How a backend that takes text encodes it."""
+
+    adds_special_tokens: bool = True
+    allows_control_text: bool = False
+    """Whether a message may spell a control token, which the backend then takes for one."""
+
+
+class TokenizerCard(Struct, frozen=True):
+    """The engine's own tokenizer. It travels whole, so the two sides cannot disagree on an id."""
+
+    compressed_json: bytes
+    special_tokens: dict[str, str]
+    """By the names that templates use, such as `bos_token`."""
+    chat_template: str | None
+
+    @property
+    def json(self) -> str:
+        return zlib.decompress(self.compressed_json).decode()
+
+
+class ModelCard(
+    Struct,
+    frozen=True,
+    rename={"max_logprobs": "most_scores", "max_beam_width": "own_beam_width"},
+):
+    names: list[str]
+    engine: str
+    context_length: int
+    vocab_size: int
+    end_tokens: list[int]
+    defaults: Sampling
+    features: frozenset[Feature]
+    tokenizer: TokenizerCard
+    adapters: tuple[str, ...] = ()
+    takes_images: bool = False
+    embedding_size: int | None = None
+    """Set if the model embeds text instead of continuing it."""
+    text_input: TextInput | None = None
+    """Set if the backend takes no token ids."""
+    on_gpu: bool = False
+    max_logprobs: int = 0
+    """How many next tokens one request can score, if it takes `Generate.logprob_token_ids`."""
+    max_beam_width: int = 0
+    """The widest search that the backend can run by itself."""
+
+    @property
+    def task_type(self) -> type[Task]:
+        """The kind of task that llmserve's engine for this model takes."""
+        return Embed if self.embedding_size else Generate
+
+
+def unsupported_field(task: Generate, card: ModelCard) -> str | None:
+    """The first field of `task` that needs a feature which the model lacks."""
+    lacking = ALL_FEATURES - card.features
+    if not lacking:
+        return None
+    needs: list[tuple[str, object, Feature]] = [
+        ("structured_outputs", task.grammar, "grammar"),
+        ("structured_outputs", task.guide, "guide"),
+        ("logprobs", task.logprobs is not None, "logprobs"),
+        ("top_logprobs", task.logprobs, "top_logprobs"),
+        ("echo", task.prompt_logprobs, "prompt_logprobs"),
+        *(
+            (name, getattr(task.sampling, name) != getattr(_NEUTRAL, name), name)
+            for name in sorted(SAMPLING_FEATURES & lacking)
+        ),
+    ]
+    return next((name for name, used, need in needs if used and need in lacking), None)

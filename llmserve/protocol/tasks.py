@@ -1,0 +1,117 @@
+"""The tasks that an engine can be given. Their defaults are resolved, and their ranges checked."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+# Below this, dividing logits by the temperature overflows; the limit is greedy decoding anyway.
+_LOWEST_TEMPERATURE = 1e-5
+
+
+class Sampling(Struct, frozen=True, omit_defaults=True):
+    """How to pick each token. The names and their meanings are vLLM's."""
+
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: dict[int, float] | None = None
+    seed: int | None = None
+    min_tokens: int = 0
+    ignore_eos: bool = False
+
+    @property
+    def greedy(self) -> bool:
+        return self.temperature < _LOWEST_TEMPERATURE or self.top_p == 0 or self.top_k == 1
+
+
+class Image(Struct, frozen=True):
+    data: bytes
+    low_detail: bool = False
+
+
+class Guide(Struct, frozen=True):
+    """One plain constraint on a whole reply, for engines that cannot read our grammars."""
+
+    kind: Literal["json", "regex", "choice", "grammar"]
+    source: str
+    """A schema or a list of choices as JSON text, a pattern, or a grammar in GBNF."""
+
+
+class Origin(Struct, frozen=True, array_like=True):
+    """The client's request, for logs and traces."""
+
+    request_id: str = "none"
+    traceparent: str | None = None
+
+
+class _Task(Struct, frozen=True, omit_defaults=True, kw_only=True, tag=True):
+    adapter: str | None = None
+    origin: Origin = Origin()
+
+
+class Generate(
+    _Task,
+    frozen=True,
+    # Frontends and replicas of different releases talk to each other, so wire names never change.
+    rename={"prompt_logprobs": "score_prompt", "logprob_token_ids": "candidates"},
+):
+    """Asks for one sequence that continues the prompt."""
+
+    prompt: list[int]
+    max_tokens: int
+    sampling: Sampling = Sampling()
+    grammar: str | None = None
+    """The grammar is in llguidance's Lark dialect."""
+    logprobs: int | None = None
+    """If this is set, each token comes with its log probability and this many alternatives."""
+    logprob_token_ids: list[int] | None = None
+    """If these are set, they are the alternatives, in place of the most probable tokens."""
+    prompt_logprobs: bool = False
+    images: tuple[Image, ...] = ()
+    """Each image token in the prompt has one. Only the engine knows how far they expand."""
+    fit_context: bool = False
+    """If the images leave no room for `max_tokens`, the engine generates fewer tokens."""
+
+    # Only backends other than llmserve's own read the rest.
+    text: str | None = None
+    """A backend that takes no token ids is sent this text, which it will encode to `prompt`."""
+    guide: Guide | None = None
+    special_tokens: bool = False
+    """The reply's text must keep special tokens, because some of them are markers to parse."""
+
+    @property
+    def is_constrained(self) -> bool:
+        return bool(self.grammar or self.guide)
+
+
+class Embed(_Task, frozen=True):
+    """Asks for the prompt's embedding."""
+
+    prompt: list[int]
+
+
+class BeamSearch(_Task, frozen=True):
+    """Asks for a whole beam search, from a backend that has one of its own."""
+
+    prompt: list[int]
+    max_tokens: int
+    width: int
+    length_penalty: float
+    sampling: Sampling
+
+
+Task = Generate | Embed | BeamSearch
+
+
+def conflict_in(task: Generate) -> tuple[str, str] | None:
+    """A field that cannot be honoured beside the others, and why."""
+    if task.sampling.min_tokens > task.max_tokens:
+        return "min_tokens", f"it is above the limit of {task.max_tokens} tokens"
+    for name in ("min_tokens", "ignore_eos"):
+        if task.is_constrained and getattr(task.sampling, name):
+            return name, "with a constraint or tools, the grammar decides where a reply ends"
+    return None

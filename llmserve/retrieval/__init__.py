@@ -1,0 +1,1 @@
+"""Beam search, and generative retrieval from a catalogue of items."""

@@ -1,0 +1,61 @@
+"""Encoding a million short texts, many times faster than the tokenizer would.
+
+Where two bytes stand together in no token, every encoding has a boundary between them. Cut there,
+semantic IDs fall into a few hundred distinct pieces, which are encoded once each. That does not
+hold for every tokenizer, so it is tried on a sample first.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llmserve.tokenization.vocabulary import Vocabulary
+
+END = -1
+
+_AT_ONCE = 20_000
+_SAMPLE = 2000
+_CUT, _NEWLINE = 0, ord("\n")
+
+Tokens = NDArray[np.int32]
+
+
+def encode_many(vocabulary: Vocabulary, texts: Sequence[str]) -> Tokens:
+    """Each one's tokens and then `END`. The texts are printable, and none is empty."""
+
+    def whole(some: Sequence[str]) -> Tokens:
+        encoded = ([*tokens, END] for tokens in vocabulary.encode_batch(list(some)))
+        return np.fromiter(itertools.chain.from_iterable(encoded), np.int32)
+
+    if len(texts) <= _SAMPLE:
+        return whole(texts)
+    by_pieces, sample = _by_pieces(vocabulary), texts[:: len(texts) // _SAMPLE]
+    encode = by_pieces if np.array_equal(by_pieces(sample), whole(sample)) else whole
+    return np.concatenate(
+        [encode(texts[at : at + _AT_ONCE]) for at in range(0, len(texts), _AT_ONCE)]
+    )
+
+
+def _by_pieces(vocabulary: Vocabulary) -> Callable[[Sequence[str]], Tokens]:
+    spelled = np.frombuffer(b"\0".join(map(vocabulary.piece, range(vocabulary.size))), np.uint8)
+    is_cut = np.ones((256, 256), bool)
+    is_cut[spelled[:-1], spelled[1:]] = False
+    is_cut[:, 0x80:0xC0] = False  # Inside a character.
+    is_cut[:, _NEWLINE] = is_cut[_NEWLINE, :] = True
+
+    def encode(texts: Sequence[str]) -> Tokens:
+        text = np.frombuffer(("\n".join(texts) + "\n").encode(), np.uint8)
+        cuts = np.flatnonzero(is_cut[text[:-1], text[1:]]) + 1
+        pieces = np.insert(text, cuts, _CUT).tobytes().split(bytes([_CUT]))
+        distinct = list(set(pieces))
+        encoded = vocabulary.encode_batch([piece.decode() for piece in distinct])
+        known = {
+            piece: np.array(ids, np.int32).tobytes()
+            for piece, ids in zip(distinct, encoded, strict=True)
+        }
+        known[b"\n"] = np.int32(END).tobytes()
+        return np.frombuffer(b"".join(map(known.__getitem__, pieces)), np.int32)
+
+    return encode

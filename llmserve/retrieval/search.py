@@ -1,0 +1,64 @@
+"""From a prompt to a partition's items."""
+
+from collections.abc import Iterable
+from functools import partial
+from typing import NamedTuple
+
+from llmserve.protocol.delta import Beam
+from llmserve.protocol.errors import InvalidRequest, PartitionNotFound, Unavailable
+from llmserve.protocol.tasks import Origin
+from llmserve.retrieval.beam_runner import BeamRun
+from llmserve.retrieval.beam_search import Search
+from llmserve.retrieval.item_index import Item, ItemIndex
+from llmserve.routing.text_model import TextModel
+
+
+class Found(NamedTuple):
+    ranked: list[tuple[Item, float]]
+    wasted_beams: int
+
+
+class Retrieval:
+    """It keeps to the catalogue that it began with, even if that is replaced."""
+
+    def __init__(self, model: TextModel, partition: str | None) -> None:
+        self._model = model
+        self._partition = partition or ""
+        self.index = index = _index_of(model)
+        if self._partition not in index:
+            if partition is None:
+                raise InvalidRequest("Missing required parameter: 'partition'.", param="partition")
+            message = f"The catalogue of {model.name!r} has no partition {partition[:200]!r}."
+            raise PartitionNotFound(message, param="partition")
+
+    async def search(self, prompt: list[int], search: Search, origin: Origin) -> list[Beam]:
+        allowed = partial(self.index.next_tokens, self._partition)
+        return await BeamRun(self._model, prompt, search, origin, allowed).beams()
+
+    def look_up(self, beams: Iterable[Beam], limit: int) -> Found:
+        best: dict[str, tuple[Item, float]] = {}
+        wasted = 0
+        for beam in beams:
+            items = self._items_of(beam)
+            wasted += not items
+            for item in items:
+                best.setdefault(item.item_id, (item, beam.score))
+        return Found(list(best.values())[:limit], wasted)
+
+    def _items_of(self, beam: Beam) -> list[Item]:
+        *tokens, last = beam.tokens
+        vocabulary = self._model.vocabulary
+        if last not in vocabulary.end_tokens:
+            return []
+        if not self._model.card.max_logprobs:  # Unconfined, it can spell an ID with other tokens.
+            (tokens,) = vocabulary.encode_batch([vocabulary.decode(tokens).strip()])
+        return self.index.items(self._partition, tokens)
+
+
+def _index_of(model: TextModel) -> ItemIndex:
+    if model.catalogue and model.catalogue.index:
+        return model.catalogue.index
+    if model.catalogue and model.catalogue.is_faulty:
+        raise Unavailable("The model's catalogue cannot be read; the server's log says why.")
+    advice = "package it with --catalog, and give every frontend its --model-repository"
+    raise InvalidRequest(f"The model {model.name!r} has no catalogue: {advice}.", param="model")

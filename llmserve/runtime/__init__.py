@@ -1,0 +1,1 @@
+"""A server's settings and processes: wiring, listening, workers and signals."""

@@ -1,0 +1,39 @@
+"""What start-up ends with: the URL, and a request to paste."""
+
+import json
+import shlex
+from typing import Any
+
+from llmserve.routing.registry import ModelRegistry
+from llmserve.routing.text_model import TextModel
+
+
+def welcome(url: str, registry: ModelRegistry, *, keyed: bool) -> str:
+    # The key itself is never printed: this output may be a log.
+    advice = " With your key in LLMSERVE_API_KEY:" if keyed else ""
+    key = ' -H "Authorization: Bearer $LLMSERVE_API_KEY"' if keyed else ""
+    tensor_models, lines = list(registry.tensor_models), []
+    path, request = "v1/models", ""
+    if tensor_models:
+        lines.append(f"Serving {', '.join(tensor_models)} at {url}/v2")
+        path = f"v2/models/{tensor_models[0]}"
+    if registry.listed or not tensor_models:
+        lines.append(f"Serving {', '.join(registry.listed) or 'no model yet'} at {url}/v1")
+    if registry.listed:
+        path, request = _example(*next(iter(registry.listed.items())))
+    return "\n".join(
+        ["", *lines, "", f"Try it.{advice}", "", f"  curl {url}/{path}{key}{request}", ""]
+    )
+
+
+def _example(name: str, model: TextModel) -> tuple[str, str]:
+    body: dict[str, Any]
+    if model.card.embedding_size:
+        route, body = "embeddings", {"input": "Hello"}
+    elif model.template:
+        messages = [{"role": "user", "content": "Hello"}]
+        route, body = "chat/completions", {"messages": messages, "max_tokens": 64}
+    else:
+        route, body = "completions", {"prompt": "Once upon a time"}
+    data = shlex.quote(json.dumps({"model": name, **body}))
+    return f"v1/{route}", f" -H 'Content-Type: application/json' -d {data}"

@@ -1,0 +1,134 @@
+"""One frontend process, wired together from the settings."""
+
+import contextlib
+import socket
+from collections.abc import AsyncIterator, Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from llmserve.api.app import create_app
+from llmserve.api.auth import AccessPolicy
+from llmserve.api.handler import AppState
+from llmserve.api.parsing import BodyOptions
+from llmserve.api.request_log import LogOptions
+from llmserve.api.tracing import Tracer
+from llmserve.control.fleet import Fleet
+from llmserve.control.loader import ModelLoader
+from llmserve.control.model_control import ModelControl
+from llmserve.control.replica import Replica
+from llmserve.inference.admission import Admission, Capacity
+from llmserve.metrics.frontend import FrontendMetrics
+from llmserve.metrics.outlet import serve_metrics
+from llmserve.metrics.sources import Feed, Scraper, socket_feeds
+from llmserve.repository.profiles import Profiles
+from llmserve.routing.pool import PoolPolicy
+from llmserve.routing.registry import ModelRegistry
+from llmserve.routing.text_model import PromptOptions
+from llmserve.runtime.keys import Keys
+from llmserve.runtime.listener import Http, address_of
+from llmserve.runtime.local_triton import EngineFeeds
+from llmserve.runtime.preflight import Preflight
+from llmserve.runtime.remote_triton import RemoteReplicas
+from llmserve.runtime.settings import Settings, is_loopback
+from llmserve.runtime.signals import Shutdown
+from llmserve.runtime.tuning import tune
+from llmserve.triton.launch import Launch
+
+_LARGEST_BODIES_AT_ONCE = 4
+_PROMPTING = {
+    *("tool_call_parser", "reasoning_parser", "schema_in_prompt"),
+    *("default_max_tokens", "max_tool_call_parse_bytes"),
+}
+
+
+@dataclass(frozen=True)
+class Frontend:
+    """All that a worker needs to know, and so what the first one sends to the others."""
+
+    settings: Settings
+    keys: Keys
+    profiles: Profiles
+    scratch: Path
+    launch: Launch | None = None
+    preflight: Preflight | None = None
+    worker: int = 0
+
+    @contextlib.asynccontextmanager
+    async def fleet(self, own: Replica | None) -> AsyncIterator[Fleet]:
+        settings = self.settings
+        prompt_options = PromptOptions(**settings.model_dump(include=_PROMPTING))
+        policy = PoolPolicy(settings.routing, settings.engine_timeout)
+        registry = ModelRegistry(settings.lora_separator, settings.required_model)
+        fleet = Fleet(registry, ModelLoader(self.profiles, prompt_options, policy))
+        if own:
+            fleet.join(own)
+        async with RemoteReplicas(settings, fleet).followed():
+            yield fleet
+
+    @contextlib.asynccontextmanager
+    async def answering(
+        self, fleet: Fleet, listener: socket.socket, shutdown: Shutdown
+    ) -> AsyncIterator[None]:
+        settings, admission, has_team = self.settings, self.admission(), self.settings.workers > 1
+        metrics = FrontendMetrics({"worker": str(self.worker)} if has_team else {})
+        metrics.watch_load(lambda: admission.running, lambda: admission.queued)
+        metrics.watch_models(fleet.registry.states)
+        outlet = self.scratch / f"worker{self.worker}.prom"
+        body_options = BodyOptions(settings.ignore_unknown_fields, settings.http_max_input_size)
+        engine_feeds: Callable[[], list[Feed]] = EngineFeeds(self.launch) if self.launch else list
+        tracer = Tracer(settings.otlp_endpoint) if settings.otlp_endpoint else None
+        app = create_app(
+            AppState(fleet.registry, metrics, admission, body_options),
+            Scraper(lambda: self._feeds(fleet, outlet, engine_feeds()), metrics.expose).scrape,
+            self._access(listener),
+            ModelControl(fleet, self.preflight.faults) if self.preflight else ModelControl(fleet),
+            lambda: not (self.launch and self.launch.unrecoverable_marker.exists()),
+            LogOptions(settings.log_requests, settings.log_prompts, tracer),
+        )
+        tune()
+        with contextlib.closing(await serve_metrics(outlet, metrics.expose)):
+            async with self.http.answering(app, listener):
+                try:
+                    yield
+                finally:
+                    admission.is_closed = True
+                    await shutdown.wait_until(lambda: not admission.open_slots)
+                    fleet.close()
+
+    @property
+    def http(self) -> Http:
+        settings = self.settings
+        verbosity = settings.uvicorn_log_level or "warning"
+        return Http(verbosity, settings.tls_cert, settings.tls_key, settings.client_timeout)
+
+    def admission(self) -> Admission:
+        settings = self.settings
+        queued = settings.max_queued_requests
+        capacity = Capacity(
+            settings.max_concurrent_requests,
+            settings.max_concurrent_requests if queued is None else queued,
+            max(Capacity.body_bytes, _LARGEST_BODIES_AT_ONCE * settings.http_max_input_size),
+        )
+        if settings.workers == 1:
+            return Admission(self.keys.key_limits, capacity)
+        shared = self.scratch / "ledger", settings.workers, self.worker
+        return Admission(self.keys.key_limits, capacity, shared)
+
+    def _feeds(self, fleet: Fleet, outlet: Path, engines: list[Feed]) -> Iterator[Feed]:
+        yield from socket_feeds("workers", self.scratch, but=outlet)
+        yield from engines
+        for name, watcher in fleet.replicas.items():
+            if read := watcher.replica.metrics:
+                yield Feed("triton", read) if self.launch else Feed("replica", read, name)
+
+    def _access(self, listener: socket.socket) -> AccessPolicy:
+        settings = self.settings
+        restrictions = settings.openai_restricted_api
+        return AccessPolicy(
+            self.keys.api,
+            self.keys.admin,
+            settings.model_control_mode == "explicit" or is_loopback(address_of(listener)),
+            settings.public_metrics,
+            {api: (name, value) for apis, name, value in restrictions for api in apis},
+            settings.cors_origin,
+        )

@@ -1,0 +1,103 @@
+"""The HTTP server and its socket."""
+
+import asyncio
+import contextlib
+import errno
+import ipaddress
+import socket
+import ssl
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from llmserve.api.connection import Connection
+from llmserve.errors import UsageError
+
+_BACKLOG = 2048
+# Longer than OpenAI's SDKs keep an idle connection, so they never reuse one as it is being closed.
+_KEEP_ALIVE_SECONDS = 75
+_LAST_WORDS_SECONDS = 2
+
+
+def listen(host: str, port: int, flag: str = "--port") -> socket.socket:
+    """Called before anything slow, so that a taken port is reported at once."""
+    try:
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        return socket.create_server(address, family=family, backlog=_BACKLOG)
+    except (OSError, UnicodeError) as error:
+        if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
+            advice = f"stop what is using it, or choose another with {flag}"
+            raise UsageError(f"port {port} is taken: {advice}") from error
+        raise UsageError(f"cannot listen on {host}:{port} ({error}): check --host") from error
+
+
+def listen_with_others(address: tuple[Any, ...]) -> socket.socket:
+    """The kernel deals connections out evenly. On one shared socket, a burst goes to one worker."""
+    family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
+    return socket.create_server(address, family=family, backlog=_BACKLOG, reuse_port=True)
+
+
+def address_of(listener: socket.socket) -> str:
+    return str(listener.getsockname()[0])
+
+
+def url_of(listener: socket.socket, scheme: str = "http") -> str:
+    host, port = listener.getsockname()[:2]
+    if ipaddress.ip_address(host).is_unspecified:
+        host = "::1" if ":" in host else "127.0.0.1"
+    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
+
+
+@dataclass(frozen=True)
+class Http:
+    log_level: str = "warning"
+    certificate: Path | None = None
+    key: Path | None = None
+    timeout: float = Connection.timeout
+
+    def check_certificate(self) -> None:
+        try:
+            if self.certificate:
+                context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+                context.load_cert_chain(self.certificate, self.key, password="")
+        except OSError as error:
+            expected = "a certificate and its unencrypted key, in PEM"
+            raise UsageError(f"--tls-cert and --tls-key must be {expected}: {error}") from error
+
+    @contextlib.asynccontextmanager
+    async def answering(self, app: ASGIApp, listener: socket.socket) -> AsyncIterator[None]:
+        # The kernel's buffers can hide for minutes that a client has stopped reading, or has gone.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(self.timeout * 1000))
+        config = uvicorn.Config(
+            app,
+            http=type("Connection", (Connection,), {"timeout": self.timeout}),
+            ws="none",
+            proxy_headers=False,
+            lifespan="off",
+            log_level=self.log_level,
+            access_log=self.log_level in ("trace", "debug", "info"),
+            server_header=False,
+            backlog=_BACKLOG,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=_LAST_WORDS_SECONDS,
+            ssl_certfile=self.certificate,
+            ssl_keyfile=self.key,
+        )
+        server = _Server(config)
+        serving = asyncio.create_task(server.serve([listener]))
+        try:
+            yield
+        finally:
+            server.should_exit = True
+            await serving
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Signals are the caller's: it has Triton to stop as well, and in the right order."""
+        yield

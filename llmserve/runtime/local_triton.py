@@ -1,0 +1,191 @@
+"""Starting a Triton of our own, as a child or in this process."""
+
+import contextlib
+import logging
+from collections.abc import AsyncIterator
+from dataclasses import replace
+from pathlib import Path
+
+from llmserve.control.loading import load_all
+from llmserve.control.replica import Replica
+from llmserve.control.supervisor import Supervisor
+from llmserve.doctor.machine import Machine
+from llmserve.errors import UsageError
+from llmserve.metrics.multiprocess import MultiprocessFolder
+from llmserve.metrics.sources import Feed, folder_feed, http_source, socket_feeds
+from llmserve.repository.errors import RepositoryError
+from llmserve.repository.layout import CONFIG, family_of, folder_name
+from llmserve.repository.profiles import Profiles
+from llmserve.repository.reader import StoredModel
+from llmserve.repository.rollout import LoadPlan, families_in, plan_for
+from llmserve.runtime.listener import listen
+from llmserve.runtime.preflight import Preflight, current_models, world_size
+from llmserve.runtime.settings import TritonSettings
+from llmserve.triton.base import Triton
+from llmserve.triton.client import TritonClient
+from llmserve.triton.embedded import embed
+from llmserve.triton.installation import Installation
+from llmserve.triton.launch import Launch, Ports
+from llmserve.triton.process import TritonProcess
+from llmserve.triton.stubs import find_stubs
+from llmserve.worker.staging import stage_backends
+
+log = logging.getLogger("llmserve")
+
+
+OWN = "Triton"
+_MULTIPROCESS = "PROMETHEUS_MULTIPROC_DIR"
+
+
+class LocalTriton:
+    """Making one checks the repository, and is slow enough to do before the event loop starts."""
+
+    def __init__(
+        self,
+        settings: TritonSettings,
+        installation: Installation,
+        scratch: Path,
+        repository: Path,
+        ports: Ports | None,
+        profiles: Profiles | None = None,
+    ) -> None:
+        self._installation = installation
+        machine = Machine.detect(installation).but(gpus=0 if settings.gpu is False else None)
+        if settings.gpu and not machine.gpus:
+            raise UsageError("a GPU is required (--gpu, TRITON_GPU_ENABLED), and none is visible")
+        if ports:
+            for port in filter(None, (ports.grpc, ports.http)):
+                listen(
+                    ports.host, port, "its flag"
+                ).close()  # Or Triton says so only after loading.
+
+        is_explicit = settings.model_control_mode == "explicit"
+        self._repository = repository
+        self.preflight = Preflight(
+            repository, machine, settings.default_parameters, profiles, installation.private_python
+        )
+        wanted, self._unloadable = _wanted(settings, repository)
+        self._unloadable |= self.preflight.faults(wanted)
+        self.plan = {name: each for name, each in wanted.items() if name not in self._unloadable}
+        if self._unloadable and not self.plan:
+            raise UsageError(listing(self._unloadable))
+
+        # Whoever reaches the ports of a Triton that takes orders to load can make it run code.
+        controlled = is_explicit or not ports
+        engines = current_models(repository) if is_explicit else self.plan
+        self.launch = launch = Launch(
+            _plainly_named(repository, scratch, None if controlled else self.plan),
+            scratch / "backends",
+            scratch,
+            controlled=controlled,
+            ports=ports,
+            engine_ranks={n: ranks for n in engines if (ranks := world_size(repository / n))},
+            engines_reload=is_explicit,
+            environment={"CUDA_VISIBLE_DEVICES": ""} if settings.gpu is False else {},
+            show_log=settings.log_level == "debug" or settings.tritonserver_log_verbose_level > 0,
+            verbosity=settings.tritonserver_log_verbose_level,
+            drain_seconds=settings.drain_seconds,
+        )
+        self.preflight = replace(self.preflight, can_add_ranks=is_explicit and launch.needs_mpi)
+        if (installation.backends_dir / "vllm").exists():
+            launch.multiprocess_dir.mkdir()
+            environment = {**launch.environment, _MULTIPROCESS: str(launch.multiprocess_dir)}
+            self.launch = replace(launch, environment=environment)
+        launch.engines_dir.mkdir()
+        stage_backends(
+            launch.backends_dir,
+            installation.backends_dir,
+            launch.engines_dir,
+            stub_only=[*installation.environment, _MULTIPROCESS],
+            log_level=settings.log_level,
+            stall_seconds=settings.engine_timeout,
+            default_parameters=settings.default_parameters,
+        )
+
+    @contextlib.asynccontextmanager
+    async def run(self, *, in_process: bool = False) -> AsyncIterator[tuple[Replica, Supervisor]]:
+        log.info("Starting Triton")
+        launch, repository = self.launch, self._repository
+        if in_process:
+            async with embed(self._installation, launch) as embedded:
+                supervisor = Supervisor(embedded, None, launch, repository)
+                yield Replica(OWN, embedded, embedded.metrics), supervisor
+            return
+        process = TritonProcess(self._installation, launch)
+        async with process.run() as client, http_source(launch.metrics_socket) as metrics:
+            yield Replica(OWN, client, metrics), Supervisor(client, process, launch, repository)
+
+    async def load(self, triton: Triton) -> dict[str, str]:
+        """Returns why each model that failed did."""
+        plan = self.plan if self.launch.controlled else {}
+        return self._unloadable | await load_all(triton, plan, self._repository)
+
+
+class EngineFeeds:
+    """The metrics of our engines, and of the vLLMs in the stock backend's stubs."""
+
+    def __init__(self, launch: Launch) -> None:
+        self._launch = launch
+        folder = MultiprocessFolder(launch.multiprocess_dir, self._owners)
+        self._stock = [folder_feed(folder)] if launch.multiprocess_dir.exists() else []
+
+    def __call__(self) -> list[Feed]:
+        return [*socket_feeds("engines", self._launch.engines_dir), *self._stock]
+
+    def _owners(self) -> dict[str, dict[str, str]]:
+        stubs = find_stubs(self._launch.shm_prefix).items()
+        return {str(pid): {"model": model.name, "version": model.version} for pid, model in stubs}
+
+
+@contextlib.asynccontextmanager
+async def reach(launch: Launch) -> AsyncIterator[Replica]:
+    """One that another worker has started."""
+    async with (
+        contextlib.aclosing(TritonClient(launch.grpc_target)) as client,
+        http_source(launch.metrics_socket) as metrics,
+    ):
+        yield Replica(OWN, client, metrics)
+
+
+def listing(faults: dict[str, str]) -> str:
+    return "; ".join(f"{name}: {fault}" for name, fault in faults.items())
+
+
+def _wanted(settings: TritonSettings, repository: Path) -> tuple[LoadPlan, dict[str, str]]:
+    """What to load, and why anything that was asked for is left out."""
+    families = families_in(repository)
+    if settings.model_control_mode == "explicit" and settings.load_model != ["*"]:
+        for name in settings.load_model:
+            if not {family_of(name), folder_name(name)}.intersection(families):
+                raise UsageError(f"--load-model: the repository has no model '{name}'")
+        named = {spelling(n) for n in settings.load_model for spelling in (family_of, folder_name)}
+        families = sorted(named.intersection(families))
+    elif not families:
+        raise UsageError(f"the model repository {repository} holds no model")
+    plan, faults = LoadPlan(), {}
+    for family in families:
+        try:
+            plan |= plan_for(repository, family)
+        except RepositoryError as error:
+            faults[family] = str(error)
+    return plan, faults
+
+
+def _plainly_named(repository: Path, scratch: Path, only: LoadPlan | None) -> Path:
+    """Triton passes its paths through a shell. One that takes no orders loads all that it sees."""
+    view = scratch / "repository"
+    if only is None:
+        view.symlink_to(repository)
+        return view
+    view.mkdir()
+    for name, versions in only.items():
+        if not versions:
+            (view / name).symlink_to(repository / name)
+            continue
+        (view / name).mkdir()
+        config = StoredModel.read(repository / name).only(versions).config
+        (view / name / CONFIG).write_text(str(config), encoding="utf-8")
+        for entry in (repository / name).iterdir():
+            if entry.name != CONFIG:
+                (view / name / entry.name).symlink_to(entry)
+    return view

@@ -1,0 +1,80 @@
+"""`llmserve metrics-proxy`: the merge, and nothing else."""
+
+import asyncio
+import contextlib
+import socket
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from llmserve.api.health import create_health_app
+from llmserve.errors import UsageError
+from llmserve.metrics.multiprocess import MultiprocessFolder
+from llmserve.metrics.naming import Names
+from llmserve.metrics.sources import Feed, Scraper, folder_feed, http_source
+from llmserve.repository.reader import model_folders, settings_in, versions_in
+from llmserve.runtime.layers import key_values
+from llmserve.runtime.listener import Http, listen, url_of
+from llmserve.runtime.settings import http_url
+from llmserve.runtime.signals import Shutdown, interruptible, run_until_signalled
+
+_REREAD_SECONDS = 30
+
+
+def run_proxy(
+    urls: list[str],
+    folder: Path | None,
+    pairs: list[str],
+    repository: Path | None,
+    host: str,
+    port: int,
+) -> None:
+    try:
+        urls = list(dict.fromkeys(map(http_url, urls)))
+    except ValueError as error:
+        raise UsageError(f"--triton-metrics-url: {error}") from error
+    if folder and len(urls) > 1:
+        raise UsageError("--multiproc-dir is one Triton's: run a proxy beside each replica")
+    if folder and not folder.is_dir():
+        raise UsageError(f"--multiproc-dir: {folder} is not a folder")
+    given = key_values(pairs, "--model-name")
+    with interruptible(), listen(host, port) as listener:
+        run_until_signalled(_serve(urls, folder, given, repository, listener), Shutdown(0))
+
+
+async def _serve(
+    urls: list[str],
+    folder: Path | None,
+    given: Names,
+    repository: Path | None,
+    listener: socket.socket,
+) -> None:
+    async def always_ready() -> None:
+        """Or a sidecar would take its Triton out of service, and hide that it is down."""
+
+    feeds = [folder_feed(MultiprocessFolder(folder))] if folder else []
+    scraper = Scraper(lambda: feeds)
+    scraper.names = await asyncio.to_thread(_names, given, repository)
+    async with contextlib.AsyncExitStack() as stack:
+        for url in urls:
+            read = await stack.enter_async_context(http_source(url))
+            address = urlsplit(url).netloc.rpartition("@")[2]
+            feeds.append(Feed("replica", read, address) if len(urls) > 1 else Feed("triton", read))
+        app = create_health_app(scraper.scrape, always_ready)
+        await stack.enter_async_context(Http().answering(app, listener))
+        print(f"Serving {url_of(listener)}/metrics", flush=True)
+        while True:
+            await asyncio.sleep(_REREAD_SECONDS)
+            scraper.names = await asyncio.to_thread(_names, given, repository)
+
+
+def _names(given: Names, repository: Path | None) -> Names:
+    found = {}
+    with contextlib.suppress(OSError):
+        for model in model_folders(repository) if repository else ():
+            for version in versions_in(model) if model.name not in given else ():
+                arguments = settings_in(model / str(version) / "model.json")
+                if name := arguments.get("served_model_name") or arguments.get("model"):
+                    found[f"{model.name}:{version}"] = str(
+                        name[0] if isinstance(name, list) else name
+                    )
+    return found | dict(given)

@@ -1,0 +1,100 @@
+"""`llmserve triton`: the half of a split deployment that has the GPUs."""
+
+import contextlib
+import logging
+import socket
+
+from llmserve.api.health import create_health_app
+from llmserve.backends.recognition import generates_text, is_worth_serving
+from llmserve.backends.steps import StepBackend
+from llmserve.control.loading import failures_in
+from llmserve.errors import UsageError
+from llmserve.metrics.sources import Feed, Scraper
+from llmserve.protocol.errors import Unavailable
+from llmserve.runtime.listener import Http, address_of, listen, url_of
+from llmserve.runtime.local_triton import EngineFeeds, LocalTriton, listing
+from llmserve.runtime.preflight import checked_repository
+from llmserve.runtime.provisioning import provide_for_all
+from llmserve.runtime.settings import ReplicaSettings
+from llmserve.runtime.signals import Shutdown, interruptible, run_until_signalled
+from llmserve.triton.base import ModelVersion, Triton
+from llmserve.triton.errors import TritonError
+from llmserve.triton.installation import find_or_install
+from llmserve.triton.launch import Ports
+from llmserve.triton.process import scratch_dir
+from llmserve.triton.tensors import Signature
+
+log = logging.getLogger("llmserve")
+
+
+def run_replica(settings: ReplicaSettings) -> None:
+    assert settings.model_repository
+    with (
+        interruptible(),
+        listen(settings.host, settings.metrics_port, "--metrics-port") as listener,
+        scratch_dir() as scratch,
+    ):
+        repository = checked_repository(settings.model_repository)
+        installation = find_or_install()
+        ports = settings.ports(address_of(listener), is_bundled=installation.is_bundled)
+        own = LocalTriton(settings, installation, scratch, repository, ports)
+        if own.launch.controlled and installation.private_python:
+            # A frontend's order to load goes straight to Triton, so this cannot wait for one.
+            provide_for_all(installation.private_python, repository)
+        shutdown = Shutdown(settings.drain_seconds)
+        run_until_signalled(_serve(own, listener, ports, shutdown), shutdown)
+
+
+async def _serve(
+    own: LocalTriton, listener: socket.socket, ports: Ports, shutdown: Shutdown
+) -> None:
+    is_loading, engine_feeds = True, EngineFeeds(own.launch)
+
+    async def check_ready() -> None:
+        if is_loading or shutdown.has_begun or not await _can_serve(replica.triton):
+            raise Unavailable("No model can serve.")
+
+    def feeds() -> list[Feed]:
+        assert replica.metrics
+        return [*engine_feeds(), Feed("triton", replica.metrics)]
+
+    async with own.run() as (replica, supervisor):
+        is_unrecoverable = own.launch.unrecoverable_marker.exists
+        app = create_health_app(Scraper(feeds).scrape, check_ready, lambda: not is_unrecoverable())
+        async with Http().answering(app, listener):
+            faults = await own.load(replica.triton)
+            index, is_loading = await replica.triton.index(), False
+            faults = failures_in(index) | faults
+            if faults and not await _can_serve(replica.triton):
+                raise UsageError(listing(faults))
+            for name, fault in faults.items():
+                log.warning("Not serving %s: %s", name, fault)
+            _announce({row.name for row in index if row.state == "READY"}, url_of(listener), ports)
+            try:
+                await supervisor.run()
+            finally:
+                await shutdown.wait_until(supervisor.drain())
+
+
+def _announce(names: set[str], url: str, ports: Ports) -> None:
+    grpc = f"{url.removeprefix('http://').rpartition(':')[0]}:{ports.grpc}"
+    print(
+        f"\nTriton has loaded {', '.join(sorted(names)) or 'nothing'}. For a frontend:\n\n"
+        f"  llmserve serve --triton-url {grpc} --triton-metrics-url {url}/metrics\n",
+        flush=True,
+    )
+
+
+async def _can_serve(triton: Triton) -> bool:
+    with contextlib.suppress(TritonError):
+        for row in await triton.index():
+            model = ModelVersion(row.name, row.version)
+            if row.state != "READY":
+                continue
+            signature = Signature(await triton.config(model))
+            if StepBackend.fits(signature):
+                if await StepBackend.answers(triton, model):
+                    return True
+            elif generates_text(signature) or is_worth_serving(signature):
+                return True
+    return False

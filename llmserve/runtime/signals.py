@@ -1,0 +1,79 @@
+"""Running until a signal, and then stopping in order."""
+
+import asyncio
+import contextlib
+import logging
+import math
+import signal
+import time
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from typing import Any
+
+import uvloop
+
+log = logging.getLogger("llmserve")
+
+# Somebody is waiting at the terminal.
+_CTRL_C_SECONDS = 3
+
+
+class Shutdown:
+    """How long running replies have left. SIGTERM gives them `drain_seconds`."""
+
+    def __init__(self, drain_seconds: float) -> None:
+        self.listeners: list[Callable[[int], None]] = []
+        self._drain_seconds = drain_seconds
+        self._deadline = math.inf
+
+    @property
+    def has_begun(self) -> bool:
+        return self._deadline < math.inf
+
+    def signalled(self, number: int) -> None:
+        seconds = self._drain_seconds
+        if number == signal.SIGINT:
+            seconds = 0 if self.has_begun else min(seconds, _CTRL_C_SECONDS)
+        self._deadline = min(self._deadline, time.monotonic() + seconds)
+        for listener in self.listeners:
+            listener(number)
+
+    async def wait_until(self, is_drained: Callable[[], bool]) -> None:
+        """Not at all, if the cause of stopping is an error."""
+        while time.monotonic() < self._deadline < math.inf and not is_drained():  # noqa: ASYNC110
+            await asyncio.sleep(0.05)
+
+
+@contextlib.contextmanager
+def interruptible() -> Iterator[None]:
+    """Until the event loop takes over, SIGTERM unwinds as Ctrl-C does."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with contextlib.suppress(KeyboardInterrupt):
+        yield
+
+
+def run_until_signalled(work: Coroutine[Any, Any, None], shutdown: Shutdown) -> None:
+    async def main() -> None:
+        task = asyncio.create_task(work)
+
+        def stop(number: int) -> None:
+            if not shutdown.has_begun:  # A second signal must not interrupt the cleaning up.
+                log.info("Stopping")
+                task.cancel()
+            shutdown.signalled(number)
+
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, stop, number)
+        with contextlib.suppress(asyncio.CancelledError):
+            await task
+
+    uvloop.run(main())
+
+
+@contextlib.asynccontextmanager
+async def in_background(work: Coroutine[Any, Any, None]) -> AsyncIterator[asyncio.Task[None]]:
+    task = asyncio.create_task(work)
+    try:
+        yield task
+    finally:
+        task.cancel()
+        await asyncio.wait([task])

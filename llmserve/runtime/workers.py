@@ -1,0 +1,121 @@
+"""`--workers`: more frontend processes on the same port, and the same Triton.
+
+The first process owns Triton, and starts the others by running this module. Each one's standard
+input brings its orders, and closes if the first dies. Its standard output says when it is ready.
+"""
+
+import asyncio
+import contextlib
+import logging
+import os
+import pickle
+import signal
+import sys
+import threading
+from dataclasses import replace
+from typing import Any
+
+from llmserve.backoff import Backoff
+from llmserve.errors import UsageError
+from llmserve.runtime.frontend import Frontend
+from llmserve.runtime.listener import listen_with_others
+from llmserve.runtime.local_triton import reach
+from llmserve.runtime.logs import configure_logging
+from llmserve.runtime.signals import Shutdown, interruptible, run_until_signalled
+
+log = logging.getLogger("llmserve")
+
+_PATIENCE_SECONDS = 15
+
+
+class Workers:
+    def __init__(self, frontend: Frontend, address: tuple[Any, ...], shutdown: Shutdown) -> None:
+        self._frontend = frontend
+        self._address = address
+        self._shutdown = shutdown
+        self._processes: dict[int, asyncio.subprocess.Process] = {}
+        self._keepers: list[asyncio.Task[None]] = []
+        shutdown.listeners.append(self._signal)
+
+    async def start(self, unloadable: dict[str, str]) -> None:
+        self._unloadable = unloadable
+        numbers = range(1, self._frontend.settings.workers)
+        if not all(await asyncio.gather(*map(self._spawn, numbers))):
+            raise UsageError("a worker failed to start")
+        self._keepers = [asyncio.create_task(self._keep(number)) for number in numbers]
+
+    async def aclose(self) -> None:
+        for keeper in self._keepers:
+            keeper.cancel()
+        if not self._shutdown.has_begun:
+            self._signal(signal.SIGINT)
+        await asyncio.gather(*(process.wait() for process in self._processes.values()))
+
+    async def _spawn(self, number: int) -> bool:
+        process = self._processes[number] = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-P", "-m", __name__),
+            stdin=asyncio.subprocess.PIPE,
+            stdout=asyncio.subprocess.PIPE,
+            start_new_session=True,  # Or Ctrl-C would reach it twice.
+        )
+        assert process.stdin
+        assert process.stdout
+        orders = replace(self._frontend, worker=number), self._address, self._unloadable
+        process.stdin.write(pickle.dumps(orders))
+        return bool(await process.stdout.readline())
+
+    async def _keep(self, number: int) -> None:
+        backoff, counters = Backoff(), self._frontend.admission().counters
+        while True:
+            status = await self._processes[number].wait()
+            counters.clear(number)
+            seconds = backoff.after_failure()
+            if not self._shutdown.has_begun:
+                log.error(
+                    "Worker %d exited with %d; restarting it in %g s", number, status, seconds
+                )
+                await asyncio.sleep(seconds)
+            if self._shutdown.has_begun:
+                return
+            if await self._spawn(number):
+                backoff.recovered()
+
+    def _signal(self, number: int) -> None:
+        for process in self._processes.values():
+            if process.returncode is None:
+                process.send_signal(number)
+
+
+async def _work(
+    frontend: Frontend, address: tuple[Any, ...], unloadable: dict[str, str], shutdown: Shutdown
+) -> None:
+    async with contextlib.AsyncExitStack() as stack:
+        own = await stack.enter_async_context(reach(frontend.launch)) if frontend.launch else None
+        fleet = await stack.enter_async_context(frontend.fleet(own))
+        fleet.unloadable = unloadable
+        await fleet.refresh(None if own else _PATIENCE_SECONDS)
+        fleet.follow()
+        # Only now, so that no connection comes to a worker that would refuse it.
+        listener = stack.enter_context(listen_with_others(address))
+        await stack.enter_async_context(frontend.answering(fleet, listener, shutdown))
+        print("ready", flush=True)
+        os.dup2(2, 1)  # Nobody reads the pipe any more.
+        await asyncio.Future()
+
+
+def _stop_with_first() -> None:
+    os.read(0, 1)
+    os.kill(os.getpid(), signal.SIGINT)
+
+
+def main() -> None:
+    with interruptible():
+        frontend, address, unloadable = pickle.load(sys.stdin.buffer)
+        threading.Thread(target=_stop_with_first, daemon=True).start()
+        configure_logging(frontend.settings.log_level)
+        shutdown = Shutdown(frontend.settings.drain_seconds)
+        run_until_signalled(_work(frontend, address, unloadable, shutdown), shutdown)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,213 @@
+"""Text to token ids, and token ids to bytes."""
+
+import copy
+import json
+import re
+import secrets
+from collections.abc import Collection, Iterable
+from functools import cached_property, partial
+from typing import Any, Self
+
+from llguidance import LLTokenizer
+from tokenizers import Tokenizer
+
+from llmserve.protocol.card import ModelCard, TextInput
+from llmserve.protocol.errors import ContextExceeded
+from llmserve.tokenization.turn_cache import TurnCache
+
+# Put inside a control token's text so that the tokenizer does not recognise it, then removed by
+# the tokenizer's normaliser, which runs later. Plain ASCII, so that a template's `tojson` keeps it.
+_BREAK = secrets.token_hex(12)
+_ALWAYS_ENCODED, _SLICE = 2**18, 2**15
+
+
+class Vocabulary:
+    def __init__(self, card: ModelCard) -> None:
+        self.size = card.vocab_size
+        self._context_length = card.context_length
+        self.end_tokens = card.end_tokens
+        self._tokenizer = Tokenizer.from_str(card.tokenizer.json)
+        self._tokenizer.no_padding()
+        self._tokenizer.no_truncation()
+        self._added = self._tokenizer.get_added_tokens_decoder()
+        self._pieces: dict[int, bytes] = {}
+
+        bos, unknown = map(card.tokenizer.special_tokens.get, ("bos_token", "unk_token"))
+        self.bos: int | None = self._tokenizer.token_to_id(bos) if bos else None
+        self.unknown: int | None = self._tokenizer.token_to_id(unknown) if unknown else None
+
+        # Some models (DeepSeek, Qwen) mark turns with added tokens that aren't flagged special.
+        template = card.tokenizer.chat_template or ""
+        self._controls = {
+            token.content
+            for token in self._added.values()
+            if len(token.content.strip()) > 1 and (token.special or token.content in template)
+        }
+        self._control_initial, self._control_start = _finders(self._controls)
+        marks = template + "".join(card.tokenizer.special_tokens.values())
+        self._turns = TurnCache(list(self._added.values()), marks)
+
+    def without_escaping(self, tokens: Iterable[int]) -> Self:
+        """One whose `escape` lets these tokens be."""
+        spared = {self._added[token].content for token in tokens if token in self._added}
+        other = copy.copy(self)
+        other._control_initial, other._control_start = _finders(self._controls - spared)
+        return other
+
+    def check_length(self, text: str) -> None:
+        """Encoding takes some 200 bytes a character, so a huge text is first counted in slices."""
+        if len(text) <= max(_ALWAYS_ENCODED, 4 * self._context_length):
+            return
+        tokens = 0
+        for start in range(0, len(text), _SLICE):
+            piece = unescape(text[start : start + _SLICE])
+            tokens += len(_encode(self._tokenizer, piece, add_special_tokens=False))
+            if tokens > 1.1 * self._context_length + 100:  # Each cut can add a few.
+                raise ContextExceeded(
+                    f"This model's maximum context length is {self._context_length} tokens."
+                    " However, the text that you sent is longer than that."
+                )
+
+    def escape(self, text: str) -> str:
+        """Mark `text` so that `encode_rendered` spells any control token in it as plain text."""
+        self.check_length(text)
+        if not self._control_initial.search(text):  # Many times quicker, and usually so.
+            return text
+        return self._control_start.sub(rf"\g<1>{_BREAK}", text)
+
+    def escape_all(self, value: Any) -> Any:
+        match value:
+            case str():
+                return self.escape(value)
+            case list():
+                return [self.escape_all(item) for item in value]
+            case dict():
+                return {self.escape_all(key): self.escape_all(item) for key, item in value.items()}
+        return value
+
+    def encode_rendered(self, text: str) -> list[int]:
+        """Encode a chat template's output, which has its own BOS if the model wants one."""
+        encode_all = partial(_encode_all, self._tokenizer_for(text), add_special_tokens=False)
+        return self._turns.encode(text, encode_all)
+
+    def encode_raw(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        """Encode a prompt whose author may have written control tokens, a BOS included."""
+        tokens = _encode(self._tokenizer_for(text), text, add_special_tokens=add_special_tokens)
+        if add_special_tokens and tokens[:2] == [self.bos, self.bos] and self._adds_bos:
+            return tokens[1:]
+        return tokens
+
+    def encode_batch(self, texts: list[str]) -> list[list[int]]:
+        """As a model would write them: with no BOS."""
+        return _encode_all(self._tokenizer, texts, add_special_tokens=False)
+
+    def as_text(self, text: str, how: TextInput, *, raw: bool = False) -> tuple[str, list[int]]:
+        """What to send so that a backend's prompt has no second BOS, and the ids that it makes.
+
+        A `raw` prompt is owed the BOS that the tokenizer adds, whether or not the backend adds it.
+        """
+        self.check_length(text)
+        if self.bos is not None and self._adds_bos:
+            bos = self._tokenizer.id_to_token(self.bos) or ""
+            if how.adds_special_tokens:
+                text = text.removeprefix(bos)
+            elif raw:
+                text = bos + text.removeprefix(bos)
+        return text, _encode(self._tokenizer, text, add_special_tokens=how.adds_special_tokens)
+
+    def truncate(self, text: str, tokens: int) -> str:
+        """As much of a longer `text` as this many tokens spell."""
+        return text[: self._tokenizer.encode(text, add_special_tokens=False).offsets[tokens][0]]
+
+    def decode(self, tokens: list[int]) -> str:
+        """As the tokenizer itself would, control tokens included."""
+        return str(self._tokenizer.decode(tokens, skip_special_tokens=False))
+
+    def added_token(self, text: str) -> int | None:
+        token: int | None = self._tokenizer.token_to_id(text)
+        return token if token in self._added else None
+
+    def piece(self, token: int) -> bytes:
+        """The bytes that a token spells, which need not be whole characters."""
+        piece = self._pieces.get(token)
+        if piece is None:
+            if token in self._added:
+                piece = self._added[token].content.encode()
+            elif self._tokenizer.id_to_token(token) is None:
+                piece = b""  # Models pad their output layer past the end of the tokenizer.
+            else:
+                piece = self.llguidance_tokenizer.decode_bytes([token])
+            self._pieces[token] = piece
+        return piece
+
+    @cached_property
+    def skipped_tokens(self) -> frozenset[int]:
+        """Tokens that are left out of a reply's text."""
+        special = {token for token, added in self._added.items() if added.special}
+        return frozenset(special.union(self.end_tokens))
+
+    def special_among(self, markers: Iterable[str]) -> set[int]:
+        return set(self.skipped_tokens.intersection(map(self.added_token, markers)))
+
+    def strip_special_tokens(self, text: str, markers: Collection[str]) -> str:
+        """For text that was decoded with its special tokens, each of which arrives whole."""
+        return self._unspoken_text.sub(lambda found: found[0] * (found[0] in markers), text)
+
+    @cached_property
+    def _unspoken_text(self) -> re.Pattern[str]:
+        texts = (self.piece(token).decode(errors="replace") for token in self.skipped_tokens)
+        longest_first = sorted(filter(None, texts), key=len, reverse=True)
+        return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+
+    @cached_property
+    def llguidance_tokenizer(self) -> LLTokenizer:
+        size = max(self.size, self._tokenizer.get_vocab_size())
+        # Like vLLM, it knows one end token. A grammar has to offer the others itself.
+        end = self.end_tokens[0] if self.end_tokens else None
+        return LLTokenizer(self._tokenizer.to_str(), n_vocab=size, eos_token=end)
+
+    def _tokenizer_for(self, text: str) -> Tokenizer:
+        self.check_length(text)
+        return self._unshielding_tokenizer if _BREAK in text else self._tokenizer
+
+    @cached_property
+    def _adds_bos(self) -> bool:
+        return _encode(self._tokenizer, "", add_special_tokens=True)[:1] == [self.bos]
+
+    @cached_property
+    def _unshielding_tokenizer(self) -> Tokenizer:
+        definition = json.loads(self._tokenizer.to_str())
+        steps = [{"type": "Replace", "pattern": {"String": _BREAK}, "content": ""}]
+        if definition["normalizer"]:
+            steps.append(definition["normalizer"])
+        definition["normalizer"] = {"type": "Sequence", "normalizers": steps}
+        for token in definition["added_tokens"]:
+            if token["content"] in self._controls:
+                token["normalized"] = False  # Or it would be matched after the break is gone.
+        return Tokenizer.from_str(json.dumps(definition))
+
+
+def _finders(controls: Collection[str]) -> tuple[re.Pattern[str], re.Pattern[str]]:
+    """Of a character that may start a control token, and of one that does."""
+    # Looks ahead rather than consuming, so that overlapping control tokens are all found. The
+    # first test spares most characters the second, which can have thousands of alternatives.
+    first = "".join({re.escape(control[0]) for control in controls})
+    whole = "|".join(map(re.escape, controls))
+    pattern = f"(?=[{first}])(?={whole})(.)" if controls else "((?!))"
+    return re.compile(f"[{first}]" if first else "(?!)"), re.compile(pattern, re.DOTALL)
+
+
+def unescape(text: str) -> str:
+    return text.replace(_BREAK, "")
+
+
+def _encode(tokenizer: Tokenizer, text: str, *, add_special_tokens: bool) -> list[int]:
+    return _encode_all(tokenizer, [text], add_special_tokens=add_special_tokens)[0]
+
+
+def _encode_all(
+    tokenizer: Tokenizer, texts: list[str], *, add_special_tokens: bool
+) -> list[list[int]]:
+    # Unlike `encode`, the batch call releases the GIL and tracks no offsets.
+    encodings = tokenizer.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
+    return [encoding.ids for encoding in encodings]
