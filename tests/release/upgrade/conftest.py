@@ -1,0 +1,54 @@
+import json
+import re
+import socket
+import tarfile
+
+import pytest
+
+from tests.release.upgrade.versions import HERE, Version
+
+
+@pytest.fixture(scope="package")
+def released(tmp_path_factory):
+    source = tmp_path_factory.mktemp("released")
+    with tarfile.open(HERE / "cefabc4.tar.xz") as archive:
+        archive.extractall(source, filter="data")
+    with Version(source) as version:
+        yield version
+
+
+@pytest.fixture(scope="package")
+def present():
+    with Version(HERE.parents[2]) as version:
+        yield version
+
+
+@pytest.fixture(scope="package")
+def release(released):
+    """What the released code says of its own commands, settings and errors."""
+    description = json.loads(released.python(HERE / "describe_release.py"))
+    assert description["file"].startswith(str(released.source))
+    return description
+
+
+@pytest.fixture(scope="package")
+def taken_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        yield listener.getsockname()[1]
+
+
+@pytest.fixture(scope="package")
+def accepts(taken_port):
+    """Tells whether a server accepts its settings, without starting it.
+
+    A server checks its settings and then listens. Given the taken port, it names that port only
+    if its settings were valid.
+    """
+
+    def accepts(version, *arguments, env=None):
+        status, output = version.attempt(*arguments, env=env)
+        print(version.source, arguments, env, output)
+        assert status in (1, 2), output
+        return bool(re.search(rf"\b{taken_port}\b", output))
+
+    return accepts
