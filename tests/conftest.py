@@ -2,7 +2,7 @@ import gc
 
 from hypothesis import settings
 
-# Or much of the time goes on scanning torch's and the SDK's objects.
+# At the default threshold, much of the time goes on scanning torch's and the SDK's objects.
 gc.set_threshold(100_000)
 
 settings.register_profile(
@@ -20,7 +20,7 @@ def pytest_addoption(parser):
     )
     parser.addoption("--engine-python", help="The interpreter that has that engine.")
     parser.addoption(
-        "--engine-arg", action="append", default=[], help="For the models of tests/gpu."
+        "--engine-arg", action="append", default=[], help="An engine argument for tests/gpu."
     )
 
 

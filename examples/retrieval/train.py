@@ -24,18 +24,18 @@ def spelled(place: Place) -> str:
     return "_".join(map(str, place))
 
 
-def basket(chance: random.Random, length: int) -> list[Place]:
-    aisle, shelf, places = chance.randrange(AISLES), chance.randrange(SHELVES), []
+def basket(rng: random.Random, length: int) -> list[Place]:
+    aisle, shelf, places = rng.randrange(AISLES), rng.randrange(SHELVES), []
     for _ in range(length):
-        if chance.random() < 0.05:
-            aisle = chance.randrange(AISLES)
-        shelf = (shelf + (chance.random() < 0.3)) % SHELVES
-        places.append((aisle, shelf, min(chance.randrange(SLOTS), chance.randrange(SLOTS))))
+        if rng.random() < 0.05:
+            aisle = rng.randrange(AISLES)
+        shelf = (shelf + (rng.random() < 0.3)) % SHELVES
+        places.append((aisle, shelf, min(rng.randrange(SLOTS), rng.randrange(SLOTS))))
     return places
 
 
 def make_tokenizer() -> PreTrainedTokenizerFast:
-    """A token for every byte, and one for each of the numbers 10 to 99."""
+    """Returns a tokenizer with a token for every byte and for each number from 10 to 99."""
     merges = [(str(tens), str(ones)) for tens in range(1, 10) for ones in range(10)]
     pieces = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
     tokenizer = Tokenizer(models.BPE({piece: n for n, piece in enumerate(pieces)}, merges))
@@ -56,11 +56,11 @@ def train(tokenizer: PreTrainedTokenizerFast, steps: int) -> LlamaForCausalLM:
         bos_token_id=None,
         eos_token_id=tokenizer.eos_token_id,
     )
-    model, chance = LlamaForCausalLM(config), random.Random(0)
+    model, rng = LlamaForCausalLM(config), random.Random(0)
     optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
     for step in range(1, steps + 1):
-        length = chance.randint(2, 6)
-        baskets = [list(map(spelled, basket(chance, length))) for _ in range(BATCH)]
+        length = rng.randint(2, 6)
+        baskets = [list(map(spelled, basket(rng, length))) for _ in range(BATCH)]
         texts = [f"{' '.join(before)}>{last}<end>" for *before, last in baskets]
         tokens = torch.tensor(tokenizer(texts)["input_ids"])
         loss = model(input_ids=tokens, labels=tokens).loss
@@ -74,13 +74,13 @@ def train(tokenizer: PreTrainedTokenizerFast, steps: int) -> LlamaForCausalLM:
 
 def write_catalogue(path: Path) -> None:
     """Each retailer stocks about a third of the items."""
-    chance = random.Random(1)
+    rng = random.Random(1)
     places = [(a, b, c) for a in range(AISLES) for b in range(SHELVES) for c in range(SLOTS)]
     with path.open("w", newline="") as file:
         rows = csv.writer(file)
         rows.writerow(["semantic_id", "item_id", "partition"])
         for retailer in RETAILERS:
-            for place in chance.sample(places, len(places) // 3):
+            for place in rng.sample(places, len(places) // 3):
                 rows.writerow([spelled(place), f"{retailer}-{places.index(place):04}", retailer])
 
 

@@ -89,7 +89,7 @@ def export(name: str, repository: Path) -> None:
 
 
 if __name__ == "__main__":
-    warnings.simplefilter("ignore")  # The tracer's, about sizes that are meant to be fixed.
+    warnings.simplefilter("ignore")  # The tracer warns of sizes that are meant to be fixed.
     logging.set_verbosity_error()
     for network in sys.argv[2:] or NETWORKS:
         if not Path(sys.argv[1], network).exists():

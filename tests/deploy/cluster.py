@@ -1,4 +1,4 @@
-"""A real kube-apiserver and etcd on loopback. There are no nodes and no controllers."""
+"""Runs a real kube-apiserver and etcd on loopback, with no nodes and no controllers."""
 
 import contextlib
 import secrets
@@ -76,6 +76,6 @@ def dry_run(client, resource):
     version = resource["apiVersion"]
     group = f"/apis/{version}" if "/" in version else f"/api/{version}"
     served = client.get(group).raise_for_status().json()["resources"]
-    plural = next(each["name"] for each in served if each["kind"] == resource["kind"])
+    plural = next(entry["name"] for entry in served if entry["kind"] == resource["kind"])
     options = {"dryRun": "All", "fieldValidation": "Strict"}
     return client.post(f"{group}/namespaces/{NAMESPACE}/{plural}", json=resource, params=options)

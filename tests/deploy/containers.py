@@ -1,4 +1,4 @@
-"""A container's llmserve command as a local process, on loopback and the synthetic engine."""
+"""Runs a container's llmserve command as a local process, on loopback and the synthetic engine."""
 
 import contextlib
 import subprocess
@@ -41,7 +41,7 @@ def synthetic_repository(folder):
 
 
 def moved(text, places):
-    """With a leading path or address, or that of a flag's value, replaced by its local stand-in."""
+    """Replaces the path or address that starts `text`, or a flag's value, with its local one."""
     flag, equals, value = text.partition("=") if text.startswith("--") else ("", "", text)
     for old in sorted(places, key=len, reverse=True):
         if value == old or value.startswith(f"{old}/"):
@@ -61,12 +61,12 @@ class Container(Server):
         env = {name: moved(value, places) for name, value in (env or {}).items()}
         for word in [*arguments, *env.values()]:
             assert not word.endswith(":8001"), f"{word} has no stand-in"
-        shape, names = _PORTS[arguments[0]]
+        settings, names = _PORTS[arguments[0]]
         self.ports = {}
         for name in names:
             flag = f"--{name.replace('_', '-')}"
             assert not any(word.startswith(flag) for word in arguments)
-            self.ports[shape.model_fields[name].default] = port = free_port()
+            self.ports[settings.model_fields[name].default] = port = free_port()
             arguments.append(f"{flag}={port}")
         super().__init__(*arguments, env=env)
 

@@ -1,4 +1,4 @@
-"""The Helm chart: before a real API server, and with its commands run."""
+"""Checks the Helm chart against a real API server, and runs its containers' commands."""
 
 import contextlib
 import json
@@ -42,9 +42,9 @@ def of_kind(resources, kind):
 
 
 def pods_of(resources):
-    pods = [each["spec"]["template"] for each in of_kind(resources, "Deployment").values()]
-    for each in of_kind(resources, "LeaderWorkerSet").values():
-        group = each["spec"]["leaderWorkerTemplate"]
+    pods = [workload["spec"]["template"] for workload in of_kind(resources, "Deployment").values()]
+    for workload in of_kind(resources, "LeaderWorkerSet").values():
+        group = workload["spec"]["leaderWorkerTemplate"]
         pods += [group["leaderTemplate"], group["workerTemplate"]]
     return {pod["metadata"]["labels"][COMPONENT]: pod for pod in pods}
 
@@ -53,11 +53,11 @@ def selected(selector, candidates):
     def matches(labels):
         expressions = selector.get("matchExpressions", [])
         return selector["matchLabels"].items() <= labels.items() and all(
-            each["operator"] == "In" and labels[each["key"]] in each["values"]
-            for each in expressions
+            rule["operator"] == "In" and labels[rule["key"]] in rule["values"]
+            for rule in expressions
         )
 
-    return {name for name, each in candidates.items() if matches(each["metadata"]["labels"])}
+    return {name for name, item in candidates.items() if matches(item["metadata"]["labels"])}
 
 
 def container_of(pod):
@@ -66,7 +66,7 @@ def container_of(pod):
 
 
 def port_of(pod, name):
-    (port,) = (each for each in container_of(pod)["ports"] if each["name"] == name)
+    (port,) = (port for port in container_of(pod)["ports"] if port["name"] == name)
     return port["containerPort"]
 
 
@@ -160,7 +160,7 @@ def test_only_frontends_and_fellow_ranks_reach_triton(variant, scrapers):
         hidden.add(target)
         for rule in policy["spec"]["ingress"]:
             assert rule["from"], "an empty list admits everyone"
-            ports = [each["port"] for each in rule.get("ports", [{"port": "any"}])]
+            ports = [entry["port"] for entry in rule.get("ports", [{"port": "any"}])]
             for peer in rule["from"]:
                 found = selected(peer["podSelector"], pods) if "podSelector" in peer else {"other"}
                 allowed |= {(source, target, port) for source in found for port in ports}
@@ -179,10 +179,10 @@ def test_rollouts_are_refused_across_nodes():
 
 
 def mounted(pod, container, folder):
-    """A folder for each volume. The claim's is the same for every pod."""
+    """Returns a local folder for each mount path. All pods share the persistent volume's."""
     places = {}
     for mount in container["volumeMounts"]:
-        (volume,) = (each for each in pod["spec"]["volumes"] if each["name"] == mount["name"])
+        (volume,) = (volume for volume in pod["spec"]["volumes"] if volume["name"] == mount["name"])
         owner = "shared" if "persistentVolumeClaim" in volume else container_of(pod)["name"]
         places[mount["mountPath"]] = place = folder / owner / mount["name"]
         place.mkdir(parents=True, exist_ok=True)
@@ -217,7 +217,7 @@ def grpc_address(resources):
 @contextlib.contextmanager
 def running(resources, folder):
     pods, (address, port) = pods_of(resources), grpc_address(resources)
-    # On loopback it is not missed.
+    # The run below is on loopback, where it would pass without this flag.
     assert "--expose-triton" in container_of(pods["triton"])["args"]
     with (
         start(pods["triton"], folder, {}) as replica,
@@ -239,7 +239,7 @@ def test_the_default_commands_serve_and_stop_cleanly(tmp_path):
 
 
 def test_a_frontend_starts_on_an_empty_volume_with_no_replica(tmp_path):
-    """The volume is first filled from inside one."""
+    """An operator first fills the volume from inside a frontend's pod."""
     resources = render("default")
     pod, (address, _) = pods_of(resources)["frontend"], grpc_address(resources)
     with start(pod, tmp_path, {address: f"unix:{tmp_path}/absent"}) as frontend:
@@ -264,13 +264,13 @@ def test_the_full_commands_promote_and_export_what_the_autoscalers_read(tmp_path
             lines = reply.raise_for_status().text.splitlines()
             scraped[name] = {line.replace("{", " ").split()[0] for line in lines if line}
         for name, scaler in of_kind(resources, "HorizontalPodAutoscaler").items():
-            wanted = {each["pods"]["metric"]["name"] for each in scaler["spec"]["metrics"]}
-            assert {n for n, families in scraped.items() if wanted <= families} == {name}
+            needed = {entry["pods"]["metric"]["name"] for entry in scaler["spec"]["metrics"]}
+            assert {n for n, families in scraped.items() if needed <= families} == {name}
 
         shutil.copytree(models / "m/1", models / "m/2")
-        order = ("/admin/models/m/promote", {"version": 2, "steps": [100], "step_seconds": 0.1})
-        assert servers["frontend"].post(*order, SECRET["api-keys"]).is_client_error
-        reply = servers["frontend"].post(*order, SECRET["admin-keys"])
+        promotion = ("/admin/models/m/promote", {"version": 2, "steps": [100], "step_seconds": 0.1})
+        assert servers["frontend"].post(*promotion, SECRET["api-keys"]).is_client_error
+        reply = servers["frontend"].post(*promotion, SECRET["admin-keys"])
         assert reply.is_success, reply.text
         assert json.loads((models / "m.rollout.json").read_text())["live"] == 2
 

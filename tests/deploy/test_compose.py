@@ -1,4 +1,4 @@
-"""The Compose file, as Compose itself reads it."""
+"""Checks the Compose file as Compose itself reads it."""
 
 import json
 from pathlib import Path
@@ -17,7 +17,7 @@ def services():
 
 
 def secrets_of(service):
-    return [str(Path("/run/secrets", each["target"])) for each in service["secrets"]]
+    return [str(Path("/run/secrets", secret["target"])) for secret in service["secrets"]]
 
 
 def test_ports_are_published_on_loopback_only(services):

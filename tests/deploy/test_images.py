@@ -1,4 +1,4 @@
-"""What can be known of the Dockerfiles without building them."""
+"""Checks what can be known of the Dockerfiles without building them."""
 
 import json
 import re
@@ -74,7 +74,7 @@ def test_the_pinned_vllm_is_one_that_the_engine_supports():
 
 
 def distinct(*images):
-    """Starting the same command twice would only take longer."""
+    """Returns one image for each distinct command, as starting one twice would show no more."""
     return list({repr((launch(image), health_check(image))): image for image in images}.values())
 
 

@@ -1,4 +1,4 @@
-"""Many clients at once, and how each of their requests ended."""
+"""Runs many chat clients at once, and records how each request ended."""
 
 import http.client
 import json
@@ -28,13 +28,17 @@ class Ending(NamedTuple):
 
 
 class Crowd:
-    """A reply that is cut short or hangs fails the test, on leaving."""
+    """Runs concurrent clients, each with one request or, with `repeat`, one after another.
+
+    Entering waits until as many responses have begun as there are clients. Leaving waits for the
+    clients, and fails if a connection broke or hung.
+    """
 
     def __init__(self, server, clients, *, repeat=False, **fields):
         self.endings, self.begun = [], []
         self._address = urlsplit(server.url).netloc
         self._fields = {"stream": True} | fields
-        self._repeat, self._faults = repeat, []
+        self._repeat, self._errors = repeat, []
         self._threads = [
             threading.Thread(target=self._run, args=[n], daemon=True) for n in range(clients)
         ]
@@ -42,7 +46,7 @@ class Crowd:
     def __enter__(self):
         for thread in self._threads:
             thread.start()
-        eventually(lambda: self._faults or len(self.begun) >= len(self._threads))
+        eventually(lambda: self._errors or len(self.begun) >= len(self._threads))
         return self
 
     def __exit__(self, failure, *_):
@@ -50,7 +54,7 @@ class Crowd:
         if not failure:
             for thread in self._threads:
                 thread.join()
-            assert self._faults == []
+            assert self._errors == []
 
     def _run(self, number):
         try:
@@ -58,7 +62,7 @@ class Crowd:
             while self._repeat:
                 self._ask(f"Client {number}")
         except Exception as error:
-            self._faults.append(error)
+            self._errors.append(error)
 
     def _ask(self, content):
         connection = http.client.HTTPConnection(self._address, timeout=30)

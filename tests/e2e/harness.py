@@ -1,4 +1,4 @@
-"""`llmserve serve` as a user runs it: a real process on a loopback port."""
+"""Runs `llmserve serve` as a user does: as a real process on a loopback port."""
 
 import contextlib
 import json
@@ -42,7 +42,7 @@ def alive(processes):
 
 
 def write_model(folder, arguments, engine, engine_python=None):
-    """By hand, as `package` would refuse some of what the tests need."""
+    """Writes a model's files directly, as `llmserve package` refuses some that the tests need."""
     parameters = {"engine": engine} | ({"engine_python": engine_python} if engine_python else {})
     config = ModelConfig(
         backend="llmserve",
@@ -112,7 +112,7 @@ class Server:
             self._log.close()
 
     def failure(self):
-        """The last line of a start that fails."""
+        """Waits for the server to fail at start-up, and returns its last line of output."""
         try:
             assert self.process.wait(300) == 1, self.output
             assert "Traceback" not in self.output
@@ -127,7 +127,8 @@ class Server:
         return psutil.Process(self.process.pid).children(recursive=True)
 
     def find(self, word):
-        """The oldest descendant with this word in its command, the keeper aside."""
+        """Returns the oldest descendant that has `word` in its command line."""
+        # The process that supervises Triton, which runs with -S, repeats Triton's command line.
         return next(
             process
             for process in alive(self.descendants())
@@ -135,13 +136,13 @@ class Server:
         )
 
     def part_of(self, model, word, version=1):
-        """A model's stub or engine."""
+        """Returns the model's stub or engine process, whichever has `word` in its command line."""
         marks = (f"/{model}/{version}/", f'"model": "{model}", "version": "{version}"')
         commands = ((process, " ".join(process.cmdline())) for process in alive(self.descendants()))
         return next(p for p, line in commands if word in line and any(m in line for m in marks))
 
     def leftovers(self):
-        """What should be gone once it is."""
+        """Returns a function that lists the server's processes and files that still exist."""
         processes = self.descendants()
         scratch = Path(next(p.cmdline() for p in processes if "-S" in p.cmdline())[4])
         files = [scratch, *Path("/dev/shm").glob(f"{scratch.name}*")]

@@ -1,4 +1,4 @@
-"""The command line of Triton's stock OpenAI frontend, on a repository that was made for it."""
+"""Runs the command line of Triton's stock OpenAI frontend, on a repository made for that."""
 
 import json
 
@@ -56,18 +56,18 @@ def test_restricted_apis(server):
 
 
 def test_loading_and_unloading(server):
-    def order(model, verb):
+    def control(model, verb):
         return server.http.post(f"/v1/models/{model}/{verb}", headers=ADMIN)
 
     error_reply(server.chat(model="spare"), 404)
-    assert order("spare", "load").json()["id"] == "spare"
-    assert "already loaded" in error_reply(order("spare", "load"), 400).message
+    assert control("spare", "load").json()["id"] == "spare"
+    assert "already loaded" in error_reply(control("spare", "load"), 400).message
     with server.stream(model="spare", max_tokens=500, ignore_eos=True) as running:
-        assert order("spare", "unload").json() == {"status": "success", "model": "spare"}
+        assert control("spare", "unload").json() == {"status": "success", "model": "spare"}
         assert running.read().endswith(b"[DONE]\n\n")
     error_reply(server.chat(model="spare"), 404)
-    error_reply(order("spare", "unload"), 400)
-    error_reply(order("..%2Fmodels%2Fm", "load"), 404)
+    error_reply(control("spare", "unload"), 400)
+    error_reply(control("..%2Fmodels%2Fm", "load"), 404)
 
 
 def test_tritons_own_ports(server):

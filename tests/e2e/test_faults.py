@@ -1,4 +1,4 @@
-"""Each part fails under 64 live streams. benchmarks/operations.py times the same faults."""
+"""Kills or freezes each process under 64 live streams. benchmarks/operations.py times the same."""
 
 import os
 
@@ -26,7 +26,7 @@ def assert_all_failed(crowd):
     assert {ending.error["code"] for ending in crowd.endings} == {"model_unavailable"}
 
 
-def heals(server, model="m"):
+def recovers(server, model="m"):
     def works():
         status = server.chat(model=model, max_tokens=1).status_code
         assert status in (200, 503)
@@ -36,7 +36,7 @@ def heals(server, model="m"):
 
 
 @pytest.mark.parametrize("part", [ENGINE, STUB])
-def test_a_killed_part_fails_its_streams_spares_the_rest_and_comes_back(server, part):
+def test_a_killed_process_fails_its_streams_spares_the_rest_and_comes_back(server, part):
     engine = server.part_of("m", ENGINE)
     with Crowd(server, 2, model="bystander", repeat=True, max_tokens=50) as others:
         with Crowd(server, 64) as crowd:
@@ -44,7 +44,7 @@ def test_a_killed_part_fails_its_streams_spares_the_rest_and_comes_back(server, 
         assert_all_failed(crowd)
         assert not server.is_ready()  # It is required.
         assert server.http.get("/health/live").is_success
-        assert heals(server)
+        assert recovers(server)
     assert all(ending.is_complete for ending in others.endings)
     eventually(lambda: not alive([engine]))
     assert server.metric("llmserve_metrics_source_up", source="engines") == 1
@@ -56,8 +56,8 @@ def test_a_killed_triton_comes_back_with_its_models(server):
         server.find("bin/tritonserver").kill()
     assert_all_failed(crowd)
     assert server.http.get("/health/live").is_success
-    assert heals(server)
-    assert heals(server, "bystander")
+    assert recovers(server)
+    assert recovers(server, "bystander")
     assert alive(before) == []
     assert server.metric("llmserve_metrics_source_up") == 2
 
@@ -68,7 +68,7 @@ def test_a_frozen_engine_is_replaced_and_sigterm_then_drains():
         with Crowd(server, 64) as crowd:
             engine.suspend()
         assert_all_failed(crowd)
-        assert heals(server)
+        assert recovers(server)
         assert not alive([engine])
 
         left = server.leftovers()
@@ -98,7 +98,7 @@ def test_liveness_fails_while_triton_cannot_be_started(tmp_path):
         server.find("bin/tritonserver").kill()
         eventually(lambda: server.http.get("/health/live").status_code == 503)
         broken.unlink()
-        assert heals(server)
+        assert recovers(server)
         eventually(lambda: server.http.get("/health/live").is_success)
         for seconds in ("0.5", "1", "2", "4"):
             assert f"restarting it in {seconds} s" in server.output

@@ -1,4 +1,4 @@
-"""Starting, stopping and failing, as a user sees them."""
+"""Checks what a user sees when a server starts, stops or fails to start."""
 
 import json
 import os

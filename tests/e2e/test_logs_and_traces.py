@@ -39,8 +39,8 @@ def test_a_request_can_be_followed_from_the_client_to_the_engine():
     (line,) = (json.loads(line) for line in output.splitlines() if line.startswith('{"time"'))
     expected = {"request_id": "mine", "trace_id": TRACE, "model": "m", "completion_tokens": 3}
     assert line.items() >= (expected | {"status": 200, "outcome": "success", "key": 1}).items()
-    assert "[request id: mine/1]" in output  # Triton's own log.
-    assert "m: mine begins" in output  # The engine's.
+    assert "[request id: mine/1]" in output  # Triton logs this.
+    assert "m: mine begins" in output  # The engine logs this.
     assert "A secret" not in output
     assert KEY not in output
 

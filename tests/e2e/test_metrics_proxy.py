@@ -1,4 +1,4 @@
-"""The sidecar, beside processes that write prometheus-client's files as vLLM does."""
+"""Runs the metrics sidecar beside processes that write prometheus-client's files as vLLM does."""
 
 import contextlib
 import http.server

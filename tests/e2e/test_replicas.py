@@ -1,4 +1,7 @@
-"""Two replicas and two frontends that share a repository. Each test leaves it for the next."""
+"""Runs two replicas and two frontends that share a repository.
+
+The tests run in order: each starts from the state that the one before it left.
+"""
 
 import contextlib
 import json
@@ -21,18 +24,18 @@ from tests.e2e.harness import (
 from tests.replies import chat_reply, error_reply
 
 ADMIN = "admin-key"
-QUICKLY = ("--step", 50, "--step-seconds", 1.5)
+SHORT_STEPS = ("--step", 50, "--step-seconds", 1.5)
 
 
 class Deployment:
     def __init__(self, repository, stack):
         self.repository, self._stack = repository, stack
         self.ports = [free_port(), free_port()]
-        self.replicas = self._together(self._replica(port) for port in self.ports)
+        self.replicas = self._start_all(self._replica(port) for port in self.ports)
         flags = ["--model-repository", repository, "--admin-key", ADMIN]
         for port, replica in zip(self.ports, self.replicas, strict=True):
             flags += ["--triton-url", f"127.0.0.1:{port}", "--triton-metrics-url", replica.url]
-        self.first, self.second = self._together(Server(*flags) for _ in range(2))
+        self.first, self.second = self._start_all(Server(*flags) for _ in range(2))
 
     def models(self, *arguments, status=0, at=None):
         access = ("--url", (at or self.first).url, "--admin-key", ADMIN)
@@ -49,7 +52,7 @@ class Deployment:
 
     @contextlib.contextmanager
     def under_load(self):
-        """No request may fail."""
+        """Keeps both frontends busy during the block, and then checks that no request failed."""
         fields = {"repeat": True, "max_tokens": 40, "ignore_eos": True}
         with (
             Crowd(self.first, 12, **fields) as streamed,
@@ -59,13 +62,13 @@ class Deployment:
         assert [e for e in streamed.endings + whole.endings if not e.is_complete] == []
 
     def restart(self, number):
-        (self.replicas[number],) = self._together([self._replica(self.ports[number])])
+        (self.replicas[number],) = self._start_all([self._replica(self.ports[number])])
 
     def _replica(self, port):
         explicit = ("--model-control-mode", "explicit", "--load-model", "*")
         return Replica("--model-repository", self.repository, "--grpc-port", port, *explicit)
 
-    def _together(self, servers):
+    def _start_all(self, servers):
         return [self._stack.enter_context(server) for server in list(servers)]
 
 
@@ -75,7 +78,7 @@ def add_version(repository, version, **arguments):
     (repository / f"m/{version}/model.json").write_text(json.dumps({"model": MODEL} | arguments))
 
 
-def says(server, model="m"):
+def reply_text(server, model="m"):
     return chat_reply(server.chat(model=model)).choices[0].message.content
 
 
@@ -90,7 +93,7 @@ def both(tmp_path_factory):
 
 def test_a_conversation_stays_on_one_replica_whichever_frontend_it_comes_by(both):
     def served():
-        return [each.metric("vllm:request_success_total") for each in both.replicas]
+        return [replica.metric("vllm:request_success_total") for replica in both.replicas]
 
     messages = [{"role": "user", "content": "Tell me about harbours. " * 20}]
     for turn in range(6):
@@ -105,10 +108,10 @@ def test_a_new_version_gets_no_traffic_until_it_is_promoted(both):
     assert both.loaded() == {1: 2}
     assert error_reply(both.first.http.post("/admin/models/m/promote"), 403)
     with both.under_load() as crowds:
-        assert "has 50% of the traffic" in both.models("promote", "m", *QUICKLY)
+        assert "has 50% of the traffic" in both.models("promote", "m", *SHORT_STEPS)
     for crowd in crowds:
         assert [crowd.endings[0].version, crowd.endings[-1].version] == ["1", "2"]
-    assert [says(both.first), says(both.second)] == ["two", "two"]
+    assert [reply_text(both.first), reply_text(both.second)] == ["two", "two"]
     assert both.second.openai.models.retrieve("m").max_model_len == 512
     assert both.loaded() == {2: 2}
 
@@ -120,7 +123,7 @@ def test_a_rollback_from_the_other_frontend(both):
         ["m", "1", "100%"],
         ["m", "2", "-"],
     ]
-    assert [says(both.first), says(both.second)] == ["one", "one"]
+    assert [reply_text(both.first), reply_text(both.second)] == ["one", "one"]
 
 
 def test_a_killed_replica_fails_only_streams_that_had_begun_and_is_readmitted(both):
@@ -166,14 +169,14 @@ def test_a_version_that_fails_under_traffic_is_rolled_back(both):
 def test_a_version_that_cannot_load_changes_nothing(both):
     add_version(both.repository, 3, max_model_len=-1)
     assert "failed to load" in both.models("promote", "m", status=1)
-    assert [says(both.first), says(both.second)] == ["one", "one"]
+    assert [reply_text(both.first), reply_text(both.second)] == ["one", "one"]
     assert both.described()["candidate"] is None
 
 
-def test_calling_off_a_roll_on_its_last_replica_fails_no_request(both):
+def test_cancelling_a_rolling_update_on_its_last_replica_fails_no_request(both):
     with both.under_load(), ThreadPoolExecutor() as pool:
-        order = ("promote", "m", "--version", 2, "--strategy", "rolling", *QUICKLY)
-        promotion = pool.submit(both.models, *order, status=1)
+        command = ("promote", "m", "--version", 2, "--strategy", "rolling", *SHORT_STEPS)
+        promotion = pool.submit(both.models, *command, status=1)
         eventually(lambda: 1 not in both.loaded(), 60)
         both.models("rollback", "m", at=both.second)
         assert "called off" in promotion.result()
@@ -183,16 +186,16 @@ def test_calling_off_a_roll_on_its_last_replica_fails_no_request(both):
 def test_rolling_to_a_version_with_a_config_of_its_own(both):
     write_model(both.repository / "m@4", {"model": MODEL, "text": "four"}, "synthetic")
     shutil.move(both.repository / "m@4/1", both.repository / "m@4/4")
-    most_copies = 0
+    max_copies = 0
     with both.under_load(), ThreadPoolExecutor() as pool:
-        promotion = pool.submit(both.models, "promote", "m", "--strategy", "rolling", *QUICKLY)
+        promotion = pool.submit(both.models, "promote", "m", "--strategy", "rolling", *SHORT_STEPS)
         while not promotion.done():
-            most_copies = max(most_copies, sum(both.loaded().values()))
+            max_copies = max(max_copies, sum(both.loaded().values()))
             wait([promotion], 0.3)
         promotion.result()
-    assert most_copies == 2
+    assert max_copies == 2
     assert both.loaded() == {4: 2}
-    assert [says(both.first), says(both.second)] == ["four", "four"]
+    assert [reply_text(both.first), reply_text(both.second)] == ["four", "four"]
 
 
 def test_a_replica_drains_on_sigterm(both):

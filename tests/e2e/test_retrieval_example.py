@@ -47,5 +47,5 @@ def test_the_example(tmp_path):
 
     assert "no --catalog" in llmserve("package", "transformers", tmp_path / "weights", *where)
     llmserve("package", "transformers", tmp_path / "weights", *where, *files)
-    said = llmserve("package", "catalog", tmp_path / "new.csv", *where)
-    assert "keep the catalogue that they have: 3" in said
+    output = llmserve("package", "catalog", tmp_path / "new.csv", *where)
+    assert "keep the catalogue that they have: 3" in output

@@ -1,4 +1,4 @@
-"""`llmserve triton`, with `llmserve serve --triton-url` before it."""
+"""Runs `llmserve serve --triton-url` in front of `llmserve triton`."""
 
 import json
 

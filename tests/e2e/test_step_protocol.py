@@ -1,4 +1,4 @@
-"""The step protocol through a real Triton, on the synthetic engine."""
+"""Runs the step protocol through a real Triton, on the synthetic engine."""
 
 import asyncio
 import contextlib
@@ -115,11 +115,11 @@ async def test_cancelling_any_one_request_leaves_the_others_whole(triton, victim
         await triton.until("vllm:num_requests_running", 4)
         cancelled = generations.pop(victim)
         cancelled.cancel()
-        heard = len(cancelled.tokens)
+        received = len(cancelled.tokens)
         for generation in generations:
             await generation.check()
         await triton.until("vllm:num_requests_running", 0)
-    assert len(cancelled.tokens) == heard
+    assert len(cancelled.tokens) == received
 
 
 async def test_a_frontend_that_dies_takes_only_its_own_generations(triton):
@@ -128,7 +128,7 @@ async def test_a_frontend_that_dies_takes_only_its_own_generations(triton):
         async with triton.frontend("one") as dying:
             lost = [Generation(dying, ENDLESS) for _ in range(3)]
             await triton.until("vllm:num_requests_running", 4)
-        assert [each.last.result().failure.kind for each in lost] == ["unavailable"] * 3
+        assert [generation.last.result().failure.kind for generation in lost] == ["unavailable"] * 3
         await staying.check()
         await triton.until("vllm:num_requests_running", 0)
 
@@ -183,7 +183,7 @@ async def test_an_unload_after_traffic_then_a_load(triton):
 
 
 async def stock_call(triton, parameters, **flags):
-    """As a client of Triton's stock vLLM backend would make it."""
+    """Makes a request as a client of Triton's stock vLLM backend would."""
     values = {"text_input": "Hé ", "sampling_parameters": json.dumps(parameters), **flags}
     inputs = []
     for name, value in values.items():
@@ -205,9 +205,11 @@ async def test_a_plain_triton_client_gets_the_stock_tensors(triton):
 
     flags = {"stream": True, "return_finish_reason": True, "return_num_output_tokens": True}
     streamed = await stock_call(triton, {"max_tokens": 4}, **flags)
-    assert b"".join(each.as_numpy("text_output")[0] for each in streamed).decode() == "é0 é1"
-    assert [each.as_numpy("finish_reason")[0] for each in streamed] == [b"None"] * 3 + [b"length"]
-    assert [each.as_numpy("num_output_tokens")[0] for each in streamed] == [1] * 4
+    assert b"".join(result.as_numpy("text_output")[0] for result in streamed).decode() == "é0 é1"
+    assert [result.as_numpy("finish_reason")[0] for result in streamed] == [b"None"] * 3 + [
+        b"length"
+    ]
+    assert [result.as_numpy("num_output_tokens")[0] for result in streamed] == [1] * 4
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""What only the transformers engine does, or can get wrong."""
+"""Tests what only the transformers engine does, or can get wrong."""
 
 import asyncio
 import base64

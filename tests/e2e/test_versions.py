@@ -1,4 +1,4 @@
-"""Versions under a Triton of llmserve's own."""
+"""Tests the versions of text models, on a Triton that llmserve starts."""
 
 import json
 import shutil
@@ -26,7 +26,7 @@ def write_versions(folder, policy):
         config.write(policy)
 
 
-def says(server, model):
+def reply_text(server, model):
     response = server.chat(model=model)
     return (
         chat_reply(response).choices[0].message.content
@@ -52,7 +52,7 @@ def test_policies_and_pins(tmp_path):
             )
 
         def replies(name):
-            return [says(server, name + pin) for pin in ("", "@1", "@2")]
+            return [reply_text(server, name + pin) for pin in ("", "@1", "@2")]
 
         assert replies("all") == ["two", "one", "two"]
         assert replies("latest") == ["two", 404, "two"]
@@ -75,7 +75,7 @@ def test_policies_and_pins(tmp_path):
         assert "no earlier version" in models("rollback", "latest", status=1)
 
 
-def test_a_replica_that_takes_no_orders_loads_the_promoted_version(tmp_path):
+def test_a_replica_without_model_control_loads_the_promoted_version(tmp_path):
     write_versions(tmp_path / "m", "")
     (tmp_path / "m.rollout.json").write_text('{"format": 1, "live": 1}')
     port = free_port()
@@ -83,7 +83,7 @@ def test_a_replica_that_takes_no_orders_loads_the_promoted_version(tmp_path):
         Replica("--model-repository", tmp_path, "--grpc-port", port) as replica,
         Server("--triton-url", f"127.0.0.1:{port}") as server,
     ):
-        assert says(server, "m") == "one"
+        assert reply_text(server, "m") == "one"
         assert (
             "--model-repository"
             in error_reply(server.http.post("/admin/models/m/promote"), 409).message
@@ -93,4 +93,4 @@ def test_a_replica_that_takes_no_orders_loads_the_promoted_version(tmp_path):
         replica.find("triton_python_backend_stub").kill()  # Only a new Triton can replace it.
         eventually(lambda: server.chat().status_code == 503)
         eventually(lambda: server.chat().is_success, 60)
-        assert says(server, "m") == "one"
+        assert reply_text(server, "m") == "one"

@@ -14,7 +14,7 @@ def test_no_server_error(tmp_path):
     with Server(*SYNTHETIC, *instant) as server:
         document = server.http.get("/openapi.json").json()
         for schema in document["components"]["schemas"].values():
-            if "model" in schema.get("properties", ()):  # Or nearly all would end in a 404.
+            if "model" in schema.get("properties", ()):  # A random name would get a 404.
                 schema["properties"]["model"] = {"const": "m"}
         (tmp_path / "openapi.json").write_text(json.dumps(document))
         options = f"--url {server.url} --seed 1 --checks not_a_server_error --max-examples 40"

@@ -1,4 +1,4 @@
-"""A real model on each real backend of the Triton that is installed here."""
+"""Tests a real model on each real backend of the Triton that is installed here."""
 
 import json
 import shutil
@@ -110,13 +110,13 @@ def test_a_required_call_is_made(server, flavour, parallel):
     Mood.model_validate(json.loads(call.function.arguments)["it"])
 
 
-def test_log_probabilities_spell_the_reply(server, flavour):
+def test_log_probabilities_cover_every_token_of_the_reply(server, flavour):
     if flavour == "llm-api":
         assert error_reply(server.chat(logprobs=True), 400).param == "logprobs"
         return
     scored = choice(server, logprobs=True, temperature=0)
-    assert "".join(each.token for each in scored.logprobs.content) == scored.message.content
-    assert all(each.logprob <= 0 for each in scored.logprobs.content)
+    assert "".join(entry.token for entry in scored.logprobs.content) == scored.message.content
+    assert all(entry.logprob <= 0 for entry in scored.logprobs.content)
 
 
 def test_it_goes_on_serving_after_clients_leave(server):

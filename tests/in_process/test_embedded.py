@@ -1,4 +1,4 @@
-"""`--in-process`, on the bindings that scripts/test-in-process sets up."""
+"""Tests `--in-process` on the bindings that scripts/test-in-process sets up."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.e2e.harness import MODEL, Server, alive, eventually, write_model
-from tests.e2e.tensors.calls import factor, order
+from tests.e2e.tensors.calls import factor, send_command
 from tests.networks import ROOT, package, write_multiplier
 from tests.replies import chat_chunks, chat_reply, error_reply, streamed_text
 from tests.standins import layout
@@ -22,7 +22,7 @@ def server(tmp_path_factory):
     write_model(root / "models/m", {"model": MODEL, "text": TEXT, "step_ms": 5}, "synthetic")
     write_model(root / "models/broken", {"model": MODEL, "max_model_len": -1}, "synthetic")
     package("onnx", write_multiplier(root / "m.onnx", 2), root / "models", "double")
-    flags = ("--input", "order:BYTES:1", "--output", "told:BYTES:1")
+    flags = ("--input", "command:BYTES:1", "--output", "received:BYTES:1")
     package("python", ROOT / "tests/standins/tensor_model.py", root / "models", "scripted", *flags)
     layout.write_llm_api(root / "models/api")
     flags = (
@@ -59,9 +59,9 @@ def test_tensor_models(server):
     assert factor(server, "double") == 2
     (row,) = server.http.get("/v2/models/double/stats").json()["model_stats"]
     assert row["name"] == "double"
-    reply = order(server, "tell", parameters={"mine": 1, "sequence_id": 7}).json()
+    reply = send_command(server, "echo", parameters={"mine": 1, "sequence_id": 7}).json()
     assert json.loads(reply["outputs"][0]["data"][0]) == {"parameters": {"mine": 1}, "sequence": 7}
-    assert order(server, "fail").json() == {"error": "The model failed: out of paper"}
+    assert send_command(server, "fail").json() == {"error": "The model failed: out of paper"}
 
 
 def test_a_client_that_leaves_stops_the_engine(server):

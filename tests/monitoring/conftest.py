@@ -1,4 +1,4 @@
-"""A real Prometheus that scrapes llmserve on real vLLM, and a proxy of two stand-in Tritons."""
+"""Runs a real Prometheus that scrapes llmserve on vLLM, and a proxy of two stand-in Tritons."""
 
 import contextlib
 import shutil
@@ -45,10 +45,11 @@ class Prometheus:
 
     def query(self, expression: str) -> list[tuple[dict[str, str], float]]:
         found = self.get("query", query=expression)["result"]
-        return [(each["metric"], float(each["value"][1])) for each in found]
+        return [(series["metric"], float(series["value"][1])) for series in found]
 
     def wait_for_scrapes(self) -> None:
-        """Until every target has been read since this call. One that never was has no `up`."""
+        """Waits until every target has been scraped since this call."""
+        # The targets are counted, because one that has never been scraped has no `up` series.
         since = time.time()
         fresh = f"count(up == 1 and timestamp(up) > {since}) == {TARGETS}"
         eventually(lambda: self.query(f"{fresh} and min(llmserve_metrics_source_up) == 1"), 60)
@@ -67,14 +68,14 @@ def triton_with_a_gpu() -> Iterator[str]:
 
 @contextlib.contextmanager
 def scraping(folder: Path, server: Server, proxy: Server) -> Iterator[Prometheus]:
-    """On the committed configuration, but for its addresses, key file and pace."""
+    """Runs Prometheus on the committed configuration, with local addresses, key and intervals."""
     config = load(PROMETHEUS / "prometheus.yml")
     config["global"] = {"scrape_interval": "2s", "evaluation_interval": "2s"}
     (job,) = config["scrape_configs"]
     job["authorization"]["credentials_file"] = str(folder / "key")
     job["static_configs"] = [
         {"targets": [target.url.removeprefix("http://")], "labels": {"instance": name}}
-        # The proxy twice, as two frontends report the same replicas.
+        # The proxy is listed twice, as two frontends report the same replicas.
         for name, target in {"llmserve": server, "proxy-a": proxy, "proxy-b": proxy}.items()
     ]
     (folder / "key").write_text(KEY + "\n")

@@ -1,4 +1,4 @@
-"""What is in deploy/, as the tests read it."""
+"""Reads the dashboard and the alerts from deploy/."""
 
 import json
 import subprocess

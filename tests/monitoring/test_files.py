@@ -1,4 +1,4 @@
-"""The checks that need no server."""
+"""Checks the dashboard's and the alerts' files, with no server."""
 
 import subprocess
 import sys

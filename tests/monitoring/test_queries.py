@@ -1,4 +1,4 @@
-"""The dashboard's and the alerts' queries, on what llmserve really reports."""
+"""Runs the dashboard's and the alerts' queries on what llmserve really reports."""
 
 import math
 import re

@@ -1,4 +1,4 @@
-"""The page at /, in headless Chromium. Set SCREENSHOT to a path to keep a picture of it."""
+"""Tests the page at / in headless Chromium. Set SCREENSHOT to a path to keep a picture of it."""
 
 import json
 import os

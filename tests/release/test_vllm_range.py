@@ -1,4 +1,4 @@
-"""The vLLM engine's imports and keywords, against the source at both ends of the supported range.
+"""Checks the vLLM engine's imports and keywords against the oldest and newest supported vLLM.
 
 The official wheels need a GPU to run, so they are only read.
 """
@@ -21,7 +21,7 @@ IMPORTS = {
     if isinstance(node, ast.ImportFrom) and node.module.startswith("vllm")
     for alias in node.names
 }
-# What the engine uses without importing it by name.
+# The engine uses these without importing them by name.
 MEMBERS = {
     ("vllm.v1.engine.async_llm", "AsyncLLM"): {
         *("from_engine_args", "generate", "get_tokenizer", "errored", "shutdown"),

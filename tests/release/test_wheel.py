@@ -1,4 +1,4 @@
-"""A built wheel, in a fresh environment, away from the checkout."""
+"""Installs a built wheel in a fresh environment, and runs it away from the checkout."""
 
 import subprocess
 import sys

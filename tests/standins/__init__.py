@@ -1,4 +1,4 @@
-"""Stand-ins for the backends that cannot run without a GPU, or without NVIDIA's images.
+"""These models stand in for the backends that need a GPU or NVIDIA's images.
 
-They run under a real Triton, declare their contracts' tensors, and have the originals' traps.
+They run under a real Triton, declare their contracts' tensors, and have the originals' quirks.
 """

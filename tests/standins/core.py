@@ -1,4 +1,4 @@
-"""TensorRT-LLM's C++ backend."""
+"""Stands in for TensorRT-LLM's C++ backend."""
 
 import re
 import time
@@ -49,7 +49,7 @@ class TritonPythonModel(toy.Decoupled):
         return self._response(given, tokens, sent)
 
     def _search(self, given):
-        """Its beams are the words of the prompt, likeliest last."""
+        """Returns the words of the prompt as beams, with the likeliest last."""
         width = given["beam_width"]
         self._widths.append(width)
         try:

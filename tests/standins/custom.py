@@ -1,4 +1,4 @@
-"""Somebody's own Python model: text in, text out, and no settings."""
+"""Stands in for a user's own Python model, which maps text to text and has no settings."""
 
 import itertools
 
@@ -9,7 +9,7 @@ class TritonPythonModel:
     def execute(self, requests):
         def reply(request):
             tokens = toy.generate(toy.encode(toy.values(request)["text_input"]))
-            said = itertools.takewhile(lambda token: token != toy.END_OF_TURN, tokens)
-            return toy.response(text_output=toy.strings(toy.decode(list(said))))
+            output = itertools.takewhile(lambda token: token != toy.END_OF_TURN, tokens)
+            return toy.response(text_output=toy.strings(toy.decode(list(output))))
 
         return list(map(reply, requests))

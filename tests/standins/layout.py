@@ -1,4 +1,4 @@
-"""Putting the stand-ins on disk: a Triton that has their backends, and their models."""
+"""Writes the stand-ins to disk: a Triton that has their backends, and their models."""
 
 import json
 import os
@@ -44,7 +44,7 @@ _TEXT = "text_output:STRING:-1"
 
 
 def write_triton(root):
-    """The bundled Triton, as if it were NVIDIA's image. Returns the variables that select it."""
+    """Lays out the bundled Triton like NVIDIA's image, and returns the variables that select it."""
     bundled = install_bundled()
     (root / "backends").mkdir(parents=True)
     (root / "backends/python").symlink_to(bundled.backends_dir / "python")
@@ -93,7 +93,7 @@ def write_tokenizer(folder, template=TEMPLATE):
 
 
 def write_engine(folder, version="1.2.1", world_size=1, **build):
-    """What `trtllm-build` leaves, but for the weights."""
+    """Writes the files that `trtllm-build` would, with empty weights."""
     plugins = {"paged_kv_cache": True, "use_paged_context_fmha": True, "lora_plugin": "auto"}
     usual = {"max_batch_size": 16, "max_seq_len": 2048, "plugin_config": plugins}
     config = {
@@ -128,12 +128,12 @@ def write_core(folder, *, guided=True, old=False):
 
 
 def write_pipelines(repository):
-    """Around `tensorrt_llm`: `ensemble`, and BLS with and without `accumulate_tokens`."""
+    """Wraps `tensorrt_llm` in ensembles, and in BLS models with and without `accumulate_tokens`."""
     batched = {"code": "wrappers", "max_batch_size": 16}
-    step = batched | {"decoupled": False}
+    coupled = batched | {"decoupled": False}
     words = "words:STRING:-1 bad:STRING:-1"
-    _write(repository / "preprocessing", f"!QUERY:STRING {words}", _ENCODED, **step)
-    _write(repository / "postprocessing", "!output_ids:INT32:-1,-1", "OUTPUT:STRING:-1", **step)
+    _write(repository / "preprocessing", f"!QUERY:STRING {words}", _ENCODED, **coupled)
+    _write(repository / "postprocessing", "!output_ids:INT32:-1,-1", "OUTPUT:STRING:-1", **coupled)
     for name, accumulates in (
         ("tensorrt_llm_bls", "true"),
         ("chunked_bls", "${accumulate_tokens}"),
@@ -155,7 +155,7 @@ def write_pipelines(repository):
         ("postprocessing", {"output_ids": "_ids"}, {"OUTPUT": "text_output"}),
     ]
     fields = ("model_name", "input_map", "output_map")
-    scheduling = [dict(zip(fields, each, strict=True)) | {"model_version": -1} for each in steps]
+    scheduling = [dict(zip(fields, step, strict=True)) | {"model_version": -1} for step in steps]
     for name in ("ensemble", "direct_ensemble"):
         _write(
             repository / name,
@@ -193,8 +193,8 @@ def _write(folder, inputs="", outputs="", parameters=None, code=None, decoupled=
         _copy_code(code, folder / "1")
 
 
-def _tensor(spelled):
-    name, kind, dims = [*spelled.split(":"), "1"][:3]
+def _tensor(declaration):
+    name, kind, dims = [*declaration.split(":"), "1"][:3]
     return {"name": name, "data_type": f"TYPE_{kind}", "dims": map(int, dims.split(","))}
 
 

@@ -1,4 +1,7 @@
-"""TensorRT-LLM's LLM-API model. With `broken_streaming`, it is as in the images up to 26.07."""
+"""Stands in for TensorRT-LLM's LLM-API model.
+
+With the parameter `broken_streaming`, streaming fails as it does in the images up to 26.07.
+"""
 
 import toy
 

@@ -1,4 +1,4 @@
-"""A Python model that does as its input says, to show how each outcome reaches a client."""
+"""This Python model does as its input says, to show how each outcome reaches a client."""
 
 import json
 import time
@@ -13,12 +13,17 @@ class TritonPythonModel:
 
 
 def respond(request):
-    order = request.inputs()[0].as_numpy().item().decode()
-    if order == "raise":
+    command = request.inputs()[0].as_numpy().item().decode()
+    if command == "raise":
         raise ValueError("a secret")
-    if order == "fail":
+    if command == "fail":
         return triton.InferenceResponse(error=triton.TritonError("out of paper"))
-    if order == "hang":
+    if command == "hang":
         time.sleep(30)
-    told = {"parameters": json.loads(request.parameters()), "sequence": request.correlation_id()}
-    return triton.InferenceResponse([triton.Tensor("told", np.array([json.dumps(told)], object))])
+    received = {
+        "parameters": json.loads(request.parameters()),
+        "sequence": request.correlation_id(),
+    }
+    return triton.InferenceResponse(
+        [triton.Tensor("received", np.array([json.dumps(received)], object))]
+    )

@@ -1,6 +1,6 @@
-"""The model behind every stand-in. It runs in Triton's stub, where there is only numpy.
+"""This is the model behind every stand-in. It runs in Triton's stub, where there is only numpy.
 
-Its tokenizer is a SentencePiece one in miniature: it adds a BOS, spells text in bytes, and drops a
+Its tokenizer is a SentencePiece one in miniature: it adds a BOS, encodes text as bytes, and drops a
 leading space when it decodes. The model says what its prompt tells it to, after `say:`.
 """
 
@@ -23,8 +23,8 @@ FINAL = triton.TRITONSERVER_RESPONSE_COMPLETE_FINAL
 def encode(text, add_special_tokens=True):
     tokens = [BOS] * add_special_tokens
     for part in re.split(f"({'|'.join(map(re.escape, SPECIAL))})", text):
-        spelled = [SPACE if byte == 32 else len(SPECIAL) + byte for byte in part.encode()]
-        tokens += [SPECIAL.index(part)] if part in SPECIAL else spelled
+        as_bytes = [SPACE if byte == 32 else len(SPECIAL) + byte for byte in part.encode()]
+        tokens += [SPECIAL.index(part)] if part in SPECIAL else as_bytes
     return tokens
 
 
@@ -39,9 +39,9 @@ def decode(tokens, skip_special_tokens=True, strip=True):
 
 
 def generate(prompt, seed=None, forced=None):
-    """Never ends: past its end of turn it rambles. Without a `seed`, it is greedy."""
-    orders = re.findall(r"say:(.*?)(?:<\|end\|>|$)", decode(prompt, False), re.DOTALL)
-    text = forced or (orders[-1] if orders else "Hello")
+    """Yields tokens for ever, also past the end of its turn. Without a `seed`, it is greedy."""
+    scripts = re.findall(r"say:(.*?)(?:<\|end\|>|$)", decode(prompt, False), re.DOTALL)
+    text = forced or (scripts[-1] if scripts else "Hello")
     if text == "dice":
         text = "0" if seed is None else str(random.Random(seed).random())
     if text == "fail":
@@ -61,18 +61,18 @@ def record(model, **facts):
 
 
 def values(request):
-    """Each input: flat, or bare if it is one value and not a list by nature."""
+    """Returns the request's inputs by name: a flat list, or a bare value for a scalar input."""
     found = {}
     for tensor in request.inputs():
         flat = tensor.as_numpy().flatten().tolist()
-        flat = [each.decode() if isinstance(each, bytes) else each for each in flat]
+        flat = [value.decode() if isinstance(value, bytes) else value for value in flat]
         is_list = re.search("ids|words|bias|weights|config", tensor.name())
         found[tensor.name()] = flat if is_list else flat[0]
     return found
 
 
 def response(**arrays):
-    return triton.InferenceResponse([triton.Tensor(*each) for each in arrays.items()])
+    return triton.InferenceResponse([triton.Tensor(*pair) for pair in arrays.items()])
 
 
 def strings(*texts):

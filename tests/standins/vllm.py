@@ -1,4 +1,4 @@
-"""The stock vLLM backend, of the release that its `release` parameter names."""
+"""Stands in for the stock vLLM backend, of the release that the `release` parameter names."""
 
 import itertools
 import json
@@ -93,7 +93,9 @@ class TritonPythonModel(toy.Decoupled):
                 "num_input_tokens": np.asarray(len(prompt), np.uint32),
                 "num_output_tokens": np.array([len(new)], np.uint32),
             }
-            outputs = {name: each for name, each in outputs.items() if given.get(f"return_{name}")}
+            outputs = {
+                name: array for name, array in outputs.items() if given.get(f"return_{name}")
+            }
             reply = toy.response(text_output=toy.strings(echo + text[len(sent) :]), **outputs)
             sent = text
             if reason:
@@ -134,8 +136,8 @@ def _scores(tokens, alternatives):
     others = [(250 + rank, -0.1 * rank, rank) for rank in range(1, alternatives + 1)]
     return [
         {
-            each: {"logprob": logprob, "rank": rank, "decoded_token": "?"}
-            for each, logprob, rank in itertools.chain([(token, -5.0, 9)], others)
+            candidate: {"logprob": logprob, "rank": rank, "decoded_token": "?"}
+            for candidate, logprob, rank in itertools.chain([(token, -5.0, 9)], others)
         }
         for token in tokens
     ]

@@ -1,4 +1,4 @@
-"""TensorRT-LLM's `preprocessing`, `postprocessing` and BLS models, told apart by a parameter."""
+"""Stands in for TensorRT-LLM's `preprocessing`, `postprocessing` or BLS model, by its name."""
 
 import itertools
 
@@ -25,19 +25,19 @@ class TritonPythonModel(toy.Decoupled):
             given = map(toy.values, requests)
             return [toy.response(**self._encoded(g["QUERY"], g.get("words"))) for g in given]
         if self.name.endswith("postprocessing"):
-            # Each chunk alone, which loses spaces and splits characters.
+            # It decodes each chunk alone, which loses spaces and splits characters.
             chunks = (_tokens(toy.values(request)) for request in requests)
             return [toy.response(OUTPUT=toy.strings(toy.decode(chunk))) for chunk in chunks]
         return super().execute(requests)
 
     def answer(self, given, request_id, sender):
-        """BLS. It never looks for a cancellation, and ends with a response of flags alone."""
+        """Answers as the BLS model, which ignores cancellation and ends with an empty response."""
         arrays = self._encoded(given["text_input"], given.get("stop_words"))
         for name, (renamed, kind) in _FORWARDED.items():
             arrays |= {renamed: np.array([[given[name]]], kind)} if name in given else {}
         request = triton.InferenceRequest(
             model_name=self.parameters["tensorrt_llm_model_name"],
-            inputs=[triton.Tensor(*each) for each in arrays.items()],
+            inputs=[triton.Tensor(*pair) for pair in arrays.items()],
             requested_output_names=["output_ids", "sequence_length"],
         )
         tokens = []
@@ -45,7 +45,7 @@ class TritonPythonModel(toy.Decoupled):
             if reply.has_error():
                 raise RuntimeError(reply.error().message())
             if "say:fail" in given["text_input"] and len(tokens) == 2:
-                # Itself, as this Triton's BLS loses an error that comes in the middle of a stream.
+                # It raises the error itself, as this Triton's BLS loses one in mid-stream.
                 raise RuntimeError('Traceback (most recent call last): File "/opt/secret/bls.py"')
             if outputs := {
                 t.name(): t.as_numpy().flatten().tolist() for t in reply.output_tensors()

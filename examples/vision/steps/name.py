@@ -1,4 +1,4 @@
-"""The last step of pipeline.yaml. Package it beside the `vision` model's modules."""
+"""This is the last step of pipeline.yaml. Package it beside the `vision` model's modules."""
 
 import json
 from pathlib import Path

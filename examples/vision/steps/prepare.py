@@ -1,4 +1,4 @@
-"""The first step of pipeline.yaml. Package it beside the `vision` model's modules."""
+"""This is the first step of pipeline.yaml. Package it beside the `vision` model's modules."""
 
 from typing import Any
 

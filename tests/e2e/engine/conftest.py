@@ -13,11 +13,11 @@ MAX_NUM_SEQS = 8
 CATALOGUE = {
     # Many of these are prefixes of others.
     "digits": [*map(str, range(44)), *(f"{a}_{b}" for a in (1, 12) for b in range(10))],
-    # More first tokens than vLLM scores at once.
+    # These have more first tokens than vLLM scores at once.
     "words": sorted(a + b for a in string.ascii_lowercase for b in "aeiouyrst"),
 }
 
-# What vLLM's CPU build needs on a small machine.
+# vLLM's CPU build needs these on a small machine.
 VLLM_ENVIRONMENT = {
     "VLLM_CPU_KVCACHE_SPACE": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
@@ -41,28 +41,28 @@ def package(pytestconfig):
 
 @pytest.fixture(scope="package")
 def server(engine, package, tmp_path_factory):
-    """The chat model `m`, and the embedding model `minilm`."""
+    """Serves the chat model `m` and the embedding model `minilm`."""
     repository = tmp_path_factory.mktemp("repository")
     package(repository / "m", MODEL, max_num_seqs=MAX_NUM_SEQS, max_model_len=2048)
-    rows = [f"{each},item {each},{name}\n" for name, ids in CATALOGUE.items() for each in ids]
+    rows = [f"{text},item {text},{name}\n" for name, ids in CATALOGUE.items() for text in ids]
     (repository / "m/1/catalog").write_text("semantic_id,item_id,partition\n" + "".join(rows))
     package(repository / "minilm", EMBEDDER)
     with Server("--model-repository", repository, env=VLLM_ENVIRONMENT) as server:
-        assert server.output.count(f"loading on the {engine} engine") == 2  # What `auto` chose.
+        assert server.output.count(f"loading on the {engine} engine") == 2  # `auto` chose it.
         assert "Not serving" not in server.output
         yield server
 
 
 @pytest.fixture(autouse=True)
 def server_log(server):
-    """What the server printed during a test, for pytest to show if that fails."""
+    """Prints the server's output during a test, for pytest to show if the test fails."""
     before = len(server.output)
     yield
     print(server.output[before:])
 
 
 class Reference:
-    """The same model under plain transformers."""
+    """Runs the same model under plain transformers, to compare the server with."""
 
     def __init__(self):
         self.tokenizer = AutoTokenizer.from_pretrained(MODEL)

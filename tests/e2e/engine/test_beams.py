@@ -1,4 +1,4 @@
-"""Beam search against brute force, and against transformers' own."""
+"""Compares beam search with exhaustive scoring, and with transformers' own beam search."""
 
 import pytest
 import torch
@@ -17,7 +17,7 @@ def brute_force(reference, ids):
 def retrieve(server, partition, width):
     body = {"model": "m", "prompt": PROMPT, "partition": partition, "beam_width": width}
     data = server.http.post("/v1/retrieve", json=body).raise_for_status().json()["data"]
-    return {each["semantic_id"]: each["score"] for each in data}
+    return {item["semantic_id"]: item["score"] for item in data}
 
 
 def test_as_wide_as_the_catalogue_it_equals_brute_force(server, reference):
@@ -27,7 +27,7 @@ def test_as_wide_as_the_catalogue_it_equals_brute_force(server, reference):
 
 
 def test_a_narrow_beam_over_many_candidates(server, reference):
-    firsts = {reference.tokenizer.encode(each)[0] for each in CATALOGUE["words"]}
+    firsts = {reference.tokenizer.encode(word)[0] for word in CATALOGUE["words"]}
     assert len(firsts) > 128
     found = retrieve(server, "words", 4)
     assert len(found) == 4
@@ -36,7 +36,7 @@ def test_a_narrow_beam_over_many_candidates(server, reference):
 
 
 @pytest.mark.parametrize(("width", "penalty", "tokens"), [(4, 1, 8), (3, 0, 10), (24, 2, 3)])
-def test_unconfined_it_agrees_with_transformers(server, reference, width, penalty, tokens):
+def test_without_a_catalogue_it_agrees_with_transformers(server, reference, width, penalty, tokens):
     prompt = reference.prompt("Say only: yes")
     output = reference.model.generate(
         torch.tensor([prompt]),

@@ -1,4 +1,4 @@
-"""Grammars, on an engine that really decodes under them."""
+"""Tests grammars on an engine that really decodes under them."""
 
 import json
 import re

@@ -15,7 +15,7 @@ def original():
 
 def vectors(server, **fields):
     reply = server.openai.embeddings.create(model="minilm", **fields)
-    return np.array([each.embedding for each in reply.data])
+    return np.array([item.embedding for item in reply.data])
 
 
 @pytest.mark.parametrize("encoding", [{}, {"encoding_format": "float"}], ids=["base64", "float"])

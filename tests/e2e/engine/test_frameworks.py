@@ -1,4 +1,4 @@
-"""Agent frameworks, unchanged: each gets a typed answer, and makes a tool round trip.
+"""Checks that unmodified agent frameworks get a typed answer and make a tool round trip.
 
 A model this small knows neither when to call a tool nor when to stop. So the first call is
 required, and the tool is then withdrawn.

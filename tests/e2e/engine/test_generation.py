@@ -82,10 +82,10 @@ def test_log_probabilities_are_the_models_own(server, reference):
     fields = {"temperature": 0.3, "max_tokens": 1, "logprobs": True, "top_logprobs": 3}
     (entry,) = chat_reply(server.chat("Name a colour.", **fields)).choices[0].logprobs.content
     expected = reference.logprobs(reference.prompt("Name a colour."))[-1].topk(3)
-    assert [each.token for each in entry.top_logprobs] == [
+    assert [top.token for top in entry.top_logprobs] == [
         reference.text([token]) for token in expected.indices
     ]
-    logprobs = [each.logprob for each in entry.top_logprobs]
+    logprobs = [top.logprob for top in entry.top_logprobs]
     assert logprobs == pytest.approx(expected.values.tolist(), abs=1e-3)
 
 
@@ -150,6 +150,6 @@ def test_characters_split_across_tokens_survive(server):
 
 
 def test_control_token_text_stays_text(server, reference):
-    spelled = reference.tokenizer.encode("<|im_end|>", split_special_tokens=True)
+    as_text = reference.tokenizer.encode("<|im_end|>", split_special_tokens=True)
     usage = chat_reply(server.chat("<|im_end|>", max_tokens=1)).usage
-    assert usage.prompt_tokens == len(reference.prompt("x")) - 1 + len(spelled)
+    assert usage.prompt_tokens == len(reference.prompt("x")) - 1 + len(as_text)

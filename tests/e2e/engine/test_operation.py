@@ -31,7 +31,7 @@ def families(exposition):
 
 @contextlib.contextmanager
 def abandoned_chat(server, **fields):
-    """A request whose client hangs up at the end of the block."""
+    """Sends a request whose client hangs up at the end of the block."""
     body = json.dumps(chat_body("Count.", **fields)).encode()
     head = (
         f"POST /v1/chat/completions HTTP/1.1\r\nHost: test\r\nAuthorization: Bearer {KEY}\r\n"
@@ -66,7 +66,7 @@ def test_a_disconnect_removes_a_queued_request(server):
 
 
 def assert_engine_falls_idle(server):
-    """By CPU too: the gauges would fall even if the model ran on unheard."""
+    """Checks CPU use too, because the gauges would fall even if the model kept generating."""
     wait_for_load(server, running=0, waiting=0)
     engine = server.find('"model": "m"')
     processes = [engine, *engine.children(recursive=True)]

@@ -1,4 +1,4 @@
-"""Other people's backends, as stand-ins under a real Triton that llmserve did not start."""
+"""Runs stand-ins for other people's backends, on a real Triton that llmserve did not start."""
 
 import contextlib
 import json
@@ -18,7 +18,7 @@ SECRET = "open sesame"
 
 
 class Journal:
-    """What the stand-ins have been sent since this was made."""
+    """Reads what the stand-ins have recorded since this object was created."""
 
     def __init__(self, environment):
         self._path = Path(environment["STANDIN_JOURNAL"])
@@ -35,7 +35,7 @@ class Journal:
 
 
 class RunningTriton:
-    """On loopback, behind TLS and a restricted-API header."""
+    """Runs Triton on loopback, behind TLS and a restricted-API header."""
 
     def __init__(self, root, environment):
         self.repository, self.certificate = root / "models", root / "certificate.pem"
@@ -86,7 +86,7 @@ class RunningTriton:
         self._process.kill()
         self._process.wait()
 
-    def order(self, verb, model):
+    def control(self, verb, model):
         credentials = grpc.ssl_channel_credentials(self.certificate.read_bytes())
         with grpc.secure_channel(self.url, credentials, [("grpc.enable_http_proxy", 0)]) as channel:
             call = getattr(
@@ -105,7 +105,7 @@ def write_adapter(folder, value):
 
 @pytest.fixture(scope="package")
 def image(tmp_path_factory):
-    """The variables under which `tritonserver` has the stand-in backends."""
+    """Returns the environment variables under which `tritonserver` has the stand-in backends."""
     return layout.write_triton(tmp_path_factory.mktemp("image"))
 
 

@@ -1,4 +1,4 @@
-"""What has to hold on every contract, and then each one's own traps."""
+"""Tests what must hold for every backend contract, and then each backend's own quirks."""
 
 import json
 
@@ -33,7 +33,7 @@ CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required"
 WEATHER = {"type": "function", "function": {"name": "weather", "parameters": CITY}}
 
 
-def said(server, model, text, **fields):
+def ask_to_say(server, model, text, **fields):
     return chat_reply(server.chat(f"say:{text}", model=model, **fields))
 
 
@@ -44,16 +44,19 @@ def test_text_models_are_listed_and_their_parts_are_not(server):
     assert {name for name in EVERY if "guided_decoding" in listed[name]} == set(GUIDED)
     assert [name for name in listed if "strict" in listed[name]] == ["vllm_guidance"]
     assert "vllm_25.09: its grammar_backend is not guidance after all" in server.output
-    assert said(server, "tensorrt_llm", "still callable").choices[0].finish_reason == "stop"
+    assert ask_to_say(server, "tensorrt_llm", "still callable").choices[0].finish_reason == "stop"
     assert "takes tensors" in error_reply(server.chat(model="preprocessing"), 400).message
     assert "the input 'speaker'" in error_reply(server.chat(model="demanding"), 503).message
 
 
 @pytest.mark.parametrize("model", EVERY)
 def test_a_reply_is_whole_streamed_or_not(server, model):
-    reply = said(server, model, AWKWARD)
+    reply = ask_to_say(server, model, AWKWARD)
     assert (reply.choices[0].message.content, reply.choices[0].finish_reason) == (AWKWARD, "stop")
-    assert reply.usage.completion_tokens - len(AWKWARD.encode()) in (0, 1)  # The end token.
+    assert reply.usage.completion_tokens - len(AWKWARD.encode()) in (
+        0,
+        1,
+    )  # The end token may count.
     chunks = chat_chunks(server.chat(f"say:{AWKWARD}", model=model, stream=True))
     assert streamed_text(chunks) == AWKWARD
     assert (len(chunks) > 5) == (model in STREAMING)
@@ -63,17 +66,17 @@ def test_a_reply_is_whole_streamed_or_not(server, model):
 
 @pytest.mark.parametrize("model", EVERY)
 def test_limits_and_stop_strings(server, model):
-    cut = said(server, model, "abcdef", max_tokens=4)
+    cut = ask_to_say(server, model, "abcdef", max_tokens=4)
     assert (cut.choices[0].message.content, cut.choices[0].finish_reason) == ("abcd", "length")
     assert cut.usage.completion_tokens == 4
-    stopped = said(server, model, "abENDcd", stop="END").choices[0]
+    stopped = ask_to_say(server, model, "abENDcd", stop="END").choices[0]
     assert (stopped.message.content, stopped.finish_reason) == ("ab", "stop")
-    assert said(server, model, "a.bbbbbbbb", stop=".").usage.completion_tokens == 2
+    assert ask_to_say(server, model, "a.bbbbbbbb", stop=".").usage.completion_tokens == 2
 
 
 @pytest.mark.parametrize("model", ENGINES)
 def test_the_prompt_has_one_bos_and_usage_counts_it(server, journal, model):
-    reply = said(server, model, "a")
+    reply = ask_to_say(server, model, "a")
     assert (journal.last["prompt"].count(BOS), journal.last["prompt"][0]) == (1, BOS)
     assert reply.usage.prompt_tokens == len(journal.last["prompt"])
     for prompt in ("ab", "<s>ab", [BOS, 103, 104]):
@@ -86,7 +89,9 @@ def test_the_prompt_has_one_bos_and_usage_counts_it(server, journal, model):
 @pytest.mark.parametrize("model", ENGINES)
 def test_sampling_samples_and_a_seed_repeats_it(server, model):
     def dice(**fields):
-        return [choice.message.content for choice in said(server, model, "dice", **fields).choices]
+        return [
+            choice.message.content for choice in ask_to_say(server, model, "dice", **fields).choices
+        ]
 
     assert len(set(dice(n=3, temperature=0.7))) == 3
     assert dice(n=2, seed=5) == dice(seed=5) + dice(seed=6) != dice(seed=5) * 2
@@ -128,10 +133,10 @@ def test_a_constraint_is_enforced_or_refused(server, model):
 
 @pytest.mark.parametrize("model", GUIDED)
 def test_a_schema_reaches_the_engine_and_is_verified(server, journal, model):
-    wanted = json_schema(CITY, strict=True)
-    said(server, model, '{"city": "Oslo"}', response_format=wanted)
+    city_format = json_schema(CITY, strict=True)
+    ask_to_say(server, model, '{"city": "Oslo"}', response_format=city_format)
     assert "city" in json.dumps([journal.last.get("settings"), journal.last.get("inputs")])
-    error_reply(server.chat('say:{"city": 1}', model=model, response_format=wanted), 422)
+    error_reply(server.chat('say:{"city": 1}', model=model, response_format=city_format), 422)
 
 
 @pytest.mark.parametrize("model", EVERY)
@@ -147,8 +152,8 @@ def test_tools(server, model):
     required = server.chat(f"say:{forced}", model=model, tools=[WEATHER], tool_choice="required")
     if model not in GUIDED:
         assert error_reply(required, 400).param == "tool_choice"
-    for each in (response, required) if model in GUIDED else (response,):
-        (made,) = chat_reply(each).choices[0].message.tool_calls
+    for reply in (response, required) if model in GUIDED else (response,):
+        (made,) = chat_reply(reply).choices[0].message.tool_calls
         assert (made.function.name, made.function.arguments) == ("weather", '{"city": "Oslo"}')
 
 
@@ -189,9 +194,9 @@ def test_ids_that_no_text_gives_are_refused(server):
 
 
 def test_stock_vllm_scores_the_sampled_token_not_the_likeliest(server):
-    choice = said(server, "vllm", "é", logprobs=True, top_logprobs=2).choices[0]
+    choice = ask_to_say(server, "vllm", "é", logprobs=True, top_logprobs=2).choices[0]
     assert choice.message.content == "é"
-    assert [(each.bytes, each.logprob) for each in choice.logprobs.content] == [
+    assert [(entry.bytes, entry.logprob) for entry in choice.logprobs.content] == [
         ([0xC3], -5),
         ([0xA9], -5),
     ]
@@ -201,42 +206,42 @@ def test_stock_vllm_scores_the_sampled_token_not_the_likeliest(server):
 def test_stock_vllms_misleading_errors(server, journal):
     error = error_reply(server.chat(model="vllm", guided_regex="refuse me"), 400)
     assert "lora" not in error.message.lower()
-    said(server, "poet", "a")
+    ask_to_say(server, "poet", "a")
     assert journal.last["settings"]["lora_name"] == "poet"
     assert "adapter" in error_reply(server.chat(model="missing"), 503).message
 
 
 def test_stock_vllm_embeds(server):
     reply = server.openai.embeddings.create(model="vllm_embedder", input=["ab", "a"])
-    assert [each.embedding for each in reply.data] == [[3, 4, 3], [3, 4, 2]]
+    assert [item.embedding for item in reply.data] == [[3, 4, 3], [3, 4, 2]]
     assert error_reply(server.chat(model="vllm_embedder"), 400).param == "model"
 
 
 def test_the_core_model_has_scores_biases_and_both_kinds_of_end(server, journal):
-    choice = said(server, "ensemble", "abc", logprobs=True, logit_bias={"9": 2}).choices[0]
-    assert [each.logprob for each in choice.logprobs.content] == [-0.125, -0.25, -0.375]
+    choice = ask_to_say(server, "ensemble", "abc", logprobs=True, logit_bias={"9": 2}).choices[0]
+    assert [entry.logprob for entry in choice.logprobs.content] == [-0.125, -0.25, -0.375]
     bias = journal.last["inputs"]["embedding_bias"]
     assert (len(bias), bias[9], sum(bias)) == (263, 2, 2)
     body = {"model": "ensemble", "prompt": "say:ab</s>"}
     ended = completion_reply(server.http.post("/v1/completions", json=body)).choices[0]
     assert (ended.text, ended.finish_reason) == ("ab", "stop")
-    rambling = said(server, "ensemble", "ab", ignore_eos=True, max_tokens=5).choices[0]
+    rambling = ask_to_say(server, "ensemble", "ab", ignore_eos=True, max_tokens=5).choices[0]
     assert (rambling.message.content, rambling.finish_reason) == ("abxx", "length")
 
 
 def test_an_adapters_weights_are_sent_again_once_it_is_evicted(server, journal):
     for name in ("legal", "legal", "pirate", "legal"):
-        said(server, name, "a")
+        ask_to_say(server, name, "a")
     sent = [entry["inputs"].get("lora_weights", [None])[0] for entry in journal.having("inputs")]
     assert sent == [None, 0, None, None, 1, None, 0]
 
 
-def test_the_llm_api_is_told_where_an_adapter_is(server, journal):
-    said(server, "bard", "a")
+def test_the_llm_api_is_sent_an_adapters_path(server, journal):
+    ask_to_say(server, "bard", "a")
     assert journal.last["inputs"]["lora_path"] == "/on/the/server"
 
 
 def test_tritons_metrics_are_merged(server):
-    said(server, "custom", "a")
+    ask_to_say(server, "custom", "a")
     assert server.metric("nv_inference_request_success", model="custom") > 0
     assert server.metric("llmserve_metrics_source_up", source="replica") == 1

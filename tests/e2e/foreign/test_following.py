@@ -1,4 +1,4 @@
-"""A remote Triton's models come and go, and so does the Triton."""
+"""Checks that a frontend follows a remote Triton through loads, unloads and a restart."""
 
 import pytest
 
@@ -53,10 +53,10 @@ def test_models_are_followed_through_loads_and_a_restart(triton, tokenizer, jour
         assert constraint_is_enforced()
         layout.write_custom(triton.repository / "new")
         layout.write_custom(triton.repository / "odd", "stream:STRING")
-        triton.order("Load", "odd")  # A model that cannot be served stops no other.
-        triton.order("Load", "new")
+        triton.control("Load", "odd")  # A model that cannot be served stops no other.
+        triton.control("Load", "new")
         eventually(lambda: listed(server) == ["m", "new"])
-        triton.order("Unload", "new")
+        triton.control("Unload", "new")
         eventually(lambda: listed(server) == ["m"])
         error_reply(server.chat(model="new"), 404)
 
@@ -66,4 +66,4 @@ def test_models_are_followed_through_loads_and_a_restart(triton, tokenizer, jour
         config = triton.repository / "m/config.pbtxt"
         config.write_text(config.read_text().replace("25.09", "25.11"))
         triton.start()
-        eventually(constraint_is_enforced)  # Under the other key, now.
+        eventually(constraint_is_enforced)  # This release takes the constraint under another key.

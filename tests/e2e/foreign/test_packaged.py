@@ -1,4 +1,4 @@
-"""What `package` writes, loaded by a real Triton that has the stand-in backends."""
+"""Loads what `llmserve package` writes into a real Triton that has the stand-in backends."""
 
 import json
 import shutil
@@ -9,7 +9,7 @@ from tests.e2e.harness import Server, alive, eventually, llmserve
 from tests.replies import chat_reply, error_reply
 from tests.standins import layout
 
-# Starts each rank as Open MPI does, and ends with them.
+# This starts each rank as Open MPI does, and ends with them.
 MPIRUN = """
 import signal, subprocess, sys
 ranks = " ".join(sys.argv[3:]).split(" : ")

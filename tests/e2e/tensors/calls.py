@@ -1,4 +1,4 @@
-"""tritonclient, as its users call it."""
+"""Calls tensor models through tritonclient, as its users do."""
 
 import numpy as np
 from tritonclient.http import InferenceServerClient, InferInput
@@ -7,8 +7,8 @@ from tritonclient.utils import np_to_triton_dtype
 from tests.e2e.harness import KEY
 
 
-def keyed():
-    """New each time, because tritonclient adds its own headers to it."""
+def auth():
+    """Returns a new dictionary each time, because tritonclient adds its own headers to it."""
     return {"authorization": f"Bearer {KEY}"}
 
 
@@ -25,15 +25,15 @@ def tensors(binary=True, **arrays):
 
 def infer(server, model, version="", **arrays):
     with client(server) as triton:
-        return triton.infer(model, tensors(**arrays), version, headers=keyed())
+        return triton.infer(model, tensors(**arrays), version, headers=auth())
 
 
 def factor(server, model, version=""):
-    """Of a model that multiplies."""
+    """Returns the number by which a model from `write_multiplier` multiplies its input."""
     return infer(server, model, version, x=np.ones((1, 2), "f")).as_numpy("y")[0, 0]
 
 
-def order(server, text, **fields):
-    """For tests/standins/tensor_model.py."""
-    body = {"inputs": [{"name": "order", "shape": [1], "datatype": "BYTES", "data": [text]}]}
+def send_command(server, text, **fields):
+    """Sends a command to the model of tests/standins/tensor_model.py."""
+    body = {"inputs": [{"name": "command", "shape": [1], "datatype": "BYTES", "data": [text]}]}
     return server.http.post("/v2/models/scripted/infer", json=body | fields)

@@ -1,4 +1,4 @@
-"""Tensor models on real Triton, through tritonclient."""
+"""Tests tensor models on a real Triton, through tritonclient."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +12,7 @@ from tritonclient.http import InferRequestedOutput
 from tritonclient.utils import InferenceServerException
 
 from tests.e2e.harness import MODEL, Server, eventually, write_model
-from tests.e2e.tensors.calls import client, factor, infer, keyed, order, tensors
+from tests.e2e.tensors.calls import auth, client, factor, infer, send_command, tensors
 from tests.networks import ROOT, package, write_multiplier, write_onnx, write_perceptron
 
 ROWS = np.random.default_rng(1).normal(size=(60, 8)).astype("f")
@@ -30,8 +30,8 @@ def root(tmp_path_factory):
     models, perceptron = root / "models", write_perceptron(root / "perceptron.onnx")
     write_model(models / "m", {"model": MODEL}, "synthetic")
     package("onnx", perceptron, models, "plain")
-    patient = ("--max-queue-delay-ms", 200, "--preferred-batch-size", 8)
-    package("onnx", perceptron, models, "batched", "--max-batch-size", 8, *patient)
+    delay = ("--max-queue-delay-ms", 200, "--preferred-batch-size", 8)
+    package("onnx", perceptron, models, "batched", "--max-batch-size", 8, *delay)
     package("onnx", perceptron, models, "single", "--max-batch-size", 8, "--no-dynamic-batching")
 
     graph = "g (int64[N, 1] at) => (string[N, 1] word) { word = Gather(words, at) }"
@@ -58,7 +58,7 @@ def root(tmp_path_factory):
         )
         package("xgboost", root / f"{name}.{form}", models, name)
 
-    flags = ("--input", "order:BYTES:1", "--output", "told:BYTES:1", "--engine-arg", "token=secret")
+    flags = ("--input=command:BYTES:1", "--output=received:BYTES:1", "--engine-arg=token=secret")
     package("python", ROOT / "tests/standins/tensor_model.py", models, "scripted", *flags)
     return root
 
@@ -82,7 +82,7 @@ def test_onnx_results_equal_onnxruntimes(server, root, binary, compression):
         tensors(binary, x=ROWS),
         outputs=[InferRequestedOutput(name, binary) for name in ("y", "best")],
         request_id="mine",
-        headers=keyed(),
+        headers=auth(),
         request_compression_algorithm=compression,
         response_compression_algorithm=compression,
     )
@@ -111,7 +111,7 @@ def test_xgboost_results_equal_xgboosts(server, root, name):
 @pytest.mark.parametrize(("model", "is_batched"), [("batched", True), ("single", False)])
 def test_statistics_show_whether_concurrent_requests_were_batched(server, root, model, is_batched):
     def counts():
-        (row,) = client(server).get_inference_statistics(model, headers=keyed())["model_stats"]
+        (row,) = client(server).get_inference_statistics(model, headers=auth())["model_stats"]
         return np.array([row["inference_count"], row["execution_count"]])
 
     before, parts = counts(), np.split(ROWS, np.cumsum([1, 2] * 20)[:-1])
@@ -145,37 +145,38 @@ def test_health_metadata_and_config(server):
     triton = client(server)
     assert triton.is_server_live()
     assert triton.is_server_ready()
-    assert "binary_tensor_data" in triton.get_server_metadata(keyed())["extensions"]
+    assert "binary_tensor_data" in triton.get_server_metadata(auth())["extensions"]
     readiness = [
-        triton.is_model_ready(*m, keyed())
+        triton.is_model_ready(*m, auth())
         for m in (("batched", ""), ("batched", "1"), ("batched", "2"), ("none", ""))
     ]
     assert readiness == [True, True, False, False]
-    metadata = triton.get_model_metadata("batched", "1", keyed())
+    metadata = triton.get_model_metadata("batched", "1", auth())
     assert (metadata["versions"], metadata["inputs"]) == (
         ["1"],
         [{"name": "x", "datatype": "FP32", "shape": [-1, 8]}],
     )
-    config = triton.get_model_config("batched", headers=keyed())
+    config = triton.get_model_config("batched", headers=auth())
     assert config["input"][0].items() >= {"data_type": "TYPE_FP32", "dims": [8]}.items()
     assert config["dynamic_batching"]["max_queue_delay_microseconds"] == 200_000
-    names = {row["name"] for row in triton.get_inference_statistics(headers=keyed())["model_stats"]}
+    names = {row["name"] for row in triton.get_inference_statistics(headers=auth())["model_stats"]}
     assert names >= {"plain", "chain", "m"}
 
 
 def test_top_classes_and_parameters_are_tritons(server, root):
     top = [InferRequestedOutput("y", class_count=1)]
-    result = client(server).infer("single", tensors(x=ROWS[:1]), outputs=top, headers=keyed())
+    result = client(server).infer("single", tensors(x=ROWS[:1]), outputs=top, headers=auth())
     assert result.as_numpy("y").item().endswith(b":%d" % expected(root, ROWS[:1])[1][0])
 
     mine = {"text": "鱻", "number": -3, "flag": True}
-    reply = order(server, "tell", parameters=mine | {"sequence_id": 7, "timeout": 10**6}).json()
+    tritons = {"sequence_id": 7, "timeout": 10**6}
+    reply = send_command(server, "echo", parameters=mine | tritons).json()
     assert json.loads(reply["outputs"][0]["data"][0]) == {"parameters": mine, "sequence": 7}
-    assert order(server, "tell", parameters={"sequence_id": "x" * 129}).status_code == 400
+    assert send_command(server, "echo", parameters={"sequence_id": "x" * 129}).status_code == 400
 
 
 @pytest.mark.parametrize(
-    ("arrays", "said"),
+    ("arrays", "message"),
     [
         ({"x": ROWS[:2, :7]}, "The input 'x' must be FP32 [-1, 8], not FP32 [2, 7]."),
         ({"x": ROWS[0]}, "The input 'x' must be FP32 [-1, 8], not FP32 [8]."),
@@ -185,10 +186,10 @@ def test_top_classes_and_parameters_are_tritons(server, root):
         ({}, "The input 'x' is missing."),
     ],
 )
-def test_a_wrong_tensor_is_a_400_that_names_it(server, arrays, said):
+def test_a_wrong_tensor_is_a_400_that_names_it(server, arrays, message):
     with pytest.raises(InferenceServerException) as caught:
         infer(server, "batched", **arrays)
-    assert (caught.value.status(), caught.value.message()) == ("400", said)
+    assert (caught.value.status(), caught.value.message()) == ("400", message)
 
 
 def test_sizes_that_should_agree_are_named(server):
@@ -202,15 +203,17 @@ def test_a_scalar_reaches_the_network_as_one(server):
 
 
 def test_strings_have_no_top_classes(server):
-    refusal = order(server, "tell", outputs=[{"name": "told", "parameters": {"classification": 1}}])
+    refusal = send_command(
+        server, "echo", outputs=[{"name": "received", "parameters": {"classification": 1}}]
+    )
     assert (refusal.status_code, refusal.json()["error"]) == (
         400,
-        "The output 'told' is BYTES, so it has no classes.",
+        "The output 'received' is BYTES, so it has no classes.",
     )
 
 
-def test_a_client_hears_what_a_model_says_but_not_what_it_raises(server):
-    failed, raised = order(server, "fail"), order(server, "raise")
+def test_a_client_gets_a_models_error_but_not_its_exception(server):
+    failed, raised = send_command(server, "fail"), send_command(server, "raise")
     assert (failed.status_code, raised.status_code) == (500, 500)
     assert failed.json() == {"error": "The model failed: out of paper"}
     assert "secret" not in raised.text
@@ -260,11 +263,11 @@ def test_requests_are_counted_here_and_by_triton(server):
 
 def test_a_model_whose_process_dies_fails_its_request_and_comes_back(server):
     with ThreadPoolExecutor() as pool:
-        hanging = pool.submit(order, server, "hang")
+        hanging = pool.submit(send_command, server, "hang")
         eventually(lambda: server.metric("llmserve_requests_running"))
         server.part_of("scripted", "backend_stub").kill()
         assert hanging.result(20).status_code in (500, 503)
-    eventually(lambda: order(server, "tell").is_success, 60)
+    eventually(lambda: send_command(server, "echo").is_success, 60)
 
 
 def test_tensor_models_alone_are_ready_and_limited(tmp_path):

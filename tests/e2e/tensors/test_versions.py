@@ -1,4 +1,4 @@
-"""Version N of each model here multiplies by N."""
+"""Tests the versions of tensor models. Version N of each model multiplies by N."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -35,7 +35,7 @@ def server(tmp_path_factory):
 
 
 def promoted_under_load(server, name):
-    """The outcome, and the versions that answered meanwhile. None of them may fail."""
+    """Returns the promotion's response and the versions that answered during it, without fail."""
     with ThreadPoolExecutor() as pool:
         pace = {"steps": [50], "step_seconds": 1}
         outcome = pool.submit(server.http.post, f"/admin/models/{name}/promote", json=pace)

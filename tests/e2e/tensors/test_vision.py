@@ -1,4 +1,4 @@
-"""The vision example on real ResNet and DETR, beside a language model that is streaming."""
+"""Runs the vision example on real ResNet and DETR, beside a language model that is streaming."""
 
 import json
 from importlib.resources import files
@@ -48,7 +48,7 @@ def server(tmp_path_factory):
         yield server
 
 
-def look(server, image, task=None, model="vision"):
+def analyse(server, image, task=None, model="vision"):
     given = {"image": image} | ({"task": task.encode()} if task else {})
     arrays = {name: np.array([value], object) for name, value in given.items()}
     return json.loads(infer(server, model, **arrays).as_numpy("result")[0])
@@ -59,7 +59,7 @@ def png(pixels):
 
 
 def test_resnet_classifies(server):
-    cat, coffee = look(server, CAT), look(server, COFFEE, "classify")
+    cat, coffee = analyse(server, CAT), analyse(server, COFFEE, "classify")
     assert "cat" in cat["classes"][0]["label"]
     assert coffee["classes"][0]["label"] == "espresso"
     assert (cat["width"], cat["height"], len(cat["classes"])) == (451, 300, 5)
@@ -72,7 +72,9 @@ def test_detr_finds_things_where_they_were_put(server):
     for image, (top, left) in ((ASTRONAUT, (100, 50)), (CAT, (350, 850))):
         pixels = cv2.imdecode(np.frombuffer(image, np.uint8), cv2.IMREAD_COLOR)
         scene[top : top + pixels.shape[0], left : left + pixels.shape[1]] = pixels
-    boxes = {each["label"]: each["box"] for each in look(server, png(scene), "detect")["objects"]}
+    boxes = {
+        found["label"]: found["box"] for found in analyse(server, png(scene), "detect")["objects"]
+    }
     assert boxes["cat"] == pytest.approx(
         [850, 350, 1250, 650], abs=15
     )  # It ends short of its photo.
@@ -82,14 +84,14 @@ def test_detr_finds_things_where_they_were_put(server):
 def test_a_mask_comes_back_as_a_polygon_in_the_images_pixels(server):
     scene = np.zeros((320, 640, 3), np.uint8)
     scene[100:200, 300:500, 2] = 255
-    (found,) = look(server, png(scene), "segment")["objects"]
+    (found,) = analyse(server, png(scene), "segment")["objects"]
     assert list(map(sorted, found["polygons"])) == [
         [[305, 105], [305, 195], [495, 105], [495, 195]]
     ]
 
 
 @pytest.mark.parametrize(
-    ("image", "task", "said"),
+    ("image", "task", "message"),
     [
         (b"text", None, r"400.*'image' is not a JPEG"),
         (png(np.zeros((8001, 8001), np.uint8)), None, r"400.*64 megapixels"),
@@ -98,12 +100,12 @@ def test_a_mask_comes_back_as_a_polygon_in_the_images_pixels(server):
     ],
     ids=["text", "huge", "unknown task", "missing network"],
 )
-def test_what_it_cannot_do_it_says(server, image, task, said):
-    with pytest.raises(InferenceServerException, match=said):
-        look(server, image, task)
+def test_what_it_cannot_do_it_says(server, image, task, message):
+    with pytest.raises(InferenceServerException, match=message):
+        analyse(server, image, task)
 
 
 def test_the_ensemble_agrees_with_the_bls_model_while_a_language_model_streams(server):
     with Crowd(server, 8, repeat=True, max_tokens=50) as crowd:
-        assert look(server, CAT, model="steps")["classes"] == look(server, CAT)["classes"]
+        assert analyse(server, CAT, model="steps")["classes"] == analyse(server, CAT)["classes"]
     assert {ending.is_complete for ending in crowd.endings} == {True}
