@@ -1,4 +1,4 @@
-"""Whether the engine will know each key of a `model.json`."""
+"""Finds the keys of a `model.json` that its engine would refuse."""
 
 import difflib
 from collections.abc import Collection, Iterable, Iterator
@@ -8,6 +8,7 @@ from llmserve.doctor.findings import Finding
 from llmserve.doctor.machine import Package
 from llmserve.doctor.source_tree import SourceTree
 from llmserve.repository.releases import base_version
+from llmserve.worker.engine_table import ENGINES
 
 _TABLE = Path(__file__).with_name("vllm_arguments.txt")
 _NEWEST_IN_TABLE = (0, 35)
@@ -15,18 +16,12 @@ _RENAMED = {
     "disable_log_requests": "enable_log_requests",
     "guided_decoding_backend": "structured_outputs_config",
 }
-_OWN_OPTIONS = {
-    "transformers": "llmserve.worker.engines.transformers.options",
-    "synthetic": "llmserve.worker.engines.synthetic",
-}
 
 
 def unknown_keys(keys: Iterable[str], engine: str, vllm: Package | None) -> Iterator[Finding]:
     is_certain = True
-    if engine in _OWN_OPTIONS:
-        reader = f"the {engine} engine"
-        known = SourceTree(Path(__file__).parents[2]).fields(_OWN_OPTIONS[engine], "Options")
-        known.add("enable_lora")
+    if (entry := ENGINES.get(engine)) and entry.options:
+        reader, known = f"the {engine} engine", entry.option_names()
     else:
         reader = f"vLLM {vllm.version}" if vllm else "vLLM"
         known = _from_source(vllm) or _from_table(vllm)
@@ -53,7 +48,7 @@ def _from_source(vllm: Package | None) -> set[str]:
 
 
 def _from_table(vllm: Package | None) -> set[str]:
-    """With no version to go by, any key that some release has had."""
+    """Returns the keys that this vLLM release takes, or those of all releases if it is unknown."""
     rows = (line.split() for line in _TABLE.read_text().splitlines() if not line.startswith("#"))
     if not vllm:
         return {name for name, *_ in rows}

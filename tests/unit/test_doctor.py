@@ -1,6 +1,7 @@
 import codecs
 import json
-from pathlib import Path
+import subprocess
+import sys
 
 import pytest
 from tritonclient.grpc.model_config_pb2 import ModelConfig
@@ -9,7 +10,6 @@ from typer.testing import CliRunner
 from llmserve.cli.main import app
 from llmserve.doctor.drift import vllm_drift
 from llmserve.doctor.machine import Machine, Package
-from llmserve.doctor.source_tree import SourceTree
 from llmserve.repository.releases import RELEASES
 from tests.standins import layout
 
@@ -93,11 +93,19 @@ def test_a_pair_in_no_table_is_checked_against_its_source(tmp_path):
     assert named == ["vllm.a.Gone", "vllm.engine.metrics"]
 
 
-def test_our_own_engines_keys_are_read_correctly_from_source():
-    from llmserve.worker.engines.synthetic import Options
+def test_our_own_engines_keys_are_checked_without_loading_torch_or_vllm():
+    script = """if True:
+        import sys
+        from llmserve.doctor.arguments import unknown_keys
+        from llmserve.worker.engine_table import ENGINES
 
-    tree = SourceTree(Path(__file__).parents[2])
-    assert tree.fields(Options.__module__, "Options") == set(Options.__struct_fields__)
+        keys = ["model", "enable_lora", "dtype", "step_ms", "swap"]
+        for name in (name for name, entry in ENGINES.items() if entry.options):
+            print(name, *(found.message.split("'")[1] for found in unknown_keys(keys, name, None)))
+        assert not {"torch", "vllm"} & sys.modules.keys()
+    """
+    lines = subprocess.check_output([sys.executable, "-c", script], text=True).splitlines()
+    assert {"transformers step_ms swap", "synthetic dtype swap"} <= set(lines)
 
 
 def test_unknown_keys(write, faults):

@@ -7,15 +7,13 @@ import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+from llmserve.worker.engine_table import ENGINES
 from llmserve.worker.engines.base import Engine
 from llmserve.worker.spec import LoadError, ModelSpec
 from llmserve.worker.wire import RESTARTS_PARAMETER
 
 log = logging.getLogger("llmserve")
 
-# Engine: the package that it cannot run without, and the extra that installs it.
-_NEEDS = {"vllm": ("vllm", "vllm"), "transformers": ("torch", "cpu"), "synthetic": None}
-_MODULES = {"vllm": "vllm", "transformers": "transformers.loading", "synthetic": "synthetic"}
 _PARAMETERS = ("engine", "engine_python")
 # The stock backend's switches, for what ours always does.
 _ALWAYS_ON = ("REPORT_CUSTOM_METRICS", "ENABLE_VLLM_HEALTH_CHECK")
@@ -29,18 +27,16 @@ async def load_engine(parameters: Mapping[str, str], spec: ModelSpec) -> Engine:
     name, reason = parameters.get("engine", "auto"), "as configured"
     if name == "auto":
         name, reason = choose(_installed("vllm"), _vllm_fault, _gpu_visible())
-    if name not in _NEEDS:
-        raise LoadError(f"there is no engine '{name}': choose from auto, {', '.join(_NEEDS)}")
-    if (needs := _NEEDS[name]) and not _installed(needs[0]):
-        package, extra = needs
+    if not (entry := ENGINES.get(name)):
+        raise LoadError(f"there is no engine '{name}': choose from auto, {', '.join(ENGINES)}")
+    if entry.requires and not _installed(entry.requires):
         raise LoadError(
-            f"the {name} engine needs {package}: install llmserve's '{extra}' extra"
-            f' (pip install ".[{extra}]"), or pass --engine-python'
+            f"the {name} engine needs {entry.requires}: install llmserve's '{entry.extra}' extra"
+            f' (pip install ".[{entry.extra}]"), or pass --engine-python'
         )
     log.info("%s: loading on the %s engine (%s)", spec.arguments["model"], name, reason)
-    engine: Engine = await importlib.import_module(
-        f"llmserve.worker.engines.{_MODULES[name]}"
-    ).load(spec)
+    module = importlib.import_module(f"llmserve.worker.engines.{entry.module}")
+    engine: Engine = await module.load(spec)
     return engine
 
 

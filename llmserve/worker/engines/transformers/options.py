@@ -2,8 +2,8 @@
 
 from typing import Any, Literal
 
+import transformers  # Its classes import torch, which `llmserve doctor` must not load.
 from msgspec import field
-from transformers import AutoTokenizer
 
 from llmserve.protocol.card import ALL_FEATURES, ModelCard
 from llmserve.worker.checkpoint import CheckpointOptions, Positive, make_card
@@ -42,7 +42,9 @@ class Options(CheckpointOptions):
         return make_card(
             engine="transformers",
             names=self.served_model_name,
-            tokenizer=self.load_tokenizer(AutoTokenizer, trust_remote_code=self.trust_remote_code),
+            tokenizer=self.load_tokenizer(
+                transformers.AutoTokenizer, trust_remote_code=self.trust_remote_code
+            ),
             generation_config=self.read_generation_config() | self.override_generation_config,
             context_length=length,
             vocab_size=config.vocab_size,
