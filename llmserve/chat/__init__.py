@@ -1,1 +1,1 @@
-"""Messages, chat templates, and how a model writes tool calls and reasoning."""
+"""Renders conversations as prompts, and describes how models write tool calls and reasoning."""

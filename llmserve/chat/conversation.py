@@ -1,4 +1,4 @@
-"""A conversation as clients send it, rewritten into the shape that a chat template can take."""
+"""Rewrites a client's conversation into one that a model's chat template can render."""
 
 import hashlib
 import json
@@ -9,11 +9,11 @@ from functools import reduce
 from itertools import groupby
 from typing import Any, Literal
 
-from llmserve.chat.tools import ToolFormat, report
+from llmserve.chat.tools import ToolFormat, render_results
 from llmserve.protocol.tasks import Image
 
 Role = Literal["developer", "system", "user", "assistant", "tool"]
-_INSTRUCTING = ("system", "developer")
+_SYSTEM_ROLES = ("system", "developer")
 
 
 @dataclass(frozen=True)
@@ -32,87 +32,91 @@ class Message:
     tool_call_id: str | None = None
     reasoning: str | None = None
     images: tuple[tuple[int, Image], ...] = ()
-    """Each with its offset in `content`."""
+    """Each image is paired with its offset in `content`."""
 
-    def after(self, text: str) -> "Message":
+    def with_prefix(self, text: str) -> "Message":
         images = tuple((offset + len(text), image) for offset, image in self.images)
         return replace(self, content=text + self.content, images=images)
 
 
 @dataclass(frozen=True)
-class Dialect:
-    """What a template can express. The defaults describe one that knows only alternating turns."""
+class Capabilities:
+    """Lists what a chat template can render. The default is only alternating turns of text."""
 
     content_parts: bool = False
     """Content must be a list of typed parts."""
-    developer: bool = False
-    system: bool = False
+    developer_role: bool = False
+    system_role: bool = False
     late_system: bool = False
+    """A system message may follow other messages."""
     repeated_roles: bool = False
     assistant_first: bool = False
     names: bool = False
     tools: bool = False
     tool_history: bool = False
+    """Earlier tool calls and their results are rendered."""
     text_with_calls: bool = False
     parallel_calls: bool = False
     any_call_id: bool = False
 
 
-def adapt(messages: Sequence[Message], dialect: Dialect, calls: ToolFormat) -> list[Message]:
-    """Say everything in `messages` using only what `dialect` has, so that nothing is dropped."""
-    turns = [_plain_roles(message, dialect) for message in messages]
-    if not dialect.tool_history:
-        turns = list(_tools_as_text(turns, calls))
-    elif not dialect.parallel_calls:
+def adapt(
+    messages: Sequence[Message], supports: Capabilities, tool_format: ToolFormat
+) -> list[Message]:
+    """Rewrites `messages` to use only what the template supports, so that it drops nothing."""
+    turns = [_adapt_role_and_name(message, supports) for message in messages]
+    if not supports.tool_history:
+        turns = list(_tools_as_text(turns, tool_format))
+    elif not supports.parallel_calls:
         turns = _one_call_per_turn(turns)
-    if dialect.repeated_roles and not dialect.text_with_calls:
+    if supports.repeated_roles and not supports.text_with_calls:
         turns = _text_before_calls(turns)
-    if not dialect.late_system:
+    if not supports.late_system:
         turns = _system_first(turns)
-    if not dialect.system:
+    if not supports.system_role:
         turns = [replace(turn, role="user") if turn.role == "system" else turn for turn in turns]
-    if not dialect.assistant_first:
+    if not supports.assistant_first:
         turns = _user_first(turns)
-    if not (dialect.repeated_roles and dialect.system):
-        turns = _alternate(turns)
+    if not (supports.repeated_roles and supports.system_role):
+        turns = _alternate_roles(turns)
     return turns
 
 
 def instructed(messages: Sequence[Message], instructions: str) -> list[Message]:
-    """With `instructions` added to the system message."""
+    """Appends `instructions` to the system message, which is created if there is none."""
     first, *rest = messages
-    if first.role in _INSTRUCTING:
+    if first.role in _SYSTEM_ROLES:
         return [replace(first, content=f"{first.content}\n\n{instructions}"), *rest]
     return [Message("system", instructions), *messages]
 
 
-def spell(message: Message, dialect: Dialect) -> dict[str, Any]:
-    """A message in the form that Hugging Face templates read."""
+def serialise(message: Message, supports: Capabilities) -> dict[str, Any]:
+    """Returns the message as the dictionary that Hugging Face templates read."""
 
     def call_id(given: str) -> str:
-        # Mistral's templates insist on nine letters and digits.
-        if dialect.any_call_id or (len(given) == 9 and given.isalnum()):
+        # Mistral's templates require an id of nine letters and digits.
+        if supports.any_call_id or (len(given) == 9 and given.isalnum()):
             return given
         return hashlib.sha256(given.encode()).hexdigest()[:9]
 
-    as_parts = dialect.content_parts or message.images
-    content = _parts(message) if as_parts else message.content
-    spelled: dict[str, Any] = {"role": message.role, "content": content}
+    as_parts = supports.content_parts or message.images
+    content = _content_parts(message) if as_parts else message.content
+    serialised: dict[str, Any] = {"role": message.role, "content": content}
     if message.reasoning:
-        spelled["reasoning_content"] = message.reasoning
+        serialised["reasoning_content"] = message.reasoning
     if message.name:
-        spelled["name"] = message.name
+        serialised["name"] = message.name
     if message.tool_call_id is not None:
-        spelled["tool_call_id"] = call_id(message.tool_call_id)
+        serialised["tool_call_id"] = call_id(message.tool_call_id)
     if message.tool_calls:
-        spelled["tool_calls"] = [
-            {"id": call_id(call.id), "type": "function", "function": _function(call)}
+        serialised["tool_calls"] = [
+            {"id": call_id(call.id), "type": "function", "function": _serialise_function(call)}
             for call in message.tool_calls
         ]
-    return spelled
+    return serialised
 
 
-def _parts(message: Message) -> list[dict[str, str]]:
+def _content_parts(message: Message) -> list[dict[str, str]]:
     parts, start = [], 0
     for offset, _ in message.images:
         if offset > start:
@@ -124,35 +128,37 @@ def _parts(message: Message) -> list[dict[str, str]]:
     return parts
 
 
-def _function(call: ToolCall) -> dict[str, Any]:
+def _serialise_function(call: ToolCall) -> dict[str, Any]:
     try:
         arguments = json.loads(call.arguments or "{}")
         json.dumps(arguments, ensure_ascii=False).encode()  # An escaped lone surrogate fails here.
     except (ValueError, RecursionError):
-        arguments = call.arguments  # Clients send back calls that were cut short, too.
+        arguments = call.arguments  # Clients also send back truncated calls.
     return {"name": call.name, "arguments": arguments}
 
 
-def _plain_roles(message: Message, dialect: Dialect) -> Message:
-    if message.role == "developer" and not dialect.developer:
+def _adapt_role_and_name(message: Message, supports: Capabilities) -> Message:
+    if message.role == "developer" and not supports.developer_role:
         return replace(message, role="system")
     # Only users are labelled: a model that sees its own turns labelled starts to label its replies.
-    if message.role == "user" and message.name and not dialect.names:
-        return replace(message.after(f"{message.name}: "), name=None)
+    if message.role == "user" and message.name and not supports.names:
+        return replace(message.with_prefix(f"{message.name}: "), name=None)
     return message
 
 
-def _tools_as_text(turns: Sequence[Message], form: ToolFormat) -> Iterator[Message]:
-    for are_results, run in groupby(turns, key=lambda turn: turn.role == "tool"):
+def _tools_as_text(turns: Sequence[Message], tool_format: ToolFormat) -> Iterator[Message]:
+    for are_results, group in groupby(turns, key=lambda turn: turn.role == "tool"):
         if are_results:
-            yield Message("user", report(result.content for result in run))
+            yield Message("user", render_results(result.content for result in group))
         else:
-            yield from (_calls_as_text(turn, form) if turn.tool_calls else turn for turn in run)
+            yield from (
+                _calls_as_text(turn, tool_format) if turn.tool_calls else turn for turn in group
+            )
 
 
-def _calls_as_text(message: Message, form: ToolFormat) -> Message:
-    calls = form.spell(
-        (call.name, json.dumps(_function(call)["arguments"], ensure_ascii=False))
+def _calls_as_text(message: Message, tool_format: ToolFormat) -> Message:
+    calls = tool_format.spell(
+        (call.name, json.dumps(_serialise_function(call)["arguments"], ensure_ascii=False))
         for call in message.tool_calls
     )
     content = f"{message.content}\n{calls}" if message.content else calls
@@ -160,62 +166,64 @@ def _calls_as_text(message: Message, form: ToolFormat) -> Message:
 
 
 def _one_call_per_turn(turns: Sequence[Message]) -> list[Message]:
-    """Parallel calls become a series, each followed by its result."""
+    """Rewrites parallel calls as consecutive turns, each followed by its result."""
     serial: list[Message] = []
-    waiting: deque[Message] = deque()
+    pending: deque[Message] = deque()
     for turn in turns:
         if turn.role == "tool":
-            call = next((w for w in waiting if w.tool_calls[0].id == turn.tool_call_id), None)
+            call = next((c for c in pending if c.tool_calls[0].id == turn.tool_call_id), None)
             if call:
-                waiting.remove(call)
+                pending.remove(call)
                 serial.append(call)
             serial.append(turn)
             continue
-        serial += waiting  # Calls that got no result.
-        waiting = deque(
+        serial += pending  # These calls got no result.
+        pending = deque(
             replace(turn, content="" if index else turn.content, tool_calls=(call,))
             for index, call in enumerate(turn.tool_calls)
         )
-        if not waiting:
+        if not pending:
             serial.append(turn)
-    return [*serial, *waiting]
+    return [*serial, *pending]
 
 
 def _text_before_calls(turns: Sequence[Message]) -> list[Message]:
-    apart = []
+    separated = []
     for turn in turns:
         if turn.content and turn.tool_calls:
-            apart += [replace(turn, tool_calls=()), replace(turn, content="")]
+            separated += [replace(turn, tool_calls=()), replace(turn, content="")]
         else:
-            apart.append(turn)
-    return apart
+            separated.append(turn)
+    return separated
 
 
 def _system_first(turns: Sequence[Message]) -> list[Message]:
-    instructions = [turn for turn in turns if turn.role in _INSTRUCTING]
-    others = [turn for turn in turns if turn.role not in _INSTRUCTING]
-    return [reduce(_joined, instructions), *others] if instructions else others
+    instructions = [turn for turn in turns if turn.role in _SYSTEM_ROLES]
+    others = [turn for turn in turns if turn.role not in _SYSTEM_ROLES]
+    return [reduce(_merge, instructions), *others] if instructions else others
 
 
 def _user_first(turns: list[Message]) -> list[Message]:
-    first = next((i for i, turn in enumerate(turns) if turn.role not in _INSTRUCTING), len(turns))
+    first = next((i for i, turn in enumerate(turns) if turn.role not in _SYSTEM_ROLES), len(turns))
     if first < len(turns) and turns[first].role == "user":
         return turns
     return [*turns[:first], Message("user", ""), *turns[first:]]
 
 
-def _alternate(turns: Sequence[Message]) -> list[Message]:
+def _alternate_roles(turns: Sequence[Message]) -> list[Message]:
     merged: list[Message] = []
     for turn in turns:
         if merged and (merged[-1].role, turn.role) == ("tool", "user"):
             merged += [Message("assistant", ""), turn]
         elif merged and merged[-1].role == turn.role != "tool" and not merged[-1].tool_calls:
-            merged[-1] = _joined(merged[-1], turn)
+            merged[-1] = _merge(merged[-1], turn)
         else:
             merged.append(turn)
     return merged
 
 
-def _joined(first: Message, second: Message) -> Message:
-    joined = second.after(first.content + ("\n\n" if first.content and second.content else ""))
+def _merge(first: Message, second: Message) -> Message:
+    joined = second.with_prefix(
+        first.content + ("\n\n" if first.content and second.content else "")
+    )
     return replace(joined, images=first.images + joined.images)

@@ -1,4 +1,4 @@
-"""A reply's shape as one plain constraint, for engines that cannot read our grammars."""
+"""Builds one guided-decoding constraint for a backend that cannot read our Lark grammars."""
 
 import json
 from dataclasses import replace
@@ -17,50 +17,47 @@ _LIST_OF_CALLS = ToolFormat('[{"name": "', '", "arguments": ', '}, {"name": "', 
 
 
 def guided(output: OutputSpec) -> tuple[OutputSpec, Guide | None]:
-    """The guide, and the shape that a reply has under it."""
+    """Returns the output spec that a guided reply follows, and the guide if one is needed."""
     if not (output.answer or output.call_required):
-        for tool in (each.wanted for each in output.tools.values() if each.wanted.strict):
-            param = tool.param.removesuffix("parameters") + "strict"
-            raise Unsupported(param, "this backend enforces a call only if one is required")
+        if strict := [tool.wanted for tool in output.tools.values() if tool.wanted.strict]:
+            param = strict[0].param.removesuffix("parameters") + "strict"
+            raise Unsupported(param, "this backend enforces a tool call only if one is required")
         return output, None
-    param = (
-        "tool_choice" if output.call_required or not output.answer else output.answer.wanted.param
-    )
+    answer = None if output.call_required else output.answer
     if output.thinking and (output.thinking.begun or output.must_think):
         reason = "this backend cannot enforce it after reasoning; turn reasoning off"
-        raise Unsupported(param, reason)
-    form = _LIST_OF_CALLS if output.parallel_calls else _ONE_CALL
-    return replace(output, thinking=None, tool_format=form), _guide(output)
+        raise Unsupported(answer.wanted.param if answer else "tool_choice", reason)
+    tool_format = _LIST_OF_CALLS if output.parallel_calls else _ONE_CALL
+    return replace(output, thinking=None, tool_format=tool_format), _build_guide(output, answer)
 
 
-def _guide(output: OutputSpec) -> Guide:
-    answer = None if output.call_required else output.answer
+def _build_guide(output: OutputSpec, answer: Constraint | None) -> Guide:
     if answer and answer.schema is None:
-        return _pattern(answer.wanted, beside_tools=bool(output.tools))
+        return _pattern_guide(answer.wanted, has_tools=bool(output.tools))
     portable = PortableSchemas()
 
-    def rewritten(constraint: Constraint) -> Any:
-        wanted = constraint.wanted
-        return portable.add(constraint.schema or {}, wanted.param, strict=wanted.strict)
+    def rewrite(constraint: Constraint) -> Any:
+        requested = constraint.wanted
+        return portable.add(constraint.schema or {}, requested.param, strict=requested.strict)
 
-    replies = [rewritten(answer)] if answer else []
-    if calls := [_call(name, rewritten(arguments)) for name, arguments in output.tools.items()]:
-        listed = {"type": "array", "items": _any_of(calls), "minItems": 1}
-        replies.append(listed if output.parallel_calls else _any_of(calls))
+    replies = [rewrite(answer)] if answer else []
+    if calls := [_call_schema(name, rewrite(tool)) for name, tool in output.tools.items()]:
+        array = {"type": "array", "items": _any_of(calls), "minItems": 1}
+        replies.append(array if output.parallel_calls else _any_of(calls))
     definitions = {"$defs": portable.definitions} if portable.definitions else {}
     return Guide("json", json.dumps(_any_of(replies) | definitions, ensure_ascii=False))
 
 
-def _pattern(wanted: OutputFormat, *, beside_tools: bool) -> Guide:
-    if beside_tools:
-        raise Unsupported(wanted.param, "this backend cannot enforce it beside tools")
-    if wanted.kind == "grammar" and "::=" not in wanted.source:
-        raise Unsupported(wanted.param, "this backend reads GBNF, but not Lark")
-    assert wanted.kind != "arguments"
-    return Guide(wanted.kind, wanted.source)
+def _pattern_guide(requested: OutputFormat, *, has_tools: bool) -> Guide:
+    if has_tools:
+        raise Unsupported(requested.param, "this backend cannot enforce it together with tools")
+    if requested.kind == "grammar" and "::=" not in requested.source:
+        raise Unsupported(requested.param, "this backend reads GBNF grammars, but not Lark")
+    assert requested.kind != "arguments"
+    return Guide(requested.kind, requested.source)
 
 
-def _call(name: str, arguments: Any) -> dict[str, Any]:
+def _call_schema(name: str, arguments: Any) -> dict[str, Any]:
     return {
         "type": "object",
         "properties": {"name": {"type": "string", "enum": [name]}, "arguments": arguments},

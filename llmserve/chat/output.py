@@ -1,4 +1,4 @@
-"""The shape of a whole reply: thinking, then text, an answer or tool calls. And its grammar."""
+"""Describes a reply (reasoning, then text or tool calls), and writes its Lark grammar."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -20,14 +20,14 @@ _LLAMA_CALL_TAG = "<|python_tag|>"
 class OutputSpec:
     thinking: Thinking | None = None
     answer: Constraint | None = None
-    """Without one, the text is free."""
+    """Constrains the reply's text. If it is None, any text is allowed."""
     tools: Mapping[str, Constraint] = field(default_factory=dict)
-    """The arguments of each tool that may be called."""
+    """Maps lexeme tool that may be called to the constraint on its arguments."""
     tool_format: ToolFormat = HERMES
     call_required: bool = False
     parallel_calls: bool = True
     must_think: bool = False
-    """The request asked for thinking, so a constraint may not rule it out."""
+    """The request asked for reasoning, so a constraint may not rule it out."""
 
     @property
     def is_constrained(self) -> bool:
@@ -35,8 +35,8 @@ class OutputSpec:
 
     @property
     def markers(self) -> tuple[str, ...]:
-        thinking = (self.thinking.start, self.thinking.end) if self.thinking else ()
-        return (*thinking, *(self.tool_format.markers if self.tools else ()))
+        reasoning = (self.thinking.start, self.thinking.end) if self.thinking else ()
+        return (*reasoning, *(self.tool_format.markers if self.tools else ()))
 
 
 def grammar_for(output: OutputSpec, vocabulary: Vocabulary) -> str | None:
@@ -44,7 +44,7 @@ def grammar_for(output: OutputSpec, vocabulary: Vocabulary) -> str | None:
 
 
 class _GrammarWriter:
-    """llguidance's lexer is greedy and never backtracks, which explains most of what follows."""
+    """Writes rules that suit llguidance's lexer, which is greedy and never backtracks."""
 
     def __init__(self, output: OutputSpec, vocabulary: Vocabulary) -> None:
         self._output = output
@@ -55,56 +55,54 @@ class _GrammarWriter:
         output = self._output
         replies = [self._calls()] if output.tools else []
         if not output.call_required:
-            replies.append(
-                self._rule("answer", output.answer.rule) if output.answer else self._text()
-            )
+            answer = output.answer
+            replies.append(self._rule("answer", answer.rule) if answer else self._text())
         # A matcher knows one end token, and models such as Gemma end a turn with another.
         ends = " | ".join(f"<[{token}]>" for token in self._vocabulary.end_tokens[1:])
-        start = f"{self._thinking()} ({' | '.join(replies)})" + (f" ({ends})?" if ends else "")
-        return "".join(
-            f"{name}: {rule}\n" for name, rule in {"start": start, **self._rules}.items()
-        )
+        start = f"{self._reasoning()} ({' | '.join(replies)})" + (f" ({ends})?" if ends else "")
+        rules = {"start": start, **self._rules}
+        return "".join(f"{name}: {rule}\n" for name, rule in rules.items())
 
-    def _thinking(self) -> str:
-        if not (thinking := self._output.thinking):
+    def _reasoning(self) -> str:
+        if not (reasoning := self._output.thinking):
             return ""
-        thought = self._text_up_to("THOUGHT", thinking.end, self._free(thinking.end)) + r" /\n\n?/?"
-        return thought if thinking.begun else f"({self._marker(thinking.start)} {thought})?"
+        body = self._text_up_to("THOUGHT", reasoning.end, _free_text(reasoning.end)) + r" /\n\n?/?"
+        return body if reasoning.begun else f"({self._marker(reasoning.start)} {body})?"
 
     def _text(self) -> str:
-        """Free text, which must not pass for thinking or for a call, and which calls may follow."""
-        form, thinking = self._output.tool_format, self._output.thinking
-        openers = [re.escape(thinking.start), r"\n"] if thinking else []
-        if form.trigger:
-            text = self._free(form.trigger, not_starting=openers)
-            before_calls = self._text_up_to("TEXT", form.trigger, text)
+        """Matches free text that does not start like reasoning or a call. Calls may follow it."""
+        tool_format, reasoning = self._output.tool_format, self._output.thinking
+        openers = [re.escape(reasoning.start), r"\n"] if reasoning else []
+        if tool_format.trigger:
+            text = _free_text(tool_format.trigger, not_starting=openers)
+            before_calls = self._text_up_to("TEXT", tool_format.trigger, text)
             return f"TEXT? | {before_calls} after_trigger"
-        # A call that is spaced in some other way goes unconstrained, but is parsed and verified.
-        openers += [
-            _spaces_optional(form.opening + name + form.middle) for name in self._output.tools
-        ]
-        return self._rule("TEXT", self._free(not_starting=openers)) + "?"
+        # A call with other whitespace is not constrained, but is still parsed and verified.
+        heads = (tool_format.opening + name + tool_format.middle for name in self._output.tools)
+        openers += map(_spaces_optional, heads)
+        return self._rule("TEXT", _free_text(not_starting=openers)) + "?"
 
     def _calls(self) -> str:
-        output, form = self._output, self._output.tool_format
+        output, tool_format = self._output, self._output.tool_format
         for index, arguments in enumerate(output.tools.values()):
             self._rule(f"arguments_{index}", arguments.rule)
 
-        def call(before_name: str, spell: Callable[[str], str]) -> str:
-            heads = (spell(before_name + name + form.middle) for name in output.tools)
+        def call(before_name: str, to_rule: Callable[[str], str]) -> str:
+            heads = (to_rule(before_name + name + tool_format.middle) for name in output.tools)
             return "(" + " | ".join(f"{head} arguments_{i}" for i, head in enumerate(heads)) + ")"
 
-        more = call(form.between, self._fixed) + "*" if output.parallel_calls else ""
-        rest = f"{more} {self._fixed(form.closing)}"
-        if form.trigger:
-            first = call(form.opening.removeprefix(form.trigger), self._fixed)
-            return f"{self._marker(form.trigger)} {self._rule('after_trigger', f'{first} {rest}')}"
-        first = call(form.opening, _as_json_lexemes if output.answer else self._fixed)
-        python_tag = self._control(_LLAMA_CALL_TAG)
+        more = call(tool_format.between, self._fixed) + "*" if output.parallel_calls else ""
+        rest = f"{more} {self._fixed(tool_format.closing)}"
+        if tool_format.trigger:
+            first = call(tool_format.opening.removeprefix(tool_format.trigger), self._fixed)
+            after_trigger = self._rule("after_trigger", f"{first} {rest}")
+            return f"{self._marker(tool_format.trigger)} {after_trigger}"
+        first = call(tool_format.opening, _as_json_lexemes if output.answer else self._fixed)
+        python_tag = self._special_token(_LLAMA_CALL_TAG)
         return f"{python_tag}? {first} {rest}" if python_tag else f"{first} {rest}"
 
     def _fixed(self, text: str) -> str:
-        """The format's own text, in which spaces are optional."""
+        """Matches the tool format's fixed text, in which spaces are optional."""
         markers = self._output.tool_format.markers
         parts = re.split(f"({'|'.join(map(re.escape, markers))})", text) if markers else [text]
         return " ".join(
@@ -114,42 +112,40 @@ class _GrammarWriter:
         )
 
     def _marker(self, text: str) -> str:
-        """As its token or spelled out: a prompt of our own making shows it spelled out."""
-        control = self._control(text)
-        return f"({control} | {literal(text)})" if control else literal(text)
+        """Matches a marker as its token, or as the plain text that our generic prompt shows."""
+        special = self._special_token(text)
+        return f"({special} | {literal(text)})" if special else literal(text)
 
-    def _control(self, text: str) -> str | None:
-        """The token for `text`, if it is one that llguidance does not let text match."""
+    def _special_token(self, text: str) -> str | None:
+        """Returns a reference to the token for `text`, if llguidance treats it as special."""
         token = self._vocabulary.added_token(text)
-        is_control = token is not None and self._vocabulary.llguidance_tokenizer.is_special_token(
-            token
-        )
-        return f"<[{token}]>" if is_control else None
+        tokenizer = self._vocabulary.llguidance_tokenizer
+        return f"<[{token}]>" if token is not None and tokenizer.is_special_token(token) else None
 
     def _text_up_to(self, name: str, marker: str, text: str) -> str:
         self._rule(name, text)
-        spelled = self._rule(f"{name}_AND_MARKER", f"{name}? {literal(marker)}")
-        control = self._control(marker)
-        return f"({name}? {control} | {spelled})" if control else spelled
-
-    @staticmethod
-    def _free(without: str | None = None, not_starting: Sequence[str] = ()) -> str:
-        banned = [*not_starting, *([_ANYTHING + re.escape(without)] if without else [])]
-        return " & ~".join(["/(?s:.+)/", *(regex_rule(start + _ANYTHING) for start in banned)])
+        as_text = self._rule(f"{name}_AND_MARKER", f"{name}? {literal(marker)}")
+        special = self._special_token(marker)
+        return f"({name}? {special} | {as_text})" if special else as_text
 
     def _rule(self, name: str, rule: str) -> str:
         self._rules[name] = rule
         return name
 
 
+def _free_text(without: str | None = None, not_starting: Sequence[str] = ()) -> str:
+    banned = [*not_starting, *([_ANYTHING + re.escape(without)] if without else [])]
+    return " & ~".join(["/(?s:.+)/", *(regex_rule(start + _ANYTHING) for start in banned)])
+
+
 def _spaces_optional(text: str) -> str:
-    """A pattern for `text`, with or without each of its spaces."""
+    """Returns a regex that matches `text` with or without each of its spaces."""
     return re.escape(text).replace("\\\n", r"\n").replace("\\ ", " ?")
 
 
 def _as_json_lexemes(text: str) -> str:
-    """Cut as a JSON answer is, so that neither commits the lexer before the two differ."""
-    lexemes = _JSON_LEXEME.findall(text)
+    """Splits a call's opening into JSON's lexemes, so that a JSON answer stays possible."""
     return " ".join(
-        regex_rule(_spaces_optional(each)) if " " in each else literal(each) for each in lexemes
+        regex_rule(_spaces_optional(lexeme)) if " " in lexeme else literal(lexeme)
+        for lexeme in _JSON_LEXEME.findall(text)
     )

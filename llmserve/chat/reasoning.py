@@ -1,4 +1,4 @@
-"""Thinking text: how a model marks it, and telling it from the reply that follows."""
+"""Separates a model's reasoning from the content that follows it."""
 
 from dataclasses import dataclass, replace
 from typing import Self
@@ -8,13 +8,15 @@ from llmserve.tokenization.stops import partial_match_start
 
 @dataclass(frozen=True)
 class Thinking:
+    """Holds the markers that a model writes around its reasoning."""
+
     start: str
     end: str
     begun: bool = False
-    """The prompt has opened it. Otherwise the model may, as the first thing that it writes."""
+    """The prompt ends with `start`. Otherwise the model may begin its reply with it."""
 
-    def after(self, prompt: str) -> Self | None:
-        """How a reply to this prompt can think. Templates turn thinking off by closing it."""
+    def for_prompt(self, prompt: str) -> Self | None:
+        """Returns None if the prompt ends with `end`, which is how templates turn reasoning off."""
         tail = prompt.rstrip()
         return None if tail.endswith(self.end) else replace(self, begun=tail.endswith(self.start))
 
@@ -22,46 +24,48 @@ class Thinking:
 _BY_PARSER = {"think": Thinking("<think>", "</think>"), "mistral": Thinking("[THINK]", "[/THINK]")}
 
 
-def thinking_for(template: str, parser: str = "auto") -> Thinking | None:
+def reasoning_markers_for(template: str, parser: str = "auto") -> Thinking | None:
     if parser != "auto":
         return _BY_PARSER.get(parser)
-    known = _BY_PARSER.values()
-    return next((each for each in known if each.start in template or each.end in template), None)
+    used = (pair for pair in _BY_PARSER.values() if pair.start in template or pair.end in template)
+    return next(used, None)
 
 
-class ThoughtSplitter:
-    """Cuts text into thought and reply, and drops the markers and the newlines around them."""
+class ReasoningParser:
+    """Splits streamed text into (reasoning, content), without the markers or their newlines."""
 
-    def __init__(self, thinking: Thinking) -> None:
-        self.is_thinking = thinking.begun
-        self._markers = thinking
-        self._undecided = not thinking.begun
-        self._trimming = thinking.begun
-        self._held = ""
+    def __init__(self, markers: Thinking) -> None:
+        self.in_reasoning = markers.begun
+        self._markers = markers
+        self._undecided = not markers.begun
+        self._trimming = markers.begun
+        self._buffer = ""
 
     def feed(self, text: str) -> tuple[str, str]:
-        text, self._held = self._held + text, ""
+        text, self._buffer = self._buffer + text, ""
         if self._undecided:
             start = self._markers.start
             if len(text) < len(start) and start.startswith(text):
-                self._held = text
+                self._buffer = text
                 return "", ""
             self._undecided = False
-            self.is_thinking = self._trimming = text.startswith(start)
+            self.in_reasoning = self._trimming = text.startswith(start)
             text = text.removeprefix(start)
-        thought = ""
-        if self.is_thinking:
-            thought, ended, text = self._trim(text).partition(self._markers.end)
+        reasoning = ""
+        if self.in_reasoning:
+            reasoning, ended, text = self._trim(text).partition(self._markers.end)
             if not ended:
-                safe = len(thought[: partial_match_start(thought, self._markers.end)].rstrip("\n"))
-                self._held = thought[safe:]
-                return thought[:safe], ""
-            self.is_thinking, self._trimming = False, True
-        return thought.rstrip("\n"), self._trim(text)
+                safe = len(
+                    reasoning[: partial_match_start(reasoning, self._markers.end)].rstrip("\n")
+                )
+                self._buffer = reasoning[safe:]
+                return reasoning[:safe], ""
+            self.in_reasoning, self._trimming = False, True
+        return reasoning.rstrip("\n"), self._trim(text)
 
     def flush(self) -> tuple[str, str]:
-        held, self._held = self._held, ""
-        return (held, "") if self.is_thinking else ("", held)
+        buffered, self._buffer = self._buffer, ""
+        return (buffered, "") if self.in_reasoning else ("", buffered)
 
     def _trim(self, text: str) -> str:
         if self._trimming:

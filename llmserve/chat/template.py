@@ -1,4 +1,4 @@
-"""A model's chat template: what it can express, and rendering a conversation to token ids."""
+"""Renders a conversation with a model's chat template, and encodes it as token ids."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -7,16 +7,15 @@ from typing import Any
 import jinja2
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from llmserve.chat import tools as tool_formats
-from llmserve.chat.conversation import Dialect, Message, ToolCall, adapt, instructed, spell
-from llmserve.chat.reasoning import Thinking, ThoughtSplitter, thinking_for
-from llmserve.chat.tools import HERMES, NO_PARAMETERS, Tool
+from llmserve.chat.conversation import Capabilities, Message, ToolCall, adapt, instructed, serialise
+from llmserve.chat.reasoning import ReasoningParser, Thinking, reasoning_markers_for
+from llmserve.chat.tools import HERMES, NO_PARAMETERS, Tool, render_instructions, tool_format_for
 from llmserve.protocol.card import TextInput, TokenizerCard
 from llmserve.protocol.errors import InvalidRequest, Unsupported
 from llmserve.protocol.tasks import Image
 from llmserve.tokenization.vocabulary import Vocabulary, unescape
 
-# What the renderer sets or reads. With one of these a request could replace the conversation.
+# The renderer sets or reads these variables, so with one a request could replace the conversation.
 _RESERVED = frozenset(
     {
         *("messages", "conversations", "tools", "custom_tools", "documents", "chat_template"),
@@ -32,7 +31,7 @@ class Prompt:
     images: tuple[Image, ...] = ()
     thinking: Thinking | None = None
     text: str | None = None
-    """For a backend that takes no ids."""
+    """The text is set only for a backend that does not take token ids."""
 
 
 class ChatTemplate:
@@ -48,28 +47,28 @@ class ChatTemplate:
         self._special_tokens = card.special_tokens
         self._vocabulary = vocabulary
         self._text_input = text_input
-        self._thinking = thinking_for(source, reasoning_parser)
+        self._reasoning = reasoning_markers_for(source, reasoning_parser)
         names = {text for _, kind, text in jinja2.Environment().lex(source) if kind == "name"}
         self._variables = {name for name in names - _RESERVED if not name.endswith("_token")}
 
-        self._dialect = self._probe()
-        own_format = tool_formats.format_for(source, tool_parser)
-        self.tool_format = own_format or HERMES
-        if own_format is None:  # The template would teach a format that we cannot read.
-            self._dialect = replace(self._dialect, tools=False, tool_history=False)
+        self._supports = self._probe_capabilities()
+        native_format = tool_format_for(source, tool_parser)
+        self.tool_format = native_format or HERMES
+        if native_format is None:  # The template would teach a format that we cannot read.
+            self._supports = replace(self._supports, tools=False, tool_history=False)
 
     def variables(self, given: Mapping[str, Any], effort: str | None, param: str) -> dict[str, Any]:
-        """What a request may set in this template. `param` is its name for `effort`."""
+        """Returns a request's template variables. `param` names the field that gave `effort`."""
         variables: dict[str, Any] = {}
         if effort:
             implied = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
             variables = {name: implied[name] for name in implied.keys() & self._variables}
-            if not variables and (effort != "none" or self._thinking):
+            if not variables and (effort != "none" or self._reasoning):
                 raise Unsupported(param, "this model's chat template has no setting for it")
         for name, value in given.items():
             if name in self._variables:
                 variables[name] = value
-            elif (name, value) != ("enable_thinking", False) or self._thinking:
+            elif (name, value) != ("enable_thinking", False) or self._reasoning:
                 reason = "it is not a variable that this model's chat template lets a request set"
                 raise Unsupported(f"chat_template_kwargs.{name[:100]}", reason)
         return variables
@@ -81,91 +80,90 @@ class ChatTemplate:
         variables: Mapping[str, Any] | None = None,
         param: str = "messages",
     ) -> Prompt:
-        extra, messages = dict(variables or {}), list(map(self._thought_apart, messages))
+        extra, messages = dict(variables or {}), list(map(self._extract_reasoning, messages))
+        definitions = [tool.serialise() for tool in tools]
         if self._text_input and not self._text_input.allows_control_text:
-            # Before our own words are added, which may name a marker and mean it.
-            given = [extra, [t.spell() for t in tools], [spell(m, Dialect()) for m in messages]]
+            # This comes before the tool instructions are added, as they may contain a marker.
+            given = [extra, definitions, [serialise(turn, Capabilities()) for turn in messages]]
             if self._vocabulary.escape_all(given) != given:
-                reason = "its text spells a control token, which this backend would take for one"
+                reason = "it contains the text of a control token, which this backend cannot escape"
                 raise Unsupported(param, reason)
-        if tools and self._dialect.tools:
-            extra["tools"] = [tool.spell() for tool in tools]
+        if tools and self._supports.tools:
+            extra["tools"] = definitions
         elif tools:
-            messages = instructed(messages, tool_formats.describe(tools, self.tool_format))
-        turns = adapt(messages, self._dialect, self.tool_format)
-        conversation = [spell(turn, self._dialect) for turn in turns]
-        shielded = self._vocabulary.escape_all(conversation), self._vocabulary.escape_all(extra)
+            messages = instructed(messages, render_instructions(tools, self.tool_format))
+        turns = adapt(messages, self._supports, self.tool_format)
+        conversation = [serialise(turn, self._supports) for turn in turns]
+        escaped = self._vocabulary.escape_all(conversation), self._vocabulary.escape_all(extra)
         try:
-            text = self._render(*shielded)
+            text = self._render(*escaped)
         except Exception as error:  # A template is a program, and can raise anything.
             reason = unescape(str(error))
-            raise InvalidRequest(
-                f"The model's chat template refused these messages: {reason}", param=param
-            ) from error
+            message = f"The model's chat template refused these messages: {reason}"
+            raise InvalidRequest(message, param=param) from error
         images = tuple(image for turn in turns for _, image in turn.images)
-        thinking = self._thinking.after(text) if self._thinking else None
+        reasoning = self._reasoning.for_prompt(text) if self._reasoning else None
         if not self._text_input:
-            return Prompt(self._vocabulary.encode_rendered(text), images, thinking)
+            return Prompt(self._vocabulary.encode_rendered(text), images, reasoning)
         text, tokens = self._vocabulary.as_text(unescape(text), self._text_input)
-        return Prompt(tokens, images, thinking, text)
+        return Prompt(tokens, images, reasoning, text)
 
-    def _thought_apart(self, message: Message) -> Message:
-        """Some clients keep past thinking in the text, where its markers would be shielded."""
-        if message.role != "assistant" or not self._thinking or message.reasoning:
+    def _extract_reasoning(self, message: Message) -> Message:
+        """Moves reasoning out of an earlier reply's content, where its markers would be escaped."""
+        if message.role != "assistant" or not self._reasoning or message.reasoning:
             return message
-        thought, reply = ThoughtSplitter(self._thinking).feed(message.content)
-        return (
-            replace(message, content=reply, reasoning=thought)
-            if reply or message.tool_calls
-            else message
-        )
+        reasoning, content = ReasoningParser(self._reasoning).feed(message.content)
+        if content or message.tool_calls:
+            return replace(message, content=content, reasoning=reasoning)
+        return message
 
     def _render(self, conversation: list[dict[str, Any]], extra: dict[str, Any]) -> str:
         variables: dict[str, Any] = extra | self._special_tokens
         # transformers renders in Jinja's immutable sandbox.
         rendered: Any = render_jinja_template(
-            [conversation],
-            chat_template=self._source,
-            add_generation_prompt=True,
-            **variables,
+            [conversation], chat_template=self._source, add_generation_prompt=True, **variables
         )
         return str(rendered[0][0])
 
-    def _probe(self) -> Dialect:
-        """Learn the dialect by rendering samples: templates drop what they don't know, or raise."""
+    def _probe_capabilities(self) -> Capabilities:
+        """Renders sample conversations, to see which of them the template drops or rejects."""
         ask, again = Message("user", "<ask>"), Message("user", "<again>")
-        system, answer = Message("system", "<system>"), Message("assistant", "<answer>")
-        plain = Dialect(content_parts=not self._shows(Dialect(), ask))
+        system, late = Message("system", "<system>"), Message("system", "<late>")
+        answer = Message("assistant", "<answer>")
+        renders = self._renders
+        plain = Capabilities(content_parts=not renders(Capabilities(), ask))
 
         def calling(*ids: str, text: str = "") -> list[Message]:
-            calls = tuple(ToolCall(each, f"tool_{each}", '{"a": 1}') for each in ids)
-            results = [Message("tool", f"<{each}>", tool_call_id=each) for each in ids]
+            calls = tuple(ToolCall(call_id, f"tool_{call_id}", '{"a": 1}') for call_id in ids)
+            results = [Message("tool", f"<{call.id}>", tool_call_id=call.id) for call in calls]
             return [ask, Message("assistant", text, tool_calls=calls), *results]
 
         return replace(
             plain,
             # ChatML templates echo any role, including those that the model has never seen.
-            developer="developer" in self._source
-            and self._shows(plain, Message("developer", "<developer>"), ask),
-            # Mistral Nemo's shows it only when the last message is the user's.
-            system=self._shows(plain, system, ask) and self._shows(plain, system, ask, answer),
-            late_system=self._shows(plain, system, ask, answer, Message("system", "<late>"), again),
-            repeated_roles=self._shows(plain, ask, again),
-            assistant_first=self._shows(plain, answer, ask),
-            names=self._shows(plain, replace(ask, name="<name>")),
-            tools=self._shows(plain, ask, tool=Tool("tool_0", "", NO_PARAMETERS, False, "")),
-            tool_history=self._shows(plain, *calling("1")),
-            text_with_calls=self._shows(plain, *calling("1", text="<text>")),
-            parallel_calls=self._shows(plain, *calling("1", "2")),
-            any_call_id=self._shows(replace(plain, any_call_id=True), *calling("1")),
+            developer_role="developer" in self._source
+            and renders(plain, Message("developer", "<developer>"), ask),
+            # Mistral Nemo's template renders it only when the last message is the user's.
+            system_role=renders(plain, system, ask) and renders(plain, system, ask, answer),
+            late_system=renders(plain, system, ask, answer, late, again),
+            repeated_roles=renders(plain, ask, again),
+            assistant_first=renders(plain, answer, ask),
+            names=renders(plain, replace(ask, name="<name>")),
+            tools=renders(plain, ask, tool=Tool("tool_0", "", NO_PARAMETERS, False, "")),
+            tool_history=renders(plain, *calling("1")),
+            text_with_calls=renders(plain, *calling("1", text="<text>")),
+            parallel_calls=renders(plain, *calling("1", "2")),
+            any_call_id=renders(replace(plain, any_call_id=True), *calling("1")),
         )
 
-    def _shows(self, dialect: Dialect, *messages: Message, tool: Tool | None = None) -> bool:
+    def _renders(
+        self, supports: Capabilities, *messages: Message, tool: Tool | None = None
+    ) -> bool:
         try:
-            conversation = [spell(message, dialect) for message in messages]
-            prompt = self._render(conversation, {"tools": [tool.spell()]} if tool else {})
+            conversation = [serialise(message, supports) for message in messages]
+            prompt = self._render(conversation, {"tools": [tool.serialise()]} if tool else {})
         except Exception:
             return False
         named = [tool, *(call for message in messages for call in message.tool_calls), *messages]
-        expected = [each.name or "" for each in named if each] + [m.content for m in messages]
+        expected = [item.name or "" for item in named if item] + [m.content for m in messages]
         return all(text in prompt for text in expected)

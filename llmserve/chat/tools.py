@@ -1,4 +1,4 @@
-"""Tools, and the ways that models write calls to them."""
+"""Describes tools, and the formats in which models write calls to them."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -15,17 +15,17 @@ class Tool:
     name: str
     description: str | None
     parameters: str
-    """A JSON Schema as text, so that what is compiled from it can be cached."""
+    """The JSON Schema is kept as text, so that it can be a key in the cache of constraints."""
     strict: bool
     param: str
-    """Where the schema is in the request."""
+    """Names the request field that holds the schema, for errors."""
 
     @property
     def arguments(self) -> OutputFormat:
         return OutputFormat("arguments", self.parameters, self.param, self.strict)
 
-    def spell(self) -> dict[str, Any]:
-        """In the form that Hugging Face templates read."""
+    def serialise(self) -> dict[str, Any]:
+        """Returns the tool as the dictionary that Hugging Face templates read."""
         function = {
             "name": self.name,
             "description": self.description or "",
@@ -36,7 +36,7 @@ class Tool:
 
 @dataclass(frozen=True)
 class ToolUse:
-    """What the model may do with the tools that it is shown."""
+    """Holds what a request's `tool_choice` and `parallel_tool_calls` allow."""
 
     allowed: tuple[Tool, ...]
     required: bool = False
@@ -45,20 +45,20 @@ class ToolUse:
 
 @dataclass(frozen=True)
 class ToolFormat:
-    """opening NAME middle ARGUMENTS (between NAME middle ARGUMENTS)* closing"""
+    """Calls read `opening NAME middle ARGUMENTS (between NAME middle ARGUMENTS)* closing`."""
 
     opening: str
     middle: str
     between: str
     closing: str
     markers: tuple[str, ...] = ()
-    """The parts of those that a tokenizer may have single tokens for."""
+    """A tokenizer may have a single token for each of these parts of the format."""
     other_openings: tuple[str, ...] = ()
-    """What such models also write. Parsed, but never asked for."""
+    """The parser accepts these in place of `opening`, but no grammar or prompt asks for them."""
 
     @property
     def trigger(self) -> str | None:
-        """What tells a call from text. Without one, calls can only be the whole reply."""
+        """Returns the marker that starts a call. Without one, no text can come before a call."""
         return self.markers[0] if self.markers else None
 
     def spell(self, calls: Iterable[tuple[str, str]]) -> str:
@@ -83,12 +83,12 @@ LLAMA3 = ToolFormat(
 MISTRAL = ToolFormat(
     '[TOOL_CALLS] [{"name": "', '", "arguments": ', '}, {"name": "', "}]", ("[TOOL_CALLS]",)
 )
-# From version 11 of Mistral's tokenizer.
+# Mistral's tokenizers use this format from version 11.
 MISTRAL_ARGS = ToolFormat("[TOOL_CALLS]", "[ARGS]", "[TOOL_CALLS]", "", ("[TOOL_CALLS]", "[ARGS]"))
 
 
-def format_for(template: str, parser: str) -> ToolFormat | None:
-    """The model's own format, as `parser` names it or the template betrays it. None is generic."""
+def tool_format_for(template: str, parser: str) -> ToolFormat | None:
+    """Returns the format that `parser` names or the template uses, or None for the generic one."""
     if parser == "mistral" or (parser == "auto" and "[TOOL_CALLS]" in template):
         return MISTRAL_ARGS if "[ARGS]" in template else MISTRAL
     if parser != "auto":
@@ -101,11 +101,12 @@ def format_for(template: str, parser: str) -> ToolFormat | None:
     return None
 
 
-def describe(tools: Sequence[Tool], form: ToolFormat) -> str:
-    """Instructions for a model whose template has no place for tools."""
-    listing = (json.dumps(tool.spell()["function"], ensure_ascii=False) for tool in tools)
-    example = form.spell([("FUNCTION_NAME", '{"PARAMETER": "VALUE"}')])
-    start = f"start your reply with {form.trigger}," if form.trigger else "reply with a call,"
+def render_instructions(tools: Sequence[Tool], tool_format: ToolFormat) -> str:
+    """Returns the system prompt for a model whose chat template cannot render tools."""
+    listing = (json.dumps(tool.serialise()["function"], ensure_ascii=False) for tool in tools)
+    example = tool_format.spell([("FUNCTION_NAME", '{"PARAMETER": "VALUE"}')])
+    trigger = tool_format.trigger
+    start = f"start your reply with {trigger}," if trigger else "reply with a call,"
     return "\n".join(
         [
             "You are an assistant that can call tools.",
@@ -117,7 +118,8 @@ def describe(tools: Sequence[Tool], form: ToolFormat) -> str:
     )
 
 
-def report(results: Iterable[str]) -> str:
-    """Results, for such a model. Small ones imitate tags, and call again unless they are told."""
+def render_results(results: Iterable[str]) -> str:
+    """Returns tool results as a user message, for a chat template that cannot render them."""
+    # Small models imitate tags, and call the tool again unless they are asked to answer.
     returned = (f"The tool returned: {result}\n\n" for result in results)
     return "".join(returned) + "If that is enough, answer my question in plain words."

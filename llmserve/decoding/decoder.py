@@ -1,4 +1,4 @@
-"""One choice's deltas to its events: tokens, then thought or reply, then text or calls."""
+"""Decodes one choice's deltas into events for its reasoning, text and tool calls."""
 
 import secrets
 import sys
@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from llmserve.chat.output import OutputSpec
-from llmserve.chat.reasoning import ThoughtSplitter
-from llmserve.decoding.call_parser import CallArguments, CallBegun, CallParser, Content, Piece
+from llmserve.chat.reasoning import ReasoningParser
+from llmserve.decoding.call_parser import CallArguments, CallName, CallParser, Content, Piece
 from llmserve.decoding.events import (
     CallDelta,
     CallStart,
@@ -27,155 +27,154 @@ from llmserve.tokenization.stops import StopFilter
 from llmserve.tokenization.vocabulary import Vocabulary
 
 # JSON has no -Infinity. This is the floor that OpenAI uses.
-_LOWEST_LOGPROB = -9999.0
+_MIN_LOGPROB = -9999.0
 
 
 @dataclass(frozen=True)
 class Decoding:
-    """How all of a job's choices are read."""
+    """Holds the decoding settings that all of a job's choices share."""
 
     vocabulary: Vocabulary
     output: OutputSpec
     stops: Sequence[str] = ()
     echoes: Sequence[str] = ()
-    """Each choice's prompt, if it is to be repeated."""
+    """Holds each choice's prompt if the request set `echo`."""
     prompt_only: bool = False
-    """An engine cannot generate no tokens, so for `max_tokens: 0` its one token is dropped."""
+    """An engine generates index least one token, so for `max_tokens: 0` that token is dropped."""
     max_tool_bytes: int | None = None
-    """Where a reply that may call tools is cut."""
+    """A reply that may call tools is truncated after this many bytes."""
 
 
 class ChoiceDecoder:
-    """Appends to `events`. Raises `OutputRejected` in place of a finish that would be untrue."""
+    """Appends a choice's events to `events`, and raises `OutputRejected` if verification fails."""
 
-    def __init__(self, choice: int, task: Generate, how: Decoding, events: list[Event]) -> None:
+    def __init__(self, choice: int, task: Generate, config: Decoding, events: list[Event]) -> None:
         self.prompt_tokens = len(task.prompt)
         self.tokens = self.reasoning_tokens = 0
         self.reason: Reason | None = None
-        self._choice, self._task, self._how, self._events = choice, task, how, events
-        self._output = output = how.output
-        self._detokenizer = Detokenizer(how.vocabulary, output.markers)
-        self._splitter = ThoughtSplitter(output.thinking) if output.thinking else None
-        self._parser = None
+        self._choice, self._task, self._config, self._events = choice, task, config, events
+        self._output = output = config.output
+        self._detokenizer = Detokenizer(config.vocabulary, output.markers)
+        self._reasoning_parser = ReasoningParser(output.thinking) if output.thinking else None
+        self._call_parser = None
         if output.tools:
-            self._parser = CallParser(
+            self._call_parser = CallParser(
                 output.tool_format, output.tools, after_text=not output.answer
             )
-        self._bytes_left = how.max_tool_bytes or sys.maxsize
-        self._stops = StopFilter(how.stops)
-        self._is_plain = task.logprobs is None and not (
-            output.thinking or how.stops or how.max_tool_bytes
+        self._bytes_left = config.max_tool_bytes or sys.maxsize
+        self._stops = StopFilter(config.stops)
+        self._has_fast_path = task.logprobs is None and not (
+            output.thinking or config.stops or config.max_tool_bytes
         )
-        self._echo_due = bool(how.echoes)
+        self._echo_pending = bool(config.echoes)
         self._text: list[str] = []
         self._calls: list[tuple[str, list[str]]] = []
 
     def feed(self, delta: Delta) -> None:
-        if self.tokens and self._is_plain and len(delta.tokens) == 1 and not delta.finish:
-            self.tokens += 1  # Most deltas are like this one, and can skip all of the below.
+        if self.tokens and self._has_fast_path and len(delta.tokens) == 1 and not delta.finish:
+            self.tokens += 1  # This is the fast path, which most deltas take.
             text = self._detokenizer.feed(delta.tokens[0])
-            if not self._parser:
-                self._show(text)
-            elif text and self._parser.is_all_arguments(text):
-                self._add_arguments(text)
+            if not self._call_parser:
+                self._emit_text(text)
+            elif text and self._call_parser.consume_arguments(text):
+                self._emit_arguments(text)
             else:
-                self._reply(text)
+                self._parse_calls(text)
             return
         if delta.prefill:
             self.prompt_tokens = delta.prefill.tokens
-        if self._echo_due:
-            self._echo_due = False
+        if self._echo_pending:
+            self._echo_pending = False
             self._echo(delta.prefill.logprobs if delta.prefill else None)
-        if self._how.prompt_only:
+        if self._config.prompt_only:
             self._finish("length")
             return
         if delta.chunk:
-            self._read_passage(delta.chunk)
+            self._parse_chunk(delta.chunk)
         for position, token in enumerate(delta.tokens):
             self.tokens += 1
             if delta.finish == "stop" and position == len(delta.tokens) - 1:
-                break  # The end token is counted, but is no part of the reply.
-            count = len(self._events)
-            self._read(self._detokenizer.feed(token))
+                break  # The end token is counted, but is not part of the reply.
+            start = len(self._events)
+            self._parse(self._detokenizer.feed(token))
             if delta.logprobs:
-                self._attach(self._spell(token, delta.logprobs[position]), since=count)
+                self._attach_logprob(self._token_logprob(token, delta.logprobs[position]), start)
             if self._stops.stopped:
                 break
         if self._stops.stopped:
             self._finish("stop")
         elif delta.finish or self._bytes_left < 0:
-            self._flush(cut_short=delta.finish != "stop")
+            self._flush(truncated=delta.finish != "stop")
             self._finish("stop" if delta.finish == "stop" or self._stops.stopped else "length")
 
-    def _read_passage(self, chunk: TextChunk) -> None:
+    def _parse_chunk(self, chunk: TextChunk) -> None:
         text = chunk.text
         if self._task.special_tokens:
-            text = self._how.vocabulary.strip_special_tokens(text, self._output.markers)
-        # Where stops or thoughts fall among its tokens matters, and can only be estimated.
-        slices = max(1, chunk.tokens) if self._how.stops or self._splitter else 1
-        for start, end in pairwise(len(text) * at // slices for at in range(slices + 1)):
+            text = self._config.vocabulary.strip_special_tokens(text, self._output.markers)
+        # Stops and reasoning need token counts, so the text is spread evenly over its tokens.
+        slices = max(1, chunk.tokens) if self._config.stops or self._reasoning_parser else 1
+        for start, end in pairwise(len(text) * index // slices for index in range(slices + 1)):
             if not self._stops.stopped:
                 self.tokens += chunk.tokens // slices
-                self._read(text[start:end])
+                self._parse(text[start:end])
 
-    def _read(self, text: str) -> None:
-        if self._splitter:
-            was_thinking = self._splitter.is_thinking
-            thought, text = self._splitter.feed(text)
-            self.reasoning_tokens += was_thinking or self._splitter.is_thinking
-            self._think(thought)
-        self._reply(text)
+    def _parse(self, text: str) -> None:
+        if self._reasoning_parser:
+            was_reasoning = self._reasoning_parser.in_reasoning
+            reasoning, text = self._reasoning_parser.feed(text)
+            self.reasoning_tokens += was_reasoning or self._reasoning_parser.in_reasoning
+            self._emit_reasoning(reasoning)
+        self._parse_calls(text)
 
-    def _flush(self, *, cut_short: bool) -> None:
-        self._read(self._detokenizer.flush())
-        if self._splitter:
-            thought, text = self._splitter.flush()
-            self._think(thought)
-            self._reply(text)
-        if self._parser:
-            self._take(self._parser.finish(cut_short=cut_short))
-        self._show(self._stops.flush())
+    def _flush(self, *, truncated: bool) -> None:
+        self._parse(self._detokenizer.flush())
+        if self._reasoning_parser:
+            reasoning, text = self._reasoning_parser.flush()
+            self._emit_reasoning(reasoning)
+            self._parse_calls(text)
+        if self._call_parser:
+            self._emit_pieces(self._call_parser.finish(truncated=truncated))
+        self._emit_text(self._stops.flush())
 
-    def _think(self, thought: str) -> None:
-        if thought:
-            self._events.append(Reasoning(self._choice, thought))
+    def _emit_reasoning(self, reasoning: str) -> None:
+        if reasoning:
+            self._events.append(Reasoning(self._choice, reasoning))
 
-    def _reply(self, text: str) -> None:
-        if self._parser:
+    def _parse_calls(self, text: str) -> None:
+        if self._call_parser:
             self._bytes_left -= len(text.encode())
-            self._take(self._parser.feed(text))
+            self._emit_pieces(self._call_parser.feed(text))
         else:
-            self._say(text)
+            self._filter_text(text)
 
-    def _take(self, pieces: list[Piece]) -> None:
+    def _emit_pieces(self, pieces: list[Piece]) -> None:
         for piece in pieces:
             match piece:
                 case _ if self._stops.stopped:
                     return
                 case Content(text):
-                    self._say(text)
-                case CallBegun(name):
-                    self._show(self._stops.flush())
+                    self._filter_text(text)
+                case CallName(name):
+                    self._emit_text(self._stops.flush())
                     self._verify_last_call()  # Clients may run a call as soon as the next begins.
                     if self._calls and not self._output.parallel_calls:
-                        raise OutputRejected(
-                            "The model made more than one call.", param="parallel_tool_calls"
-                        )
+                        message = "The model made more than one tool call."
+                        raise OutputRejected(message, param="parallel_tool_calls")
                     call_id = f"call_{secrets.token_hex(12)}"
                     self._events.append(CallStart(self._choice, len(self._calls), call_id, name))
                     self._calls.append((name, []))
                 case CallArguments(text):
-                    self._add_arguments(text)
+                    self._emit_arguments(text)
 
-    def _add_arguments(self, text: str) -> None:
+    def _emit_arguments(self, text: str) -> None:
         self._events.append(CallDelta(self._choice, len(self._calls) - 1, text))
         self._calls[-1][1].append(text)
 
-    def _say(self, text: str) -> None:
-        """Stop strings apply here: to the text, and not to thoughts or arguments."""
-        self._show(self._stops.feed(text, armed=self.tokens > self._task.sampling.min_tokens))
+    def _filter_text(self, text: str) -> None:
+        """Applies the stop strings, which do not apply to reasoning or to a call's arguments."""
+        self._emit_text(self._stops.feed(text, armed=self.tokens > self._task.sampling.min_tokens))
 
-    def _show(self, text: str) -> None:
+    def _emit_text(self, text: str) -> None:
         if text:
             self._events.append(Text(self._choice, text))
             if self._output.answer:
@@ -202,22 +201,23 @@ class ChoiceDecoder:
 
     def _echo(self, logprobs: list[Logprobs] | None) -> None:
         first, *rest = self._task.prompt
-        echoed = Text(self._choice, self._how.echoes[self._choice])
+        echoed = Text(self._choice, self._config.echoes[self._choice])
         if logprobs is not None:
-            spelled = (self._spell(*each) for each in zip(rest, logprobs, strict=True))
-            piece = self._how.vocabulary.piece(first)
-            is_given = first != self._how.vocabulary.bos or echoed.text.encode().startswith(piece)
-            echoed.logprobs = [TokenLogprob(piece if is_given else b"", None, []), *spelled]
+            scored = (self._token_logprob(*pair) for pair in zip(rest, logprobs, strict=True))
+            vocabulary = self._config.vocabulary
+            piece = vocabulary.piece(first)
+            is_echoed = first != vocabulary.bos or echoed.text.encode().startswith(piece)
+            echoed.logprobs = [TokenLogprob(piece if is_echoed else b"", None, []), *scored]
         self._events.append(echoed)
 
-    def _attach(self, score: TokenLogprob, since: int) -> None:
-        """To the text that its token produced, if there was any."""
+    def _attach_logprob(self, logprob: TokenLogprob, since: int) -> None:
+        """Attaches a log probability to the text that its token produced, or to an empty event."""
         if len(self._events) > since and isinstance(last := self._events[-1], Text):
-            last.logprobs = [score]
+            last.logprobs = [logprob]
         else:
-            self._events.append(Text(self._choice, "", [score]))
+            self._events.append(Text(self._choice, "", [logprob]))
 
-    def _spell(self, token: int, score: Logprobs) -> TokenLogprob:
-        piece = self._how.vocabulary.piece
-        top_logprobs = [(piece(other), max(_LOWEST_LOGPROB, p)) for other, p in score.top_logprobs]
-        return TokenLogprob(piece(token), max(_LOWEST_LOGPROB, score.logprob), top_logprobs)
+    def _token_logprob(self, token: int, logprobs: Logprobs) -> TokenLogprob:
+        piece = self._config.vocabulary.piece
+        top_logprobs = [(piece(other), max(_MIN_LOGPROB, p)) for other, p in logprobs.top_logprobs]
+        return TokenLogprob(piece(token), max(_MIN_LOGPROB, logprobs.logprob), top_logprobs)

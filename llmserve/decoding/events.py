@@ -1,4 +1,4 @@
-"""The one event stream. Every route encodes it, and an unstreamed reply is a fold of it."""
+"""Defines the events that every route encodes, and folds them into an unstreamed reply."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ Reason = Literal["stop", "length", "tool_calls"]
 class TokenLogprob(Struct):
     piece: bytes
     logprob: float | None
-    """None for the first token of an echoed prompt."""
+    """The first token of an echoed prompt has no log probability."""
     top_logprobs: list[tuple[bytes, float]]
 
 
@@ -20,7 +20,7 @@ class Text(Struct, gc=False):
     choice: int
     text: str
     logprobs: list[TokenLogprob] | None = None
-    """For every token, as it arrives, whether or not it shows in the text yet or ever."""
+    """Each token's entry is sent as it arrives, even if its text is held back or dropped."""
 
 
 class Reasoning(Struct, gc=False):

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llmserve.chat.reasoning import Thinking, ThoughtSplitter
+from llmserve.chat.reasoning import ReasoningParser, Thinking
 from llmserve.chat.tools import HERMES, LLAMA3, MISTRAL, MISTRAL_ARGS
-from llmserve.decoding.call_parser import CallArguments, CallBegun, CallParser, Content
+from llmserve.decoding.call_parser import CallArguments, CallName, CallParser, Content
 from llmserve.protocol.errors import OutputRejected
 
 FORMATS = st.sampled_from([HERMES, LLAMA3, MISTRAL, MISTRAL_ARGS])
@@ -25,10 +25,10 @@ def cut(text, cuts):
     return [text[start:end] for start, end in pairwise([0, *sorted(cuts), None])]
 
 
-def parsed(form, pieces, *, after_text=True, cut_short=False):
+def parsed(form, pieces, *, after_text=True, truncated=False):
     parser = CallParser(form, NAMES, after_text=after_text)
     found = [found for piece in pieces for found in parser.feed(piece)]
-    found += parser.finish(cut_short=cut_short)
+    found += parser.finish(truncated=truncated)
     return [(kind, "".join(each[0] for each in run)) for kind, run in groupby(found, type)]
 
 
@@ -46,18 +46,18 @@ def test_calls_come_back_as_they_were_written(form, calls, cuts):
     preamble = "Let me <see>. \n" if form.trigger else ""
     expected = [(Content, "Let me <see>.")] if preamble else []
     for name, arguments in calls:
-        expected += [(CallBegun, name), (CallArguments, arguments)]
+        expected += [(CallName, name), (CallArguments, arguments)]
     assert parsed(form, cut(preamble + form.spell(calls), cuts)) == expected
 
 
 @given(FORMATS, st.data(), CUTS, st.booleans(), st.booleans())
-def test_any_text_has_one_reading(form, data, cuts, after_text, cut_short):
+def test_any_text_has_one_reading(form, data, cuts, after_text, truncated):
     parts = [form.opening, form.opening[:4], form.middle, form.between, form.closing]
     words = st.sampled_from(
         [*parts, form.opening + "f" + form.middle, "f", "{}", "{", '"', " ", "\\"]
     )
     text = "".join(data.draw(st.lists(words, max_size=7)))
-    options = {"after_text": after_text, "cut_short": cut_short}
+    options = {"after_text": after_text, "truncated": truncated}
     assert outcome(form, cut(text, cuts), **options) == outcome(form, [text], **options)
 
 
@@ -70,7 +70,7 @@ def test_what_only_looks_like_a_call_is_text(form, text):
 
 def test_whitespace_in_the_format_is_free():
     text = '<tool_call> { "name":"f",\n"arguments" : {"a": 1} }</tool_call>\n'
-    assert parsed(HERMES, text) == [(CallBegun, "f"), (CallArguments, '{"a": 1}')]
+    assert parsed(HERMES, text) == [(CallName, "f"), (CallArguments, '{"a": 1}')]
 
 
 @pytest.mark.parametrize("call", [("g", "{}"), ("f", "[]"), ("f", "{"), ("f", "{}}")])
@@ -79,7 +79,7 @@ def test_a_malformed_call_is_rejected(call):
 
 
 def split(pieces, begun):
-    splitter = ThoughtSplitter(Thinking("<think>", "</think>", begun))
+    splitter = ReasoningParser(Thinking("<think>", "</think>", begun))
     thoughts, replies = zip(*map(splitter.feed, pieces), splitter.flush(), strict=True)
     return "".join(thoughts), "".join(replies)
 
