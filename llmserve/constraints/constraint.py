@@ -1,6 +1,5 @@
 """A constraint as two things: a rule for decoding, and a check of the finished text."""
 
-import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
@@ -84,14 +83,7 @@ def _pattern(wanted: OutputFormat, vocabulary: Vocabulary) -> Constraint:
     try:
         if len(wanted.source) > MAX_SCHEMA_LENGTH:
             raise ValueError(f"it is above the limit of {MAX_SCHEMA_LENGTH} characters")
-        if wanted.kind == "grammar":
-            lark = grammar.as_lark(wanted.source)
-        elif wanted.kind == "regex":
-            lark = f"start: {grammar.regex_rule(wanted.source)}"
-        else:
-            lark = grammar.choice_grammar(json.loads(wanted.source))
-        if fault := grammar.grammar_error(lark, vocabulary):
-            raise ValueError(fault)
+        lark = grammar.compile_grammar(wanted.kind, wanted.source, vocabulary)
     except ValueError as error:
         raise InvalidRequest(f"Invalid '{wanted.param}': {error}", param=wanted.param) from error
 

@@ -1,17 +1,18 @@
-"""Grammars in llguidance's Lark dialect, which both engines enforce as written."""
+"""Builds and checks grammars in llguidance's Lark dialect, which the engines enforce as written."""
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
+import msgspec
 from llguidance import LLMatcher, LLParserLimits, regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
 from llmserve.tokenization.vocabulary import Vocabulary
 
-# At most one space, after a comma or a colon. A model that may write any whitespace can write it
-# for ever, and llguidance 1.7 lets a bounded `whitespace_pattern` repeat.
+# JSON may have one space after a comma or a colon. A model that may write any whitespace can write
+# it for ever, and llguidance 1.7 lets a bounded `whitespace_pattern` repeat.
 _BOUNDED_WHITESPACE = {
     "whitespace_flexible": False,
     "item_separator": ", ?",
@@ -21,11 +22,11 @@ _BOUNDED_WHITESPACE = {
 _GRAMMAR_QUOTE = re.compile(
     r"^at \d+\(\d+\): (failed to compile JSON schema: )?|\n +\d+ \| .*|\n[ |]*\^.*"
 )
-_LONGEST_FAULT = 600
+_MAX_ERROR_LENGTH = 600
 
 
 def json_rule(schema: Mapping[str, Any], *, one_of_as_any_of: bool = False) -> str:
-    """The right-hand side of a rule that matches JSON conforming to `schema`."""
+    """Returns the right-hand side of a rule that matches JSON conforming to `schema`."""
     options = _BOUNDED_WHITESPACE | {"coerce_one_of": one_of_as_any_of}
     return "%json " + json.dumps({**schema, "x-guidance": options})
 
@@ -34,31 +35,40 @@ def regex_rule(pattern: str) -> str:
     return f"/{regex_to_lark(pattern, 'dw')}/"
 
 
-def choice_grammar(choices: Sequence[str]) -> str:
-    # As one terminal: a rule can have only 2,000 alternatives.
-    return f"start: CHOICE\nCHOICE: {' | '.join(map(literal, choices))}"
-
-
 def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-def as_lark(grammar: str) -> str:
-    """A user's grammar, given in Lark or GBNF. Raises `ValueError` if it is neither."""
-    try:
-        return any_to_lark(grammar)
-    except Exception as error:  # The converter raises plain `Exception` too.
-        raise ValueError(f"the grammar is neither Lark nor GBNF: {error}") from error
+def compile_grammar(kind: str, source: str, vocabulary: Vocabulary) -> str:
+    """Returns a constraint as a whole grammar, or raises `ValueError` if it cannot be enforced.
+
+    `kind` and `source` are those of a `Guide`, except that a grammar may also be given in Lark.
+    """
+    if kind == "json":
+        grammar = f"start: {json_rule(msgspec.json.decode(source, type=dict))}"
+    elif kind == "regex":
+        grammar = f"start: {regex_rule(source)}"
+    elif kind == "choice":
+        # The choices form one terminal, because a rule can have only 2,000 alternatives.
+        grammar = f"start: CHOICE\nCHOICE: {' | '.join(map(literal, json.loads(source)))}"
+    else:
+        try:
+            grammar = any_to_lark(source)
+        except Exception as error:  # The converter raises plain `Exception` too.
+            raise ValueError(f"the grammar is neither Lark nor GBNF: {error}") from error
+    if reason := grammar_error(grammar, vocabulary):
+        raise ValueError(reason)
+    return grammar
 
 
 def grammar_error(grammar: str, vocabulary: Vocabulary) -> str | None:
-    """Why `grammar` cannot be enforced, if it cannot."""
+    """Returns the reason why `grammar` cannot be enforced, or None if it can be."""
     matcher = matcher_for(grammar, vocabulary)
-    matcher.compute_bitmask()  # Some faults show only when decoding starts.
+    matcher.compute_bitmask()  # Some errors show only when decoding starts.
     if not matcher.is_error():
         return None
-    # llguidance quotes the grammar around a fault, and that is ours rather than the client's.
-    return " ".join(_GRAMMAR_QUOTE.sub("", matcher.get_error()).split())[:_LONGEST_FAULT]
+    # llguidance quotes the grammar around an error, but the client did not write that text.
+    return " ".join(_GRAMMAR_QUOTE.sub("", matcher.get_error()).split())[:_MAX_ERROR_LENGTH]
 
 
 def matches(grammar: str, text: str, vocabulary: Vocabulary) -> bool:

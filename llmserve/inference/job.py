@@ -11,9 +11,9 @@ from llmserve.chat.output import OutputSpec, grammar_for
 from llmserve.chat.template import Prompt
 from llmserve.constraints.constraint import Constraint, OutputFormat
 from llmserve.decoding.decoder import Decoding
-from llmserve.protocol.card import unsupported_field
+from llmserve.protocol.card import check_task
 from llmserve.protocol.errors import ContextExceeded, InvalidRequest, Unsupported
-from llmserve.protocol.tasks import Generate, Guide, conflict_in
+from llmserve.protocol.tasks import Generate, Guide
 from llmserve.routing.text_model import TextModel
 
 _MOST_SEQUENCES = 1024
@@ -93,13 +93,7 @@ def prepare(
             guide=guide,
             special_tokens=special_tokens,
         )
-        if name := unsupported_field(task, model.card):
-            name = options.alternatives_param if name == "top_logprobs" else name
-            raise Unsupported(
-                name, f"the {model.card.engine} engine cannot honour it for this model"
-            )
-        if conflict := conflict_in(task):
-            raise Unsupported(*conflict)
+        check_task(task, model.card, options.alternatives_param)
         tasks += [reseeded(task, choice) for choice in range(options.n)]
     decoding = Decoding(
         model.vocabulary,

@@ -5,6 +5,7 @@ from typing import Literal, get_args
 
 from msgspec import Struct
 
+from llmserve.protocol.errors import Unsupported
 from llmserve.protocol.tasks import Embed, Generate, Sampling, Task
 
 Feature = Literal[
@@ -85,8 +86,20 @@ class ModelCard(
         return Embed if self.embedding_size else Generate
 
 
-def unsupported_field(task: Generate, card: ModelCard) -> str | None:
-    """The first field of `task` that needs a feature which the model lacks."""
+def check_task(task: Generate, card: ModelCard, top_logprobs_param: str = "logprobs") -> None:
+    """Raises `Unsupported` for a field that the model lacks, or that conflicts with another."""
+    if name := _unsupported_field(task, card):
+        param = top_logprobs_param if name == "top_logprobs" else name
+        raise Unsupported(param, f"the {card.engine} engine cannot honour it for this model")
+    if task.sampling.min_tokens > task.max_tokens:
+        raise Unsupported("min_tokens", f"it is above the limit of {task.max_tokens} tokens")
+    if task.is_constrained and (task.sampling.min_tokens or task.sampling.ignore_eos):
+        param = "min_tokens" if task.sampling.min_tokens else "ignore_eos"
+        reason = "with a constraint or tools, the grammar decides where a reply ends"
+        raise Unsupported(param, reason)
+
+
+def _unsupported_field(task: Generate, card: ModelCard) -> str | None:
     lacking = ALL_FEATURES - card.features
     if not lacking:
         return None

@@ -7,6 +7,17 @@ from msgspec import Struct
 # Below this, dividing logits by the temperature overflows; the limit is greedy decoding anyway.
 _LOWEST_TEMPERATURE = 1e-5
 
+# A client may ask for values from the first to the second, whichever way its request comes.
+SAMPLING_RANGES = {
+    "temperature": (0, 2),
+    "top_p": (0, 1),
+    "top_k": (-1, 2**31 - 1),
+    "min_p": (0, 1),
+    "repetition_penalty": (0.01, 100),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+}
+
 
 class Sampling(Struct, frozen=True, omit_defaults=True):
     """How to pick each token. The names and their meanings are vLLM's."""
@@ -105,13 +116,3 @@ class BeamSearch(_Task, frozen=True):
 
 
 Task = Generate | Embed | BeamSearch
-
-
-def conflict_in(task: Generate) -> tuple[str, str] | None:
-    """A field that cannot be honoured beside the others, and why."""
-    if task.sampling.min_tokens > task.max_tokens:
-        return "min_tokens", f"it is above the limit of {task.max_tokens} tokens"
-    for name in ("min_tokens", "ignore_eos"):
-        if task.is_constrained and getattr(task.sampling, name):
-            return name, "with a constraint or tools, the grammar decides where a reply ends"
-    return None

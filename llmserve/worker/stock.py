@@ -1,4 +1,4 @@
-"""The stock vLLM backend's tensors on our engines, so that plain Triton clients work. No I/O."""
+"""Serves the stock vLLM backend's tensors on llmserve's engines, for plain Triton clients."""
 
 import json
 from functools import cached_property
@@ -7,20 +7,17 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
-from llmserve.constraints import grammar
-from llmserve.protocol.card import ModelCard, unsupported_field
+from llmserve.constraints.grammar import compile_grammar
+from llmserve.protocol.card import ModelCard, check_task
 from llmserve.protocol.delta import Cancel, Delta, Logprobs
-from llmserve.protocol.errors import ContextExceeded
-from llmserve.protocol.tasks import Generate, Sampling, conflict_in
+from llmserve.protocol.errors import InvalidRequest
+from llmserve.protocol.tasks import SAMPLING_RANGES, Generate, Sampling
 from llmserve.tokenization.detokenizer import Detokenizer
 from llmserve.tokenization.stops import StopFilter
 from llmserve.tokenization.vocabulary import Vocabulary
 from llmserve.worker.engines.base import Engine
 from llmserve.worker.steps import Send
 from llmserve.worker.wire import Kind
-
-_Penalty = Annotated[float, Meta(ge=-2, le=2)]
-_Probability = Annotated[float, Meta(ge=0, le=1)]
 
 
 class _Inputs(Struct):
@@ -35,29 +32,23 @@ class _Inputs(Struct):
     return_num_output_tokens: bool = False
 
 
-class _Parameters(Struct, forbid_unknown_fields=True):
-    """The part of vLLM's `SamplingParams` that is honoured, with vLLM's defaults."""
+class _Parameters(Sampling, frozen=True, forbid_unknown_fields=True):
+    """Holds the fields of vLLM's `SamplingParams` that are honoured, with vLLM's defaults."""
 
     max_tokens: Annotated[int, Meta(ge=1)] = 16
     n: Annotated[int, Meta(ge=1, le=1)] = 1
-    temperature: Annotated[float, Meta(ge=0, le=2)] = 1.0
-    top_p: _Probability = 1.0
-    top_k: Annotated[int, Meta(ge=-1, lt=2**31)] = 0
-    min_p: _Probability = 0.0
-    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] = 1.0
-    presence_penalty: _Penalty = 0.0
-    frequency_penalty: _Penalty = 0.0
     seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] | None = None
     min_tokens: Annotated[int, Meta(ge=0)] = 0
-    ignore_eos: bool = False
-    stop: str | list[str] = []
+    logit_bias: None = None
+    """The stock backend cannot pass this to vLLM either."""
+    stop: str | list[str] = ""
     logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None
     structured_outputs: str | None = None
-    """JSON text inside the JSON, as on the stock backend."""
+    """This is JSON text inside the JSON, as on the stock backend."""
     lora_name: str | None = None
 
 
-class _Structure(Struct, forbid_unknown_fields=True):
+class _StructuredOutputs(Struct, forbid_unknown_fields=True, omit_defaults=True):
     json: dict[str, Any] | str | None = None
     json_object: bool | None = None
     regex: str | None = None
@@ -66,7 +57,7 @@ class _Structure(Struct, forbid_unknown_fields=True):
 
 
 class _Reply:
-    """One call's deltas to its output tensors."""
+    """Turns one request's deltas into its output tensors."""
 
     def __init__(
         self, inputs: _Inputs, stops: list[str], task: Generate, vocabulary: Vocabulary
@@ -74,7 +65,7 @@ class _Reply:
         self.finish: str | None = None
         self._inputs = inputs
         self._prompt_tokens = len(task.prompt)
-        self._until_armed = task.sampling.min_tokens
+        self._min_tokens_left = task.sampling.min_tokens
         self._vocabulary = vocabulary
         self._detokenizer = Detokenizer(vocabulary)
         self._stops = StopFilter(stops)
@@ -86,11 +77,11 @@ class _Reply:
     def feed(self, delta: Delta) -> None:
         for position, token in enumerate(delta.tokens):
             self._tokens += 1
-            self._until_armed -= 1
+            self._min_tokens_left -= 1
             text = self._detokenizer.feed(token)
-            self._text += self._stops.feed(text, armed=self._until_armed < 0)
+            self._text += self._stops.feed(text, armed=self._min_tokens_left < 0)
             if delta.logprobs:
-                self._score(token, delta.logprobs[position])
+                self._add_logprobs(token, delta.logprobs[position])
             if self._stops.stopped:
                 self.finish = "stop"
                 return
@@ -111,17 +102,17 @@ class _Reply:
         self._text, self._tokens, self._logprobs = "", 0, []
         return json.dumps(outputs).encode()
 
-    def _score(self, token: int, score: Logprobs) -> None:
-        self._cumulative_logprob = (self._cumulative_logprob or 0.0) + score.logprob
-        ranks = {other: rank for rank, (other, _) in enumerate(score.top_logprobs, 1)}
+    def _add_logprobs(self, token: int, logprobs: Logprobs) -> None:
+        self._cumulative_logprob = (self._cumulative_logprob or 0.0) + logprobs.logprob
+        ranks = {other: rank for rank, (other, _) in enumerate(logprobs.top_logprobs, 1)}
         self._logprobs.append(
             {
-                each: {
+                candidate: {
                     "logprob": logprob,
-                    "rank": ranks.get(each),
-                    "decoded_token": self._vocabulary.piece(each).decode(errors="replace"),
+                    "rank": ranks.get(candidate),
+                    "decoded_token": self._vocabulary.piece(candidate).decode(errors="replace"),
                 }
-                for each, logprob in [(token, score.logprob), *score.top_logprobs]
+                for candidate, logprob in [(token, logprobs.logprob), *logprobs.top_logprobs]
             }
         )
 
@@ -137,10 +128,10 @@ class StockCalls:
             inputs = msgspec.json.decode(payload, type=_Inputs)
             if inputs.stream and inputs.exclude_input_in_output is False:
                 raise ValueError("`exclude_input_in_output` cannot be false in a stream")
-            # Not strict: Triton's own request parameters spell numbers as strings.
+            # Triton's own request parameters give numbers as strings, so this is not strict.
             given = msgspec.json.decode(inputs.sampling_parameters, type=_Parameters, strict=False)
             task = _build_task(inputs.text_input, given, self._engine.card, self._vocabulary)
-        except (ValueError, ContextExceeded, msgspec.MsgspecError, RecursionError) as error:
+        except (ValueError, InvalidRequest, msgspec.MsgspecError, RecursionError) as error:
             self._send(Kind.ERROR, handle, f"Invalid request: {error}".encode())
             return
         stops = [given.stop] if isinstance(given.stop, str) else given.stop
@@ -178,49 +169,40 @@ class StockCalls:
 def _build_task(text: str, given: _Parameters, card: ModelCard, vocabulary: Vocabulary) -> Generate:
     if card.embedding_size:
         raise ValueError("this model only embeds text")
+    for name, (low, high) in SAMPLING_RANGES.items():
+        if not low <= getattr(given, name) <= high:
+            raise ValueError(f"`{name}` must be from {low} to {high}")
+    if given.lora_name and given.lora_name not in card.adapters:
+        raise ValueError(f"the model has no adapter called {given.lora_name!r}")
     prompt = vocabulary.encode_raw(text)
     room = card.context_length - len(prompt)
     if not prompt or room < 1:
         raise ValueError(
             f"the prompt has {len(prompt)} tokens; the context is {card.context_length}"
         )
-    shared = set(Sampling.__struct_fields__) & set(_Parameters.__struct_fields__)
     task = Generate(
         prompt,
         min(given.max_tokens, room),
-        Sampling(**{name: getattr(given, name) for name in shared}),
+        Sampling(*(getattr(given, name) for name in Sampling.__struct_fields__)),
         _grammar(given.structured_outputs, vocabulary) if given.structured_outputs else None,
         given.logprobs,
         adapter=given.lora_name,
     )
-    if task.adapter and task.adapter not in card.adapters:
-        raise ValueError(f"the model has no adapter called {task.adapter!r}")
-    if name := unsupported_field(task, card):
-        raise ValueError(f"the {card.engine} engine cannot honour `{name}`")
-    if conflict := conflict_in(task):
-        raise ValueError("`{}` cannot be honoured: {}".format(*conflict))
+    check_task(task, card)
     if task.grammar and given.stop:
         raise ValueError("`stop` could cut a constrained reply short")
     return task
 
 
 def _grammar(encoded: str, vocabulary: Vocabulary) -> str:
-    structure = msgspec.json.decode(encoded, type=_Structure)
-    match {k: v for k, v in msgspec.structs.asdict(structure).items() if v is not None}:
-        case {"json": str(text), **rest} if not rest:
-            lark = f"start: {grammar.json_rule(msgspec.json.decode(text, type=dict))}"
-        case {"json": schema, **rest} if not rest:
-            lark = f"start: {grammar.json_rule(schema)}"
-        case {"json_object": True, **rest} if not rest:
-            lark = f"start: {grammar.json_rule({'type': 'object'})}"
-        case {"regex": pattern, **rest} if not rest:
-            lark = f"start: {grammar.regex_rule(pattern)}"
-        case {"choice": choices, **rest} if choices and not rest:
-            lark = grammar.choice_grammar(choices)
-        case {"grammar": text, **rest} if not rest:
-            lark = grammar.as_lark(text)
+    match list(msgspec.to_builtins(msgspec.json.decode(encoded, type=_StructuredOutputs)).items()):
+        case [("json_object", True)]:
+            kind, source = "json", '{"type": "object"}'
+        case [(kind, value)] if value not in (False, []):
+            source = value if isinstance(value, str) else json.dumps(value)
         case _:
             raise ValueError("`structured_outputs` takes exactly one constraint")
-    if fault := grammar.grammar_error(lark, vocabulary):
-        raise ValueError(f"`structured_outputs` cannot be enforced: {fault}")
-    return lark
+    try:
+        return compile_grammar(kind, source, vocabulary)
+    except ValueError as error:
+        raise ValueError(f"`structured_outputs` cannot be enforced: {error}") from error

@@ -217,10 +217,14 @@ async def test_a_plain_triton_client_gets_the_stock_tensors(triton):
     [
         ({"best_of": 2}, "best_of"),
         ({"temperature": -1}, "temperature"),
+        ({"top_k": 2**31}, "top_k"),
+        ({"logit_bias": {"1": 2}}, "logit_bias"),
         ({"logprobs": 1}, "logprobs"),
         ({"min_tokens": 17}, "min_tokens"),
         ({"structured_outputs": '{"json_object": true}', "stop": "x"}, "stop"),
         ({"structured_outputs": '{"regex": "("}'}, "structured_outputs"),
+        ({"structured_outputs": '{"choice": []}'}, "exactly one"),
+        ({"structured_outputs": '{"json": {"type": "nothing"}}'}, "cannot be enforced"),
     ],
 )
 async def test_a_stock_parameter_that_cannot_be_honoured_is_named(triton, parameters, named):

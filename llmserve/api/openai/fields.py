@@ -7,11 +7,16 @@ from pydantic import Field, field_validator
 from llmserve.api.openai.formats import Constrained
 from llmserve.api.parsing import Integer, Wire
 from llmserve.inference.job import GenerationOptions
-from llmserve.protocol.tasks import Sampling
+from llmserve.protocol.tasks import SAMPLING_RANGES, Sampling
 
-Probability = Annotated[float, Field(ge=0, le=1)]
-Temperature = Annotated[float, Field(ge=0, le=2)]
-_Penalty = Annotated[float, Field(ge=-2, le=2)]
+
+def _in_range(name: str) -> Any:
+    low, high = SAMPLING_RANGES[name]
+    return Field(ge=low, le=high)
+
+
+Probability = Annotated[float, _in_range("top_p")]
+Temperature = Annotated[float, _in_range("temperature")]
 _Stop = Annotated[str, Field(max_length=1024)]
 # More than this crashes vLLM's GPU worker, which checks too late.
 _Biases = Annotated[dict[str, Annotated[float, Field(ge=-100, le=100)]], Field(max_length=1024)]
@@ -47,14 +52,14 @@ class GenerationBody(Constrained):
 
     temperature: Temperature | None = None
     top_p: Probability | None = None
-    presence_penalty: _Penalty | None = None
-    frequency_penalty: _Penalty | None = None
+    presence_penalty: Annotated[float, _in_range("presence_penalty")] | None = None
+    frequency_penalty: Annotated[float, _in_range("frequency_penalty")] | None = None
     logit_bias: _Biases | None = None
     seed: Annotated[Integer, Field(ge=-(2**63), le=2**63)] | None = None
     # vLLM's extensions.
-    top_k: Annotated[Integer, Field(ge=-1, lt=2**31)] | None = None
-    min_p: Probability | None = None
-    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
+    top_k: Annotated[Integer, _in_range("top_k")] | None = None
+    min_p: Annotated[float, _in_range("min_p")] | None = None
+    repetition_penalty: Annotated[float, _in_range("repetition_penalty")] | None = None
     min_tokens: Annotated[Integer, Field(ge=0)] | None = None
     ignore_eos: bool | None = None
 
