@@ -24,11 +24,18 @@ def doctor(
     chat_template: Annotated[Path | None, valued("FILE", "As for serve.")] = None,
 ) -> None:
     """Find what would fail minutes into a load. Needs no GPU. Exits with 1 on a fault."""
-    from llmserve.runtime.preflight import examine
+    from llmserve.doctor.examination import examine
+    from llmserve.repository.profile import Profile
 
     with reported():
-        versions = triton_release, vllm_version, tensorrt_llm_version
-        summary, findings = examine(model_repository, *versions, gpus, tokenizer, chat_template)
+        summary, findings = examine(
+            model_repository,
+            Profile(tokenizer=tokenizer, chat_template=chat_template),
+            release=triton_release,
+            vllm=vllm_version,
+            tensorrt_llm=tensorrt_llm_version,
+            gpus=gpus,
+        )
     typer.echo(summary)
     for finding in findings:
         typer.echo(f"{'fault' if finding.is_fault else 'warning'}: {finding}")

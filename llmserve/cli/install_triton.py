@@ -15,7 +15,7 @@ def install_triton(
     model_repository: Annotated[Path | None, valued("DIR", "With its models' packages.")] = None,
 ) -> None:
     """Install the bundled Triton now, so that `serve` needs no network for it."""
-    from llmserve.runtime.preflight import checked_repository
+    from llmserve.repository.reader import checked_repository
     from llmserve.runtime.provisioning import provide_for_all
     from llmserve.triton.installation import install_bundled
 

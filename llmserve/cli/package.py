@@ -1,104 +1,81 @@
-"""`llmserve package`."""
+"""Defines the `llmserve package` command."""
 
+import inspect
+import signal
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_origin
 
-from typer import Argument, Context, Option
+from typer import Argument, Context, Option, echo
 
-from llmserve.cli import flags
 from llmserve.cli.errors import reported
-from llmserve.cli.flags import Number, Text, Texts, switch, valued
+from llmserve.errors import UsageError
+from llmserve.packaging.kinds import KINDS
+from llmserve.packaging.options import FLAGS, PackageOptions
 from llmserve.runtime.logs import configure_logging
-
-KINDS = (
-    "vllm, transformers, tensorrt-llm, catalog,"
-    " onnx, tensorrt, torchscript, savedmodel, xgboost, python or ensemble"
-)
-
-
-def _count(about: str, variable: str | None = None) -> Any:
-    return Option(
-        metavar="N", min=1, max=2**31 - 1, help=about, envvar=variable, show_default=False
-    )
 
 
 def package(
     context: Context,
-    kind: Annotated[str, Argument(metavar="KIND", help=f"{KINDS}.")],
+    kind: Annotated[str, Argument(metavar="KIND", help=f"Choose one of {', '.join(KINDS)}.")],
     source: Annotated[
-        str, Argument(metavar="SOURCE", help="A Hugging Face id, a folder or a file.")
+        str, Argument(metavar="SOURCE", help="Give a Hugging Face id, a folder or a file.")
     ],
-    name: Annotated[str, valued("NAME", "What clients call it.", "--name")],
+    name: Annotated[str, Option("--name", metavar="NAME", help="Clients call the model this.")],
     model_repository: Annotated[
-        str, Option(metavar="DIR", envvar="TRITON_MODEL_REPOSITORY", help="Made if it is missing.")
+        str,
+        Option(metavar="DIR", envvar="TRITON_MODEL_REPOSITORY", help="Add to this, or create it."),
     ],
-    backend: Annotated[Text, valued("NAME", "For vllm: llmserve (default) or stock.")] = None,
-    revision: Annotated[Text, valued("REVISION", "A commit, tag or branch on the hub.")] = None,
-    trust_remote_code: Annotated[
-        bool, switch("--trust-remote-code", "Run the model's code.")
-    ] = False,
-    tokenizer: Annotated[Text, valued("ID", "If SOURCE has none, or the wrong one.")] = None,
-    copy_weights: Annotated[
-        bool, switch("--copy-weights", "So that loading needs no hub.")
-    ] = False,
-    adapter: Annotated[Texts, valued("NAME=SOURCE", "A LoRA adapter. Repeatable.")] = None,
-    catalog: Annotated[
-        Text, valued("FILE", "Items for /v1/retrieve: CSV, JSONL or Parquet.")
-    ] = None,
-    prompt_template: Annotated[Text, valued("FILE", "Jinja, filled by its `features`.")] = None,
-    version_policy: Annotated[Text, valued("POLICY", "latest[:N], all or specific:1,2.")] = None,
-    engine_arg: Annotated[Texts, valued("KEY=VALUE", "Any other setting. Repeatable.")] = None,
-    engine_python: flags.EnginePython = None,
-    max_batch_size: Annotated[
-        int | None, _count("Requests at once.", "TRITON_MAX_BATCH_SIZE")
-    ] = None,
-    context_length: Annotated[Number, _count("The most tokens in prompt and reply.")] = None,
-    tensor_parallel_size: Annotated[Number, _count("GPUs that share each layer.")] = None,
-    pipeline_parallel_size: Annotated[Number, _count("Stages of layers.")] = None,
-    triton_release: Annotated[
-        Text, Option(metavar="YY.MM", envvar="NVIDIA_TRITON_SERVER_VERSION", help="Its image.")
-    ] = None,
-    build: Annotated[
-        bool, switch("--build", "Build an engine instead of using the LLM API.")
-    ] = False,
-    quantize: Annotated[Text, valued("FORMAT", "fp8, int4-awq or smoothquant.")] = None,
-    calibration_data: Annotated[
-        Path | None, valued("PATH", "For --quantize, or --precision int8.")
-    ] = None,
-    beam_width: Annotated[Number, _count("The widest beam to build for.")] = None,
-    speculative_decoding: Annotated[Text, valued("MODE", "lookahead.")] = None,
-    toolchain: Annotated[
-        Path | None, valued("DIR", "TensorRT-LLM's examples and all_models. [default: /app]")
-    ] = None,
-    input: Annotated[  # noqa: A002
-        Texts, valued("NAME:TYPE:SHAPE", "A tensor, as in x:FP32:-1,3. Repeatable.", "--input")
-    ] = None,
-    output: Annotated[Texts, valued("NAME:TYPE:SHAPE", "Likewise.")] = None,
-    no_dynamic_batching: Annotated[
-        bool, switch("--no-dynamic-batching", "Run each request by itself.")
-    ] = False,
-    preferred_batch_size: Annotated[
-        list[int] | None, _count("A size to aim for. Repeatable.")
-    ] = None,
-    max_queue_delay_ms: Annotated[
-        float | None, valued("MS", "How long to wait for a fuller batch.")
-    ] = None,
-    preserve_ordering: Annotated[
-        bool, switch("--preserve-ordering", "Answer requests in their order.")
-    ] = False,
-    instances: Annotated[Number, _count("Copies of a tensor model that run at once.")] = None,
-    instance_kind: Annotated[Text, valued("KIND", "auto (default), cpu, gpu or model.")] = None,
-    precision: Annotated[
-        Text, valued("TYPE", "For tensorrt: fp32 (default), fp16 or int8.")
-    ] = None,
-    dry_run: Annotated[bool, switch("--dry-run", "Print the commands, and write nothing.")] = False,
+    **flags: Any,
 ) -> None:
     """Add a model, or a new version of one, to a Triton repository."""
-    from llmserve.packaging.package import run_package
+    from llmserve.packaging.package import package_source
+    from llmserve.repository.source import refuse_cloud
 
     configure_logging("info")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Clean up as for Ctrl-C.
     with reported():
+        refuse_cloud(model_repository)
+        if kind not in KINDS:
+            raise UsageError(f"there is no KIND '{kind}': use one of {', '.join(KINDS)}")
+        if not name.strip():
+            raise UsageError("--name is empty")
         origin = context.get_parameter_source("max_batch_size")
-        run_package(
-            context.params, is_batch_size_ambient=bool(origin and origin.name == "ENVIRONMENT")
+        if KINDS[kind].is_tensor_model and origin and origin.name == "ENVIRONMENT":
+            del flags["max_batch_size"]  # Batching mixes clients' rows, so it takes the flag.
+        given = _parse({key: value for key, value in flags.items() if context.params[key]})
+        options = PackageOptions(kind, source, name, Path(model_repository).expanduser(), **given)
+        for line in package_source(options, lambda text: echo(f"warning: {text}", err=True)):
+            echo(line)
+
+
+def _parse(flags: dict[str, Any]) -> dict[str, Any]:
+    """Converts the values of the flags that typer cannot convert."""
+    from llmserve.repository.releases import checked_release
+    from llmserve.runtime.layers import key_values
+    from llmserve.runtime.settings import interpreter_at
+
+    parsers: dict[str, Any] = {
+        "adapter": lambda pairs: key_values(pairs, "--adapter"),
+        "engine_arg": lambda pairs: key_values(pairs, "--engine-arg", as_json=True),
+        "engine_python": interpreter_at,
+        "triton_release": checked_release,
+    }
+    try:
+        return flags | {key: parse(flags[key]) for key, parse in parsers.items() if key in flags}
+    except ValueError as error:
+        raise UsageError(str(error)) from error
+
+
+def _signature() -> inspect.Signature:
+    """Returns the command's signature, with a parameter for each of `FLAGS` in place of `flags`."""
+    *parameters, rest = inspect.signature(package).parameters.values()
+    for flag, field in FLAGS.items():
+        value_type = list[str] if get_origin(field.type) is dict else field.type
+        default = Option(None, flag, show_default=False, **field.metadata)
+        parameters.append(
+            inspect.Parameter(field.name, rest.KEYWORD_ONLY, default=default, annotation=value_type)
         )
+    return inspect.Signature(parameters)
+
+
+package.__signature__ = _signature()  # type: ignore[attr-defined]

@@ -2,26 +2,73 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from llmserve.doctor.drift import tensorrt_llm_drift, vllm_drift
 from llmserve.doctor.findings import Finding, warning
 from llmserve.doctor.folders import check_folder
 from llmserve.doctor.gpus import Claim, overbooked
-from llmserve.doctor.machine import Machine
+from llmserve.doctor.machine import Machine, Package
 from llmserve.doctor.model_json import check_model_json
 from llmserve.doctor.tensorrt_llm import check_engine, check_llm_api
 from llmserve.doctor.tokenizers import check_tokenizer
 from llmserve.repository.errors import RepositoryError
 from llmserve.repository.layout import STAGING_PREFIX, newest_of_each_family
 from llmserve.repository.profile import Profile
-from llmserve.repository.reader import StoredModel, model_folders
-from llmserve.triton.tensors import parameters_of
+from llmserve.repository.profiles import Profiles
+from llmserve.repository.reader import (
+    StoredModel,
+    checked_repository,
+    current_models,
+    model_folders,
+)
+from llmserve.repository.source import refuse_cloud
+from llmserve.triton.installation import find
 
 
-def examine_machine(machine: Machine) -> list[Finding]:
-    return [*vllm_drift(machine), *tensorrt_llm_drift(machine)]
+def examine(
+    repository: str | None,
+    defaults: Profile,
+    *,
+    release: str | None,
+    vllm: str | None,
+    tensorrt_llm: str | None,
+    gpus: int | None,
+) -> tuple[str, list[Finding]]:
+    """Runs every check for `llmserve doctor`. Returns what was checked, and the findings."""
+    machine = Machine.detect(find()).but(release, vllm, tensorrt_llm, gpus)
+    findings = [*vllm_drift(machine), *tensorrt_llm_drift(machine)]
+    if release and not machine.shipped:
+        findings.append(warning(f"Triton {release} is not in llmserve's table of releases"))
+    if (vllm or tensorrt_llm) and not machine.triton_release:
+        findings.append(warning("To check a version against a Triton, add --triton-release"))
+    if not repository:
+        return _summary(machine), findings
+
+    refuse_cloud(repository)
+    root = checked_repository(Path(repository).expanduser())
+    names, profiles = current_models(root), Profiles(defaults, repository=root)
+    found = examine_models([root / name for name in names], machine, {}, profiles, ask_hub=True)
+    findings += [finding for finding in found if finding._replace(model=None) not in findings]
+    findings += examine_leftovers(root)
+    if not names:
+        findings.append(Finding(f"{repository} holds no model"))
+    return f"{_summary(machine)}\nModels: {', '.join(names) or 'none'}", findings
+
+
+def _summary(machine: Machine) -> str:
+    def version(package: Package | None, in_image: str | None) -> str:
+        return package.version if package else f"{in_image}, as shipped" if in_image else "none"
+
+    shipped = machine.shipped
+    triton = machine.triton_release or ("on this machine" if find() else "the bundled one")
+    return (
+        f"Triton: {triton}\n"
+        f"vLLM of the stock backend: {version(machine.vllm, shipped and shipped.vllm)}\n"
+        f"TensorRT-LLM: {version(machine.tensorrt_llm, shipped and shipped.tensorrt_llm)}\n"
+        f"GPUs: {machine.gpus}"
+    )
 
 
 def examine_leftovers(repository: Path) -> Iterator[Finding]:
@@ -45,12 +92,12 @@ def examine_models(
     folders: Iterable[Path],
     machine: Machine,
     default_parameters: Mapping[str, str] = {},
-    profile_of: Callable[[StoredModel], Profile] | None = None,
+    profiles: Profiles | None = None,
     *,
     ask_hub: bool = False,
     versions: Mapping[str, Sequence[int] | None] = {},
 ) -> list[Finding]:
-    """Without `profile_of`, tokenizers are some other machine's concern."""
+    """Checks the models in `folders`. With `profiles`, it checks names and tokenizers too."""
     findings: list[Finding] = []
     claims: list[Claim] = []
     claimants: dict[str, list[str]] = defaultdict(list)
@@ -63,8 +110,8 @@ def examine_models(
                     claims.append(result)
                 else:
                     own.append(result)
-            if profile_of and not any(finding.is_fault for finding in own):
-                profile = profile_of(model)
+            if profiles and not any(finding.is_fault for finding in own):
+                profile = profiles.of_stored(model)
                 for name in profile.names:
                     claimants[name].append(folder.name)
                 if (
@@ -89,7 +136,7 @@ def _is_llm_api(model: StoredModel) -> bool:
 def _check(
     model: StoredModel, machine: Machine, default_parameters: Mapping[str, str]
 ) -> Iterator[Finding | Claim]:
-    parameters = {**default_parameters, **parameters_of(model.config)}
+    parameters = {**default_parameters, **model.parameters}
     yield from check_folder(model, machine)
     for folder in model.served_folders:
         if model.config.backend in ("vllm", "llmserve"):

@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from llmserve.repository.releases import base_version, checked_release
+from llmserve.repository.releases import RELEASES, Release, base_version, checked_release
 from llmserve.triton.installation import Installation
 from llmserve.worker.staging import RUNNERS
 
@@ -38,6 +38,11 @@ class Machine:
     """Without one, llmserve's serves the models that name it."""
     backends: frozenset[str] | None = None
     """None if they are not known."""
+
+    @property
+    def shipped(self) -> Release | None:
+        """Returns the versions in NVIDIA's image of this Triton release, if they are known."""
+        return RELEASES.get(self.triton_release or "")
 
     @classmethod
     def detect(cls, triton: Installation | None) -> Self:

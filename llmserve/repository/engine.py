@@ -1,11 +1,12 @@
 """A built TensorRT-LLM engine, as its `config.json` describes it."""
 
+import contextlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
 from llmserve.repository.errors import RepositoryError
-from llmserve.repository.reader import settings_in
+from llmserve.repository.reader import StoredModel, settings_in
 
 # `speculative_decoding_mode`, as the `decoding_mode` that runs it.
 _SPECULATION = {4: "medusa", 8: "lookahead", 16: "redrafter", 32: "eagle"}
@@ -62,3 +63,11 @@ class BuiltEngine:
             raise RepositoryError(
                 f"cannot read the engine's config.json in {folder}: {error!r}"
             ) from error
+
+
+def world_size(folder: Path) -> int | None:
+    """Returns the number of ranks of a model's TensorRT-LLM engine, or None if it has no engine."""
+    with contextlib.suppress(RepositoryError, KeyError):
+        if (model := StoredModel.read(folder)).is_engine:
+            return BuiltEngine.read(Path(model.parameters["gpt_model_path"])).world_size
+    return None

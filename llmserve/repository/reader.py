@@ -14,7 +14,8 @@ from google.protobuf import text_format
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from llmserve.repository.errors import RepositoryError
-from llmserve.repository.layout import CONFIG, family_of
+from llmserve.repository.layout import CONFIG, family_of, newest_of_each_family
+from llmserve.triton.tensors import parameters_of
 
 _BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _STRING_OR_COMMENT = re.compile(r""""(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'|#.*""")
@@ -45,6 +46,10 @@ class StoredModel:
     @property
     def backend(self) -> str:
         return str(self.config.backend or _PLATFORMS.get(self.config.platform, ""))
+
+    @property
+    def parameters(self) -> dict[str, str]:
+        return parameters_of(self.config)
 
     @property
     def is_engine(self) -> bool:
@@ -79,8 +84,22 @@ class StoredModel:
         return replace(self, config=config)
 
 
+def checked_repository(repository: Path) -> Path:
+    """Returns the absolute path of a folder of models, or raises `RepositoryError`."""
+    if not repository.is_dir():
+        raise RepositoryError(f"the model repository {repository} is not a folder")
+    if (repository / CONFIG).exists():
+        raise RepositoryError(f"{repository} is one model: give the folder that holds it")
+    return repository.resolve()
+
+
 def model_folders(repository: Path) -> list[Path]:
     return sorted(p for p in repository.iterdir() if p.is_dir() and not p.name.startswith("."))
+
+
+def current_models(repository: Path) -> list[str]:
+    """Returns the name of the newest Triton model in each family."""
+    return newest_of_each_family(folder.name for folder in model_folders(repository))
 
 
 def members_of(repository: Path, family: str) -> list[Path]:

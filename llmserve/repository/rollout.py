@@ -4,7 +4,6 @@ It is the only state that frontends share. Without it, the newest version that i
 """
 
 import contextlib
-import secrets
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -14,7 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from llmserve.repository.errors import RepositoryError
 from llmserve.repository.layout import family_of, newest_of_each_family
-from llmserve.repository.locking import locked
+from llmserve.repository.locking import locked, replacing
 from llmserve.repository.reader import StoredModel, members_of, model_folders, stored_versions
 
 _SUFFIX = ".rollout.json"
@@ -105,10 +104,6 @@ def plan_for(repository: Path, family: str) -> LoadPlan:
 
 
 def _write(repository: Path, family: str, rollout: Rollout) -> Rollout:
-    draft = repository / f".{secrets.token_hex(4)}.draft"
-    try:
+    with replacing(rollout_file(repository, family)) as draft:
         draft.write_text(rollout.model_dump_json() + "\n")
-        draft.replace(rollout_file(repository, family))
-    finally:
-        draft.unlink(missing_ok=True)
     return rollout

@@ -13,13 +13,14 @@ from llmserve.doctor.machine import Machine
 from llmserve.errors import UsageError
 from llmserve.metrics.multiprocess import MultiprocessFolder
 from llmserve.metrics.sources import Feed, folder_feed, http_source, socket_feeds
+from llmserve.repository.engine import world_size
 from llmserve.repository.errors import RepositoryError
 from llmserve.repository.layout import CONFIG, family_of, folder_name
 from llmserve.repository.profiles import Profiles
-from llmserve.repository.reader import StoredModel
+from llmserve.repository.reader import StoredModel, current_models
 from llmserve.repository.rollout import LoadPlan, families_in, plan_for
 from llmserve.runtime.listener import listen
-from llmserve.runtime.preflight import Preflight, current_models, world_size
+from llmserve.runtime.preflight import Preflight
 from llmserve.runtime.settings import TritonSettings
 from llmserve.triton.base import Triton
 from llmserve.triton.client import TritonClient

@@ -11,9 +11,9 @@ from llmserve.control.loading import failures_in
 from llmserve.errors import UsageError
 from llmserve.metrics.sources import Feed, Scraper
 from llmserve.protocol.errors import Unavailable
+from llmserve.repository.reader import checked_repository
 from llmserve.runtime.listener import Http, address_of, listen, url_of
 from llmserve.runtime.local_triton import EngineFeeds, LocalTriton, listing
-from llmserve.runtime.preflight import checked_repository
 from llmserve.runtime.provisioning import provide_for_all
 from llmserve.runtime.settings import ReplicaSettings
 from llmserve.runtime.signals import Shutdown, interruptible, run_until_signalled

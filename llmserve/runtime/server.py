@@ -11,17 +11,18 @@ from llmserve.control.discovery import ReplicaWatcher
 from llmserve.control.fleet import Fleet
 from llmserve.control.loading import load_all
 from llmserve.errors import UsageError
-from llmserve.packaging.package import package_models
+from llmserve.packaging.options import PackageOptions
+from llmserve.packaging.package import package_for_serving
 from llmserve.repository.layout import family_of, newest_of_each_family
 from llmserve.repository.profile import Profile
 from llmserve.repository.profiles import Profiles
+from llmserve.repository.reader import checked_repository
 from llmserve.repository.rollout import LoadPlan, plan_for
 from llmserve.runtime.banner import welcome
 from llmserve.runtime.frontend import Frontend
 from llmserve.runtime.keys import read_keys
 from llmserve.runtime.listener import address_of, listen, listen_with_others, url_of
 from llmserve.runtime.local_triton import OWN, LocalTriton, listing
-from llmserve.runtime.preflight import checked_repository
 from llmserve.runtime.settings import Settings, is_loopback
 from llmserve.runtime.signals import Shutdown, interruptible, run_until_signalled
 from llmserve.runtime.workers import Workers
@@ -126,7 +127,18 @@ def _warn(frontend: Frontend, address: str) -> None:
 
 def _repository(settings: Settings, scratch: Path) -> Path | None:
     if settings.models:
-        package_models(settings, scratch / "models")
+        names = settings.served_model_name or settings.models
+        for source, name in zip(settings.models, names, strict=True):
+            options = PackageOptions(
+                kind=settings.engine,
+                source=source,
+                name=name,
+                repository=scratch / "models",
+                engine_arg=settings.engine_args,
+                engine_python=settings.engine_python,
+                max_batch_size=settings.max_batch_size,
+            )
+            package_for_serving(options)
         return scratch / "models"
     return checked_repository(settings.model_repository) if settings.model_repository else None
 

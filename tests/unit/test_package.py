@@ -91,7 +91,7 @@ def test_a_version_that_needs_another_config_is_another_triton_model(package, re
 
 
 def test_packagers_at_once_each_get_a_version(repository, source):
-    recipe = model_json_recipe("vllm", PackageOptions(str(source), "m"))
+    recipe = model_json_recipe(PackageOptions("vllm", str(source), "m", repository))
     with ThreadPoolExecutor(8) as pool:
         written = list(pool.map(lambda _: add_version(repository, "m", recipe).name, range(8)))
     assert sorted(written) == list("12345678")

@@ -48,18 +48,18 @@ _OUTPUTS = {
 }
 
 
-def core_config(engine: BuiltEngine, at: Path, guide: Path, order: PackageOptions) -> ModelConfig:
+def core_config(engine: BuiltEngine, at: Path, guide: Path, options: PackageOptions) -> ModelConfig:
     if not engine.is_paged:
         raise RepositoryError("in-flight batching needs an engine built with --kv_cache_type paged")
     if not engine.has_paged_context:
         log.warning("Built without --use_paged_context_fmha, this engine cannot reuse its cache.")
-    batch = min(order.max_batch_size or engine.max_batch_size, engine.max_batch_size)
+    batch = min(options.max_batch_size or engine.max_batch_size, engine.max_batch_size)
     config = ModelConfig(backend="tensorrtllm", max_batch_size=batch)
     config.model_transaction_policy.decoupled = True
     config.dynamic_batching.preferred_batch_size.append(batch)
     config.instance_group.add(count=1, kind=ModelInstanceGroup.KIND_CPU)
     _declare_tensors(config, engine)
-    parameters = _parameters(engine, at, guide) | dict(order.engine_arg)
+    parameters = _parameters(engine, at, guide) | dict(options.engine_arg)
     for key, value in parameters.items():
         config.parameters[key].string_value = value if isinstance(value, str) else json.dumps(value)
     return config

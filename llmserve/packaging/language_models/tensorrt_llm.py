@@ -25,37 +25,39 @@ _CHECKPOINT_FLAGS = (
 )
 
 
-def tensorrt_llm_recipe(order: PackageOptions) -> Recipe:
-    folder = Path(order.source).expanduser()
+def tensorrt_llm_recipe(options: PackageOptions) -> Recipe:
+    folder = Path(options.source).expanduser()
     if BuiltEngine.is_in(folder):
-        return _from_engine(order, folder.resolve())
-    source = resolve_source(order.source, order.revision)
-    return _by_building(order, source) if order.build else _for_llm_api(order, source)
+        return _from_engine(options, folder.resolve())
+    source = resolve_source(options.source, options.revision)
+    return _by_building(options, source) if options.build else _for_llm_api(options, source)
 
 
-def _from_engine(order: PackageOptions, folder: Path) -> Recipe:
+def _from_engine(options: PackageOptions, folder: Path) -> Recipe:
     flags = ("tokenizer", "revision", "copy_weights", "adapter", "engine_arg", "toolchain")
-    order.allow_only("an engine that is already built", *flags)
-    if not order.tokenizer:
+    options.allow_only("an engine that is already built", *flags)
+    if not options.tokenizer:
         raise RepositoryError("an engine holds no tokenizer: name its model with --tokenizer")
     engine = BuiltEngine.read(folder)
     if not any(folder.glob("*.engine")):
         raise RepositoryError(f"{folder} has an engine's config.json, but no .engine file")
-    if order.adapter and not engine.max_lora_rank:
+    if options.adapter and not engine.max_lora_rank:
         raise RepositoryError("--adapter needs an engine that was built with --lora_plugin")
-    if order.copy_weights:
-        return _core_recipe(order, order.tokenizer, [Copy(str(folder), toolchain.ENGINE)], [])
-    return _core_recipe(order, order.tokenizer, [], [], folder)
+    if options.copy_weights:
+        return _core_recipe(options, options.tokenizer, [Copy(str(folder), toolchain.ENGINE)], [])
+    return _core_recipe(options, options.tokenizer, [], [], folder)
 
 
-def _by_building(order: PackageOptions, source: str) -> Recipe:
+def _by_building(options: PackageOptions, source: str) -> Recipe:
     flags = ("build", "quantize", "calibration_data", "beam_width", "speculative_decoding")
-    order.allow_only("building an engine", *_CHECKPOINT_FLAGS, *flags)
-    return _core_recipe(order, order.tokenizer or source, *toolchain.build_steps(order, source))
+    options.allow_only("building an engine", *_CHECKPOINT_FLAGS, *flags)
+    return _core_recipe(
+        options, options.tokenizer or source, *toolchain.build_steps(options, source)
+    )
 
 
 def _core_recipe(
-    order: PackageOptions,
+    options: PackageOptions,
     tokenizer: str,
     steps: list[Step],
     missing: list[str],
@@ -64,21 +66,21 @@ def _core_recipe(
     """`at` is the engine's folder, unless the steps put it in the version's."""
     tokenizer = located(tokenizer)
     # In a build, the revision is the checkpoint's.
-    revision = None if order.build and order.tokenizer else order.revision
+    revision = None if options.build and options.tokenizer else options.revision
     guide = xgrammar_tokenizer_info(tokenizer, revision)
     guide_file = f"xgrammar-{zlib.crc32(guide.encode()):08x}.json"
-    adapters = {name: f"adapter-{number}" for number, name in enumerate(order.adapter, 1)}
+    adapters = {name: f"adapter-{number}" for number, name in enumerate(options.adapter, 1)}
     for name, target in adapters.items():
-        more_steps, more_missing = toolchain.adapter_steps(order, order.adapter[name], target)
+        more_steps, more_missing = toolchain.adapter_steps(options, options.adapter[name], target)
         steps, missing = steps + more_steps, missing + more_missing
 
     def contents(staged: Path, destination: Path) -> Contents:
         engine = BuiltEngine.read(at or staged / toolchain.ENGINE)
         final = at or destination / toolchain.ENGINE
-        config = core_config(engine, final, destination.with_name(guide_file), order)
+        config = core_config(engine, final, destination.with_name(guide_file), options)
         config.parameters["tokenizer_dir"].string_value = tokenizer
         profile = {
-            "names": [order.name],
+            "names": [options.name],
             "context_length": engine.max_seq_len,
             "tokenizer_revision": revision,
             "adapters": {name: str(destination / target) for name, target in adapters.items()},
@@ -89,37 +91,37 @@ def _core_recipe(
     return Recipe(steps, contents, list(dict.fromkeys(missing)))
 
 
-def _for_llm_api(order: PackageOptions, source: str) -> Recipe:
+def _for_llm_api(options: PackageOptions, source: str) -> Recipe:
     what = "the LLM API; add --build for an engine"
-    order.allow_only(what, *_CHECKPOINT_FLAGS, "trust_remote_code", "copy_weights")
-    adapters = {name: resolve_adapter(given) for name, given in order.adapter.items()}
+    options.allow_only(what, *_CHECKPOINT_FLAGS, "trust_remote_code", "copy_weights")
+    adapters = {name: resolve_adapter(given) for name, given in options.adapter.items()}
     targets = {name: f"adapter-{number}" for number, name in enumerate(adapters, 1)}
     steps: list[Step] = [Copy(adapters[name], target) for name, target in targets.items()]
-    if order.copy_weights:
-        steps.append(Copy(source, "weights", order.revision))
-    template = toolchain.llm_api_template(order)
+    if options.copy_weights:
+        steps.append(Copy(source, "weights", options.revision))
+    template = toolchain.llm_api_template(options)
 
     def contents(_: Path, destination: Path) -> Contents:
         config = read_config(template / CONFIG)
         config.ClearField("name")
         config.model_transaction_policy.decoupled = True
-        config.parameters[PROFILE_PARAMETER].string_value = _profile({"names": [order.name]})
+        config.parameters[PROFILE_PARAMETER].string_value = _profile({"names": [options.name]})
         paths = {name: str(destination / target) for name, target in targets.items()}
         implied = {
-            "model": str(destination / "weights") if order.copy_weights else source,
+            "model": str(destination / "weights") if options.copy_weights else source,
             "backend": "pytorch",
-            "revision": not order.copy_weights and order.revision,
-            "tokenizer": order.tokenizer and located(order.tokenizer),
-            "trust_remote_code": order.trust_remote_code,
-            "max_batch_size": order.max_batch_size,
-            "max_seq_len": order.context_length,
-            "tensor_parallel_size": order.tensor_parallel_size,
-            "pipeline_parallel_size": order.pipeline_parallel_size,
+            "revision": not options.copy_weights and options.revision,
+            "tokenizer": options.tokenizer and located(options.tokenizer),
+            "trust_remote_code": options.trust_remote_code,
+            "max_batch_size": options.max_batch_size,
+            "max_seq_len": options.context_length,
+            "tensor_parallel_size": options.tensor_parallel_size,
+            "pipeline_parallel_size": options.pipeline_parallel_size,
             "lora_config": {"lora_dir": list(paths.values())} if paths else None,
             "triton_config": {"max_batch_size": 0, "decoupled": True},
         }
         files = {path.name: path.read_text("utf-8") for path in template.glob("1/*.py")}
-        files["model.yaml"] = yaml.safe_dump(order.arguments(implied), sort_keys=False)
+        files["model.yaml"] = yaml.safe_dump(options.engine_arguments(implied), sort_keys=False)
         return Contents(config, files | ({"multi_lora.json": json.dumps(paths)} if paths else {}))
 
     missing = [] if (template / "1/model.py").exists() else [f"TensorRT-LLM's own {template}"]

@@ -33,33 +33,33 @@ _LORA_MODULES = (
 )
 
 
-def build_steps(order: PackageOptions, source: str) -> tuple[list[Step], list[str]]:
+def build_steps(options: PackageOptions, source: str) -> tuple[list[Step], list[str]]:
     """The steps, and what they need that is missing here."""
-    if order.quantize not in _QUANTIZATIONS:
+    if options.quantize not in _QUANTIZATIONS:
         raise RepositoryError("--quantize must be fp8, int4-awq or smoothquant")
-    if order.calibration_data and not order.quantize:
+    if options.calibration_data and not options.quantize:
         raise RepositoryError("--calibration-data applies only with --quantize")
     is_local = Path(source).is_dir()
-    script, flags = _converter(order, source)
+    script, flags = _converter(options, source)
     convert = _command(
         *("python3", script, "--model_dir", source if is_local else _DOWNLOAD),
         *("--output_dir", _CHECKPOINT, "--dtype", "auto", *flags),
-        *("--tp_size", order.tensor_parallel_size or 1),
-        *("--pp_size", order.pipeline_parallel_size or 1),
+        *("--tp_size", options.tensor_parallel_size or 1),
+        *("--pp_size", options.pipeline_parallel_size or 1),
     )
-    steps: list[Step] = [convert, _build(order), Remove(_CHECKPOINT)]
+    steps: list[Step] = [convert, _build(options), Remove(_CHECKPOINT)]
     if not is_local:
-        steps = [Copy(source, _DOWNLOAD, order.revision), *steps, Remove(_DOWNLOAD)]
+        steps = [Copy(source, _DOWNLOAD, options.revision), *steps, Remove(_DOWNLOAD)]
     missing = [] if script.exists() else [f"TensorRT-LLM's own {script}"]
     if not shutil.which("trtllm-build"):
         missing.append(f"trtllm-build (in TensorRT-LLM up to {LAST_WITH_ENGINES})")
     return steps, missing
 
 
-def adapter_steps(order: PackageOptions, given: str, target: str) -> tuple[list[Step], list[str]]:
+def adapter_steps(options: PackageOptions, given: str, target: str) -> tuple[list[Step], list[str]]:
     if Path(given, "model.lora_weights.npy").exists():
         return [Copy(str(Path(given).resolve()), target)], []
-    script = _root(order) / "examples/hf_lora_convert.py"
+    script = _root(options) / "examples/hf_lora_convert.py"
     convert = _command(
         "python3", script, "-i", _DOWNLOAD, "-o", target, "--storage-type", "float16"
     )
@@ -67,9 +67,9 @@ def adapter_steps(order: PackageOptions, given: str, target: str) -> tuple[list[
     return steps, [] if script.exists() else [f"TensorRT-LLM's own {script}"]
 
 
-def llm_api_template(order: PackageOptions) -> Path:
+def llm_api_template(options: PackageOptions) -> Path:
     return (
-        _first_found(order, "all_models/llmapi", "triton_backend/all_models/llmapi")
+        _first_found(options, "all_models/llmapi", "triton_backend/all_models/llmapi")
         / "tensorrt_llm"
     )
 
@@ -79,52 +79,54 @@ def lookahead_draft_length(size: int) -> int:
     return max(0, size - 2) + (2 * size - 1) * (size - 1)
 
 
-def _converter(order: PackageOptions, source: str) -> tuple[Path, tuple[object, ...]]:
-    config = file_of(source, "config.json", order.revision)
+def _converter(options: PackageOptions, source: str) -> tuple[Path, tuple[object, ...]]:
+    config = file_of(source, "config.json", options.revision)
     family = _CONVERTERS.get(settings_in(config).get("model_type", "")) if config else None
-    if family and not order.quantize:
-        folder = _first_found(order, f"examples/models/core/{family}", f"examples/{family}")
+    if family and not options.quantize:
+        folder = _first_found(options, f"examples/models/core/{family}", f"examples/{family}")
         return folder / "convert_checkpoint.py", ()
     # The quantiser reads any family, and can also leave the precision alone.
-    data = ("--calib_dataset", order.calibration_data.resolve()) if order.calibration_data else ()
-    flags = ("--qformat", *_QUANTIZATIONS[order.quantize], "--calib_size", 512, *data)
-    return _root(order) / "examples/quantization/quantize.py", flags
+    data = (
+        ("--calib_dataset", options.calibration_data.resolve()) if options.calibration_data else ()
+    )
+    flags = ("--qformat", *_QUANTIZATIONS[options.quantize], "--calib_size", 512, *data)
+    return _root(options) / "examples/quantization/quantize.py", flags
 
 
-def _build(order: PackageOptions) -> Command:
-    if order.speculative_decoding not in (None, "lookahead"):
+def _build(options: PackageOptions) -> Command:
+    if options.speculative_decoding not in (None, "lookahead"):
         raise RepositoryError(
             "--speculative-decoding can build only lookahead: Medusa, EAGLE and ReDrafter need"
             " their own heads, so build such an engine first, and package that"
         )
-    if order.speculative_decoding and (order.beam_width or 1) > 1:
+    if options.speculative_decoding and (options.beam_width or 1) > 1:
         raise RepositoryError("--speculative-decoding cannot be combined with --beam-width")
     flags: dict[str, object] = {
         "checkpoint_dir": _CHECKPOINT,
         "output_dir": ENGINE,
-        "gemm_plugin": None if order.quantize == "fp8" else "auto",
+        "gemm_plugin": None if options.quantize == "fp8" else "auto",
         "kv_cache_type": "paged",
         "use_paged_context_fmha": "enable",
-        "max_batch_size": order.max_batch_size,
-        "max_seq_len": order.context_length,
-        "max_beam_width": order.beam_width,
-        "max_lora_rank": highest_rank(order.adapter.values()),
-        "workers": (order.tensor_parallel_size or 1) * (order.pipeline_parallel_size or 1),
+        "max_batch_size": options.max_batch_size,
+        "max_seq_len": options.context_length,
+        "max_beam_width": options.beam_width,
+        "max_lora_rank": highest_rank(options.adapter.values()),
+        "workers": (options.tensor_parallel_size or 1) * (options.pipeline_parallel_size or 1),
     }
-    if order.speculative_decoding:
+    if options.speculative_decoding:
         flags["speculative_decoding_mode"] = "lookahead_decoding"
         flags["max_draft_len"] = lookahead_draft_length(_LOOKAHEAD_SIZE)
     words = [word for name, value in flags.items() if value for word in (f"--{name}", value)]
     lora = ("--lora_plugin", "auto", "--lora_target_modules", *_LORA_MODULES)
-    return _command("trtllm-build", *words, *(lora if order.adapter else ()))
+    return _command("trtllm-build", *words, *(lora if options.adapter else ()))
 
 
-def _root(order: PackageOptions) -> Path:
-    return (order.toolchain or _IN_NVIDIAS_IMAGE).resolve()
+def _root(options: PackageOptions) -> Path:
+    return (options.toolchain or _IN_NVIDIAS_IMAGE).resolve()
 
 
-def _first_found(order: PackageOptions, *places: str) -> Path:
-    paths = [_root(order) / place for place in places]
+def _first_found(options: PackageOptions, *places: str) -> Path:
+    paths = [_root(options) / place for place in places]
     return next((path for path in paths if path.exists()), paths[0])
 
 

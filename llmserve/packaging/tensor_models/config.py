@@ -33,31 +33,31 @@ class Unusable(NamedTuple):
 Found = Mapping[str, Declared | Unusable]
 
 
-def from_flags(order: PackageOptions) -> Interface:
-    if not (order.input and order.output):
+def from_flags(options: PackageOptions) -> Interface:
+    if not (options.input and options.output):
         raise RepositoryError("this file does not tell its tensors: give --input and --output")
-    return Interface(_stated(order.input, "input"), _stated(order.output, "output"))
+    return Interface(_stated(options.input, "input"), _stated(options.output, "output"))
 
 
-def from_file(inputs: Found, outputs: Found, order: PackageOptions) -> Interface:
+def from_file(inputs: Found, outputs: Found, options: PackageOptions) -> Interface:
     """The flags can narrow a shape, and choose among the outputs."""
-    stated_inputs = _matched(inputs, order.input, "input")
-    stated_outputs = _matched(outputs, order.output, "output")
+    stated_inputs = _matched(inputs, options.input, "input")
+    stated_outputs = _matched(outputs, options.output, "output")
     return Interface(
         _usable({**inputs, **stated_inputs}, "input"), _usable(stated_outputs or outputs, "output")
     )
 
 
 def config_for(
-    order: PackageOptions, interface: Interface, parameters: Mapping[str, str] = {}, **fields: Any
+    options: PackageOptions, interface: Interface, parameters: Mapping[str, str] = {}, **fields: Any
 ) -> ModelConfig:
-    config = declare(interface, order.max_batch_size or 0, **fields)
-    _batch_dynamically(config, order)
-    if order.instance_kind not in (None, "auto", "cpu", "gpu", "model"):
+    config = declare(interface, options.max_batch_size or 0, **fields)
+    _batch_dynamically(config, options)
+    if options.instance_kind not in (None, "auto", "cpu", "gpu", "model"):
         raise RepositoryError("--instance-kind must be auto, cpu, gpu or model")
-    if order.instances or order.instance_kind:
-        kind = f"KIND_{(order.instance_kind or 'auto').upper()}"
-        config.instance_group.add(count=order.instances or 1, kind=kind)
+    if options.instances or options.instance_kind:
+        kind = f"KIND_{(options.instance_kind or 'auto').upper()}"
+        config.instance_group.add(count=options.instances or 1, kind=kind)
     for key, value in parameters.items():
         config.parameters[key].string_value = value
     return config
@@ -85,22 +85,24 @@ def _entry(tensor: Declared, config: ModelConfig) -> dict[str, Any]:
     return entry | ({"dims": dims[1:]} if dims[1:] else {"dims": [1], "reshape": {}})
 
 
-def _batch_dynamically(config: ModelConfig, order: PackageOptions) -> None:
-    is_tuned = order.preferred_batch_size or order.max_queue_delay_ms or order.preserve_ordering
-    if order.no_dynamic_batching or not config.max_batch_size:
+def _batch_dynamically(config: ModelConfig, options: PackageOptions) -> None:
+    is_tuned = (
+        options.preferred_batch_size or options.max_queue_delay_ms or options.preserve_ordering
+    )
+    if options.no_dynamic_batching or not config.max_batch_size:
         if is_tuned:
             need = "--max-batch-size, and no --no-dynamic-batching"
             raise RepositoryError(f"the flags for dynamic batching need {need}")
         return
-    if max(order.preferred_batch_size, default=0) > config.max_batch_size:
+    if max(options.preferred_batch_size, default=0) > config.max_batch_size:
         raise RepositoryError("--preferred-batch-size is above --max-batch-size")
-    if not 0 <= (delay := order.max_queue_delay_ms or 0) <= 3_600_000:
+    if not 0 <= (delay := options.max_queue_delay_ms or 0) <= 3_600_000:
         raise RepositoryError("--max-queue-delay-ms must be from 0 to an hour")
     batching = config.dynamic_batching
     batching.SetInParent()
-    batching.preferred_batch_size[:] = sorted(set(order.preferred_batch_size))
+    batching.preferred_batch_size[:] = sorted(set(options.preferred_batch_size))
     batching.max_queue_delay_microseconds = round(delay * 1000)
-    batching.preserve_ordering = order.preserve_ordering
+    batching.preserve_ordering = options.preserve_ordering
 
 
 def _stated(flags: Sequence[str], kind: str) -> list[Declared]:

@@ -14,14 +14,15 @@ from llmserve.repository.reader import StoredModel, stored_versions
 from llmserve.repository.yaml_file import read_yaml
 
 
-def ensemble_recipe(order: PackageOptions, repository: Path) -> Recipe:
-    order.allow_only("an ensemble")
-    pipeline = _read(Path(order.source).expanduser())
-    if any(step.model == order.name for step in pipeline.steps):
-        raise RepositoryError(f"'{order.name}' cannot be a step of itself: give it another --name")
-    config = join(
-        pipeline, [_model_of(step, repository) for step in pipeline.steps], order.max_batch_size
-    )
+def ensemble_recipe(options: PackageOptions) -> Recipe:
+    options.allow_only("an ensemble")
+    pipeline = _read(Path(options.source).expanduser())
+    if any(step.model == options.name for step in pipeline.steps):
+        raise RepositoryError(
+            f"'{options.name}' cannot be a step of itself: give it another --name"
+        )
+    models = [_model_of(step, options.repository) for step in pipeline.steps]
+    config = join(pipeline, models, options.max_batch_size)
     return Recipe((), lambda *_: Contents(config, {}))
 
 

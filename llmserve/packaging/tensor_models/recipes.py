@@ -5,7 +5,7 @@ import json
 import re
 import zipfile
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -34,61 +34,63 @@ _FLAGS = (*SCHEDULING_FLAGS, "input", "output", "engine_arg")
 _ROWS_AT_ONCE = 4096
 
 
-def _onnx(order: PackageOptions) -> Recipe:
-    order.allow_only("an ONNX model", *_FLAGS)
-    found = read_onnx(path := _file(order))
+def onnx_recipe(options: PackageOptions) -> Recipe:
+    options.allow_only("an ONNX model", *_FLAGS)
+    found = read_onnx(path := _file(options))
     copies = [CopyFile(path, "model.onnx")]
     if found.external:  # Triton takes a folder in place of the file.
         beside = [CopyFile(path.parent / name, f"model.onnx/{name}") for name in found.external]
         copies = [CopyFile(path, "model.onnx/model.onnx"), *beside]
-    interface = from_file(found.inputs, found.outputs, order)
-    return _recipe(copies, config_for(order, interface, _parameters(order), backend="onnxruntime"))
+    interface = from_file(found.inputs, found.outputs, options)
+    return _recipe(
+        copies, config_for(options, interface, _parameters(options), backend="onnxruntime")
+    )
 
 
-def _tensorrt(order: PackageOptions) -> Recipe:
-    if _start(path := _file(order))[:4] in (b"ftrt", b"ptrt"):
-        order.allow_only("a built plan", *SCHEDULING_FLAGS, "input", "output")
-        config = config_for(order, from_flags(order), backend="tensorrt")
+def tensorrt_recipe(options: PackageOptions) -> Recipe:
+    if _start(path := _file(options))[:4] in (b"ftrt", b"ptrt"):
+        options.allow_only("a built plan", *SCHEDULING_FLAGS, "input", "output")
+        config = config_for(options, from_flags(options), backend="tensorrt")
         return _recipe([CopyFile(path, PLAN)], config)
     if path.suffix != ".onnx":
         raise corrupt(path, "TensorRT plan", "it does not start as one does, nor is it named .onnx")
-    order.allow_only("a TensorRT model", *_FLAGS, "precision", "calibration_data")
+    options.allow_only("a TensorRT model", *_FLAGS, "precision", "calibration_data")
     found = read_onnx(path)
-    interface = from_file(found.inputs, found.outputs, order)
-    config = config_for(order, interface, backend="tensorrt")
-    command, missing = build_plan(path, found, interface, order)
+    interface = from_file(found.inputs, found.outputs, options)
+    config = config_for(options, interface, backend="tensorrt")
+    command, missing = build_plan(path, found, interface, options)
     advice = (
         "run this in NVIDIA's tritonserver:YY.MM-py3 image, on the kind of GPU that will serve it"
     )
     return _recipe([command], config)._replace(missing=missing, advice=advice)
 
 
-def _torchscript(order: PackageOptions) -> Recipe:
-    order.allow_only("a TorchScript model", *_FLAGS)
+def torchscript_recipe(options: PackageOptions) -> Recipe:
+    options.allow_only("a TorchScript model", *_FLAGS)
     try:
-        with zipfile.ZipFile(path := _file(order)) as archive:
+        with zipfile.ZipFile(path := _file(options)) as archive:
             if damaged := archive.testzip():
                 raise corrupt(path, "TorchScript archive", f"{damaged} is damaged")
             if not any(name.endswith("/constants.pkl") for name in archive.namelist()):
                 raise corrupt(path, "TorchScript archive", "save it with torch.jit.save")
     except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError) as error:
         raise corrupt(path, "TorchScript archive", error) from error
-    config = config_for(order, from_flags(order), _parameters(order), backend="pytorch")
+    config = config_for(options, from_flags(options), _parameters(options), backend="pytorch")
     return _recipe([CopyFile(path, "model.pt")], config)
 
 
-def _saved_model(order: PackageOptions) -> Recipe:
-    order.allow_only("a SavedModel", *_FLAGS)
-    folder, parameters = Path(order.source).expanduser().absolute(), _parameters(order)
+def saved_model_recipe(options: PackageOptions) -> Recipe:
+    options.allow_only("a SavedModel", *_FLAGS)
+    folder, parameters = Path(options.source).expanduser().absolute(), _parameters(options)
     found = read_saved_model(folder, parameters.get("TF_SIGNATURE_DEF", "serving_default"))
     names = {"backend": "tensorflow", "platform": "tensorflow_savedmodel"}
-    config = config_for(order, from_file(*found, order), parameters, **names)
+    config = config_for(options, from_file(*found, options), parameters, **names)
     return _recipe([Copy(str(folder), "model.savedmodel")], config)
 
 
-def _xgboost(order: PackageOptions) -> Recipe:
-    order.allow_only("an XGBoost model", *SCHEDULING_FLAGS)
-    path, xgboost = _file(order), library("xgboost")
+def xgboost_recipe(options: PackageOptions) -> Recipe:
+    options.allow_only("an XGBoost model", *SCHEDULING_FLAGS)
+    path, xgboost = _file(options), library("xgboost")
     if not (start := _start(path)).startswith(b"{"):
         raise corrupt(path, "XGBoost model", "save it with save_model(), as .json or .ubj")
     try:
@@ -112,8 +114,8 @@ def _xgboost(order: PackageOptions) -> Recipe:
         **dict.fromkeys(["is_classifier", "output_class"], json.dumps(classes > 1)),
         "predict_proba": json.dumps(gives_scores),
     }
-    order = replace(order, max_batch_size=order.max_batch_size or _ROWS_AT_ONCE)
-    config = config_for(order, interface, parameters, backend="fil")
+    options = replace(options, max_batch_size=options.max_batch_size or _ROWS_AT_ONCE)
+    config = config_for(options, interface, parameters, backend="fil")
     recipe = _recipe([CopyFile(path, f"xgboost.{form}")], config)
     if 0 < (best := int(booster.attr("best_iteration") or -1) + 1) < booster.num_boosted_rounds():
         advice = f"to agree with scikit-learn's predict, save booster[:{best}]"
@@ -121,9 +123,9 @@ def _xgboost(order: PackageOptions) -> Recipe:
     return recipe
 
 
-def _python(order: PackageOptions) -> Recipe:
-    order.allow_only("a Python model", *_FLAGS)
-    source = Path(order.source).expanduser().absolute()
+def python_recipe(options: PackageOptions) -> Recipe:
+    options.allow_only("a Python model", *_FLAGS)
+    source = Path(options.source).expanduser().absolute()
     if (source / CONFIG).exists():
         raise RepositoryError(f"{source} has a {CONFIG} already: copy it into the repository")
     script = source / "model.py" if source.is_dir() else source
@@ -133,38 +135,28 @@ def _python(order: PackageOptions) -> Recipe:
         raise corrupt(script, "Python file", error) from error
     if "'TritonPythonModel'" not in code:
         raise corrupt(script, "Python model", "it has no class TritonPythonModel")
-    declares_its_own = "'auto_complete_config'" in code and not (order.input or order.output)
-    interface = Interface((), ()) if declares_its_own else from_flags(order)
+    declares_its_own = "'auto_complete_config'" in code and not (options.input or options.output)
+    interface = Interface((), ()) if declares_its_own else from_flags(options)
     copies: list[Step] = [
         Copy(str(source), ".") if source.is_dir() else CopyFile(script, "model.py")
     ]
     if source.is_file() and (requirements := source.with_name(REQUIREMENTS)).is_file():
         copies.append(CopyFile(requirements, REQUIREMENTS))
-    return _recipe(copies, config_for(order, interface, _parameters(order), backend="python"))
-
-
-RECIPES: Mapping[str, Callable[[PackageOptions], Recipe]] = {
-    "onnx": _onnx,
-    "tensorrt": _tensorrt,
-    "torchscript": _torchscript,
-    "savedmodel": _saved_model,
-    "xgboost": _xgboost,
-    "python": _python,
-}
+    return _recipe(copies, config_for(options, interface, _parameters(options), backend="python"))
 
 
 def _recipe(steps: Sequence[Step], config: ModelConfig) -> Recipe:
     return Recipe(steps, lambda *_: Contents(config, {}))
 
 
-def _parameters(order: PackageOptions) -> dict[str, str]:
-    given = order.engine_arg.items()
+def _parameters(options: PackageOptions) -> dict[str, str]:
+    given = options.engine_arg.items()
     return {key: value if isinstance(value, str) else json.dumps(value) for key, value in given}
 
 
-def _file(order: PackageOptions) -> Path:
-    if not (path := Path(order.source).expanduser().absolute()).is_file():
-        raise RepositoryError(f"there is no file {order.source}")
+def _file(options: PackageOptions) -> Path:
+    if not (path := Path(options.source).expanduser().absolute()).is_file():
+        raise RepositoryError(f"there is no file {options.source}")
     return path
 
 

@@ -20,41 +20,43 @@ _RANGES = ("minShapes", "optShapes", "maxShapes")
 
 
 def build_plan(
-    source: Path, found: OnnxFile, interface: Interface, order: PackageOptions
+    source: Path, found: OnnxFile, interface: Interface, options: PackageOptions
 ) -> tuple[Command, list[str]]:
     """With what it needs that is missing here."""
-    if order.precision not in _PRECISIONS:
+    if options.precision not in _PRECISIONS:
         raise RepositoryError("--precision must be fp32, fp16 or int8")
-    for key in sorted(order.engine_arg.keys() & _OURS):
+    for key in sorted(options.engine_arg.keys() & _OURS):
         raise RepositoryError(f"--engine-arg cannot set {key}: SOURCE and --precision decide it")
-    options = {"onnx": source, "saveEngine": PLAN, **_ranges(found, interface, order)}
-    options |= _calibration(found, order) | dict(order.engine_arg)
+    flags = {"onnx": source, "saveEngine": PLAN, **_ranges(found, interface, options)}
+    flags |= _calibration(found, options) | dict(options.engine_arg)
     words = (
         f"--{key}" if value is True else f"--{key}={value}"
-        for key, value in options.items()
+        for key, value in flags.items()
         if value is not False
     )
     tool = shutil.which("trtexec") or shutil.which("trtexec", path=_IN_NVIDIAS_IMAGE)
-    command = Command((tool or "trtexec", *words, *_PRECISIONS[order.precision], "--skipInference"))
+    command = Command(
+        (tool or "trtexec", *words, *_PRECISIONS[options.precision], "--skipInference")
+    )
     return command, [] if tool else ["trtexec"]
 
 
-def _calibration(found: OnnxFile, order: PackageOptions) -> dict[str, Path]:
-    if not (cache := order.calibration_data):
-        if order.precision == "int8" and not found.is_quantized:
+def _calibration(found: OnnxFile, options: PackageOptions) -> dict[str, Path]:
+    if not (cache := options.calibration_data):
+        if options.precision == "int8" and not found.is_quantized:
             raise RepositoryError(
                 "--precision int8 needs a model that is quantised already, or a calibration cache"
                 " as --calibration-data: without one, trtexec makes up its scales"
             )
         return {}
-    if order.precision != "int8":
+    if options.precision != "int8":
         raise RepositoryError("--calibration-data applies only with --precision int8")
     if not cache.is_file():
         raise RepositoryError(f"--calibration-data: there is no file {cache}")
     return {"calib": cache.absolute()}
 
 
-def _ranges(found: OnnxFile, interface: Interface, order: PackageOptions) -> dict[str, str]:
+def _ranges(found: OnnxFile, interface: Interface, options: PackageOptions) -> dict[str, str]:
     """Left to itself, trtexec builds for a size of 1 wherever a size is free."""
 
     def is_free(name: str) -> bool:
@@ -65,10 +67,10 @@ def _ranges(found: OnnxFile, interface: Interface, order: PackageOptions) -> dic
         return ",".join(_shape(each, batch) for each in free)
 
     free = [each for each in interface.inputs if is_free(each.name)]
-    if not free or order.engine_arg.keys() >= set(_RANGES):
+    if not free or options.engine_arg.keys() >= set(_RANGES):
         return {}
-    most = order.max_batch_size or 0
-    batches = (min(1, most), max(order.preferred_batch_size, default=most), most)
+    most = options.max_batch_size or 0
+    batches = (min(1, most), max(options.preferred_batch_size, default=most), most)
     return dict(zip(_RANGES, map(shapes, batches), strict=True))
 
 
