@@ -11,7 +11,7 @@ from llmserve.api.body import read_body
 from llmserve.api.openai.models import describe, named
 from llmserve.api.parsing import Wire, parse
 from llmserve.control.model_control import ModelControl
-from llmserve.control.promotion import Pace, Rollout, Strategy, promote, roll_back
+from llmserve.control.promotion import Rollout, Schedule, Strategy, promote, roll_back
 from llmserve.protocol.errors import InvalidRequest
 
 _LARGEST_ORDER = 4096
@@ -22,9 +22,9 @@ class Order(Wire):
 
 
 class PromoteOrder(Order):
-    steps: list[Annotated[float, Field(gt=0, le=100)]] = Field([s * 100 for s in Pace.shares])
-    step_seconds: Annotated[float, Field(ge=0, le=86_400)] = Pace.seconds
-    strategy: Strategy = Pace.strategy
+    steps: list[Annotated[float, Field(gt=0, le=100)]] = Field([s * 100 for s in Schedule.shares])
+    step_seconds: Annotated[float, Field(ge=0, le=86_400)] = Schedule.seconds
+    strategy: Strategy = Schedule.strategy
 
 
 _Order = TypeVar("_Order", bound=Wire)
@@ -64,8 +64,10 @@ def admin_routes(control: ModelControl) -> APIRouter:
     @routes.post("/admin/models/{name:path}/promote")
     async def promote_version(name: str, request: Request) -> Response:
         order = await read(request, PromoteOrder)
-        pace = Pace([step / 100 for step in order.steps], order.step_seconds, order.strategy)
-        return outcome(name, await promote(control, name, order.version, pace))
+        schedule = Schedule(
+            [step / 100 for step in order.steps], order.step_seconds, order.strategy
+        )
+        return outcome(name, await promote(control, name, order.version, schedule))
 
     @routes.post("/admin/models/{name:path}/rollback")
     async def rollback(name: str, request: Request) -> Response:

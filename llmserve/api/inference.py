@@ -1,7 +1,6 @@
 """The routes that take a body and name a model."""
 
 import asyncio
-import itertools
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -21,15 +20,14 @@ from llmserve.api.openai.tokenize import DetokenizeBody, TokenizeBody
 from llmserve.api.openapi import describe_bodies
 from llmserve.api.parsing import ModelBody, parse
 from llmserve.inference.embedding import embed
-from llmserve.protocol.errors import GenerationFailed, InvalidRequest, RateLimited, Unavailable
-from llmserve.routing.registry import ModelRegistry
+from llmserve.inference.retry import run_with_retries
+from llmserve.protocol.errors import InvalidRequest, RateLimited
 from llmserve.routing.text_model import TextModel
 
 # Up to these sizes the work takes about a millisecond, and a thread would cost more than it saves.
 _QUICK_TO_PARSE = 64 * 2**10
 _QUICK_TO_PREPARE = 2 * 2**10
 _COMPILE_SECONDS = 10
-_MOST_RETRIES = 3
 # Threads of their own, so that slow schemas hold up no request that has none.
 _compilers = ThreadPoolExecutor(4, "compiler")
 
@@ -50,7 +48,14 @@ def add_inference_routes(app: FastAPI, state: AppState) -> None:
                 parse, raw, shape, ignore_unknown=state.body_options.ignore_unknown_fields
             )
             body = await asyncio.to_thread(read) if len(raw) > _QUICK_TO_PARSE else read()
-            await _with_retries(handler, state.registry, body.model, partial(handle, handler, body))
+
+            async def attempt(model: TextModel) -> None:
+                handler.headers["x-model-version"] = str(model.version)
+                await handle(handler, body, model)
+
+            await run_with_retries(
+                state.registry, body.model, attempt, lambda: handler.has_begun, handler.meter
+            )
 
         # Plain ASGI, and ahead of the rest: FastAPI's own handling would add a tenth to a request.
         endpoint = Endpoint(state, route, answer)
@@ -65,28 +70,6 @@ def add_inference_routes(app: FastAPI, state: AppState) -> None:
     add("/tokenize", "tokenize", TokenizeBody, _convert)
     add("/detokenize", "detokenize", DetokenizeBody, _convert)
     describe_bodies(app, shapes)
-
-
-async def _with_retries(
-    handler: RequestHandler,
-    registry: ModelRegistry,
-    name: str,
-    run: Callable[[TextModel], Awaitable[None]],
-) -> None:
-    """Until its client is sent something, a request can move to another replica or version."""
-    model = registry.get(name)
-    for retries in itertools.count():
-        handler.meter.identify(model.name)
-        handler.headers["x-model-version"] = str(model.version)
-        try:
-            await run(model)
-            break
-        except (Unavailable, GenerationFailed) as error:
-            other = registry.instead(name, model, error)
-            if handler.has_begun or not other or retries == _MOST_RETRIES:
-                raise
-            handler.meter.retried()
-            model = other
 
 
 async def _generate(

@@ -1,4 +1,4 @@
-"""What the rest of the frontend needs from a backend."""
+"""What the rest of the frontend needs from one version of a model on one replica."""
 
 from typing import Protocol
 
@@ -8,24 +8,30 @@ from llmserve.protocol.tasks import Task
 
 
 class CannotServe(Exception):
-    """Why a model that Triton has loaded gets no requests. Safe to tell a client."""
+    """Says why a model that Triton has loaded gets no requests. Clients may see the message."""
 
 
-class Backend(Protocol):
-    card: ModelCard
-    is_outdated: bool
-    """The model was reloaded as something that `card` does not describe."""
+class BaseBackend(Protocol):
+    """Text and tensor backends have this in common."""
 
     @property
     def is_idle(self) -> bool: ...
 
-    def start(self, task: Task, emit: Emit) -> Cancel:
-        """Unless it is cancelled, every sequence ends in a finish or a failure."""
-
     async def is_ready(self) -> bool: ...
 
     def fail_all(self, reason: str) -> None:
-        """Ends every sequence that is running. `reason` is told to clients."""
+        """Ends every running request with an error. Clients may see `reason`."""
 
     def close(self) -> None:
-        """Fails all, for good."""
+        """Ends every running request with an error, and releases the backend's resources."""
+
+
+class Backend(BaseBackend, Protocol):
+    """A backend that runs tasks on text."""
+
+    card: ModelCard
+    is_outdated: bool
+    """Triton has reloaded the model as something that `card` does not describe."""
+
+    def start(self, task: Task, emit: Emit) -> Cancel:
+        """Starts a task. Unless it is cancelled, its last delta is a finish or a failure."""

@@ -1,4 +1,4 @@
-"""One version of a model on one replica, as KServe's clients see it."""
+"""One version of a model on one replica, called with tensors as KServe's clients send them."""
 
 import asyncio
 import contextlib
@@ -9,71 +9,72 @@ from typing import Any
 
 from llmserve.backends.neighbours import LoadedModel
 from llmserve.backends.recognition import is_worth_serving
-from llmserve.control.replica import Replica
 from llmserve.protocol.errors import GenerationFailed, InvalidRequest, Unavailable
-from llmserve.triton.base import Call, Result, is_dead_stub
+from llmserve.triton.base import Call, Result, Triton, is_dead_stub
 from llmserve.triton.declared import inputs_of, outputs_of
 from llmserve.triton.errors import TritonError, TritonRefusal, TritonUnavailable
 from llmserve.triton.tensors import as_plain
 
 log = logging.getLogger("llmserve")
 
-# What a Python model raised, as against what it chose to say.
+# These mark an exception that a Python model did not catch, which is not for clients to read.
 _UNCAUGHT = re.compile(r"Failed to process the request| At: /")
-# Asked for the top classes of strings, Triton 2.51 crashes.
+# Triton cannot rank these, and release 2.51 crashes when it is asked to rank strings.
 _UNRANKED = ("BYTES", "BOOL", "FP16", "BF16")
 
 
 class TensorBackend:
-    def __init__(self, replica: Replica, loaded: LoadedModel, timeout: float) -> None:
-        self.replica, self.loaded = replica, loaded
-        self.version = int(loaded.model.version)
+    def __init__(self, replica: str, triton: Triton, loaded: LoadedModel, timeout: float) -> None:
+        self.loaded = loaded
         self.inputs, self.outputs = inputs_of(loaded.config), outputs_of(loaded.config)
-        self.is_text = False
-        """Whether it, or a step of it, generates text."""
-        self.is_worth_serving = is_worth_serving(loaded.signature)
-        self.started = self.failed = 0
-        self._timeout = timeout
+        self.has_text = False
+        """The model, or a step of it, generates text, and so must be called through /v1."""
+        self._replica, self._triton, self._timeout = replica, triton, timeout
         self._deadlines: set[asyncio.Timeout] = set()
 
     @property
-    def load(self) -> int:
-        return len(self._deadlines)
+    def takes_calls(self) -> bool:
+        return not self.has_text and is_worth_serving(self.loaded.signature)
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._deadlines
 
     async def is_ready(self) -> bool:
         with contextlib.suppress(TritonError):
-            return await self.replica.triton.is_ready(self.loaded.model)
+            return await self._triton.is_ready(self.loaded.model)
         return False
 
     async def config(self) -> dict[str, Any]:
         with self._translated_errors():
-            return as_plain(await self.replica.triton.config(self.loaded.model))
+            return as_plain(await self._triton.config(self.loaded.model))
 
     async def statistics(self) -> dict[str, Any]:
         with self._translated_errors():
-            return await self.replica.triton.statistics(self.loaded.model)
+            return await self._triton.statistics(self.loaded.model)
 
     async def call(self, call: Call) -> Result:
-        self._check(call)
-        self.started += 1
         try:
             async with asyncio.timeout(self._timeout) as deadline:
                 self._deadlines.add(deadline)
                 with self._translated_errors():
-                    return await self.replica.triton.call(self.loaded.model, call)
+                    return await self._triton.call(self.loaded.model, call)
         except TimeoutError:
             raise Unavailable("The model has stopped answering.") from None
         finally:
             self._deadlines.discard(deadline)
 
-    def fail_all(self) -> None:
+    def fail_all(self, reason: str) -> None:
+        self.close()
+
+    def close(self) -> None:
         for deadline in self._deadlines:
             if not deadline.expired():
                 deadline.reschedule(0)
 
-    def _check(self, call: Call) -> None:
-        """Triton would refuse most of this too, but does not always say which tensor it means."""
-        if self.is_text:
+    def check(self, call: Call) -> None:
+        """Raises `InvalidRequest`. Triton checks most of this too, but may not name the tensor."""
+        if self.has_text:
             raise InvalidRequest("This model generates text: call it through /v1.")
         if self.loaded.config.model_transaction_policy.decoupled:
             raise InvalidRequest("This model is decoupled: it can only be called over gRPC.")
@@ -81,18 +82,18 @@ class TensorBackend:
             ("input", call.inputs, self.inputs),
             ("output", call.outputs, self.outputs),
         ):
-            for name in sorted(given.keys() - declared.keys()):
+            if unknown := given.keys() - declared.keys():
                 known = ", ".join(declared)
-                raise InvalidRequest(f"The model has no {kind} {name!r}. It has: {known}.")
-        for name, wanted in self.inputs.items():
+                raise InvalidRequest(f"The model has no {kind} {min(unknown)!r}. It has: {known}.")
+        for name, spec in self.inputs.items():
             if tensor := call.inputs.get(name):
-                if not wanted.fits(tensor.datatype, tensor.shape):
+                if not spec.fits(tensor.datatype, tensor.shape):
                     sent = f"{tensor.datatype} {list(tensor.shape)}"
-                    raise InvalidRequest(f"The input {name!r} must be {wanted.form}, not {sent}.")
-            elif not wanted.is_optional:
+                    raise InvalidRequest(f"The input {name!r} must be {spec.form}, not {sent}.")
+            elif not spec.is_optional:
                 raise InvalidRequest(f"The input {name!r} is missing.")
-        for name in (name for name, classes in call.outputs.items() if classes):
-            if (datatype := self.outputs[name].datatype) in _UNRANKED:
+        for name, classes in call.outputs.items():
+            if classes and (datatype := self.outputs[name].datatype) in _UNRANKED:
                 raise InvalidRequest(f"The output {name!r} is {datatype}, so it has no classes.")
         self._check_batch(call)
 
@@ -101,13 +102,12 @@ class TensorBackend:
         batched = (i.name for i in config.input if config.max_batch_size and not i.is_shape_tensor)
         sizes = [(name, call.inputs[name].shape[0]) for name in batched if name in call.inputs]
         for name, size in sizes:
+            found = f"The input {name!r} has a batch of {size}"
             if not 1 <= size <= config.max_batch_size:
-                fault = f"the model takes from 1 to {config.max_batch_size}"
-            elif size != sizes[0][1]:
-                fault = f"{sizes[0][0]!r} has one of {sizes[0][1]}"
-            else:
-                continue
-            raise InvalidRequest(f"The input {name!r} has a batch of {size}, but {fault}.")
+                limit = config.max_batch_size
+                raise InvalidRequest(f"{found}, but the model takes from 1 to {limit}.")
+            if size != sizes[0][1]:
+                raise InvalidRequest(f"{found}, but {sizes[0][0]!r} has one of {sizes[0][1]}.")
 
     @contextlib.contextmanager
     def _translated_errors(self) -> Iterator[None]:
@@ -118,8 +118,8 @@ class TensorBackend:
             is_for_clients = not _UNCAUGHT.search(reason)
             if isinstance(error, TritonRefusal) and is_for_clients:
                 raise InvalidRequest(reason) from error
-            log.error("%s on %s: %r", name, self.replica.name, reason)
+            log.error("%s on %s: %r", name, self._replica, reason)
             if isinstance(error, TritonUnavailable) or is_dead_stub(reason):
                 raise Unavailable("The model is unavailable, or its queue is full.") from error
-            told = reason if is_for_clients else "the server's log says why"
-            raise GenerationFailed(f"The model failed: {told}") from error
+            detail = reason if is_for_clients else "the server's log says why"
+            raise GenerationFailed(f"The model failed: {detail}") from error

@@ -1,18 +1,21 @@
-"""Following the models that one replica has loaded."""
+"""Watches the models that one replica has loaded, and keeps them in their pools."""
 
 import asyncio
 import itertools
 import logging
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from llmserve.backends.base import Backend, CannotServe
+from llmserve.backends.base import Backend, BaseBackend
 from llmserve.backends.neighbours import LoadedModel, PipelineParts, arrange
 from llmserve.backends.recognition import generates_text, hides_text_model
 from llmserve.backends.tensors import TensorBackend
-from llmserve.control.loader import ModelLoader, Offer
+from llmserve.control.loader import Endpoint, ModelLoader
 from llmserve.control.replica import Replica
+from llmserve.routing.table import ReplicaState, VersionState
+from llmserve.routing.tensor_model import TensorModel
+from llmserve.routing.text_model import TextModel
 from llmserve.triton.base import ModelState, ModelVersion
 from llmserve.triton.errors import TritonError
 from llmserve.worker.wire import ENGINE_STOPPED
@@ -20,56 +23,72 @@ from llmserve.worker.wire import ENGINE_STOPPED
 log = logging.getLogger("llmserve")
 
 _RETRY_SECONDS = 15
-_LOOKS_PER_FULL_READ = 10
+_POLLS_PER_FULL_READ = 10
 
 
-class Basis(NamedTuple):
+class _TextConfig(NamedTuple):
+    """A text model is probed again whenever any of this changes."""
+
     loaded: LoadedModel
     parts: PipelineParts
-    is_inner: bool
+    is_step: bool
 
 
 @dataclass
-class Tracked:
-    """A version that is loaded and takes text. Until it has been tried, it has neither result."""
-
-    basis: Basis
-    offer: Offer | None = None
-    fault: Exception | None = None
-    attempt: asyncio.Task[None] | None = None
+class _Version:
+    tensor: Endpoint[TensorModel, TensorBackend]
+    text_config: _TextConfig | None = None
+    text: Endpoint[TextModel, Backend] | None = None
+    error: Exception | None = None
+    probe: asyncio.Task[None] | None = None
     retry_at: float | None = 0
 
     @property
-    def told(self) -> str | None:
-        """What clients may know of its fault."""
-        return str(self.fault) if isinstance(self.fault, CannotServe) else None
+    def endpoints(self) -> list[Endpoint[Any, Any]]:
+        return [self.tensor, self.text] if self.text else [self.tensor]
+
+    @property
+    def state(self) -> VersionState:
+        if not self.text_config:
+            return VersionState(self.tensor.model)
+        model = self.text.model if self.text else None
+        return VersionState(self.tensor.model, True, model, self.error, self.text_config.is_step)
 
 
 class ReplicaWatcher:
-    """Models are tried side by side, so that one which is slow to answer holds up no other."""
+    """Models are probed side by side, so that one which is slow to answer holds up no other."""
 
     def __init__(
         self, replica: Replica, loader: ModelLoader, on_change: Callable[[], Awaitable[None]]
     ) -> None:
         self.replica = replica
         self.index: list[ModelState] = []
-        self.tracked: dict[ModelVersion, Tracked] = {}
-        self.hosted: dict[ModelVersion, TensorBackend] = {}
         self.is_reachable: bool | None = None
         self._loader = loader
         self._on_change = on_change
-        self._loaded: dict[ModelVersion, LoadedModel] = {}
-        self._draining: list[Backend] = []
-        self._looks = itertools.count()
+        self._configs: dict[ModelVersion, LoadedModel] = {}
+        self._versions: dict[ModelVersion, _Version] = {}
+        self._draining: list[BaseBackend] = []
+        self._polls = itertools.count()
         self._lock = asyncio.Lock()
 
     @property
+    def state(self) -> ReplicaState:
+        versions = {model: version.state for model, version in self._versions.items()}
+        return ReplicaState(self.replica.name, self.index, versions)
+
+    @property
     def is_idle(self) -> bool:
-        is_called = any(each.load for each in self.hosted.values())
-        return not is_called and all(backend.is_idle for backend in self._backends())
+        return all(backend.is_idle for backend in self._backends())
+
+    def endpoint_of(self, model: ModelVersion) -> Endpoint[Any, Any] | None:
+        """Returns the endpoint that takes a version's requests, if the version is being served."""
+        if version := self._versions.get(model):
+            return version.text if version.text_config else version.tensor
+        return None
 
     async def refresh(self, wait_seconds: float | None = None) -> None:
-        """While Triton cannot be reached its models stay, and their requests get a 503."""
+        """Reads Triton's index, and waits up to `wait_seconds` for new models to be probed."""
         try:
             async with self._lock:
                 index = await self.replica.triton.index()
@@ -77,125 +96,131 @@ class ReplicaWatcher:
                 self.index = index
                 self._reconcile()
         except Exception as error:
-            if self.is_reachable is not False:
-                name = self.replica.name
-                log.warning("Cannot list the models of %s, and will keep trying: %s", name, error)
-            self.is_reachable = False
-            self._loaded.clear()
-            for tracked in self.tracked.values():
-                tracked.retry_at = 0  # It may come back as another release.
-                if tracked.offer:
-                    tracked.offer.model.backend.eject(tracked.offer.backend)
+            self._mark_unreachable(error)
             return
-        if attempts := [each.attempt for each in self.tracked.values() if each.attempt]:
-            await asyncio.wait(attempts, timeout=wait_seconds)
+        if probes := [version.probe for version in self._versions.values() if version.probe]:
+            await asyncio.wait(probes, timeout=wait_seconds)
         self.is_reachable = True
 
     def fail(self, model: ModelVersion) -> None:
-        """Its stub has died, and Triton will never end the requests that it had."""
-        if (tracked := self.tracked.get(model)) and tracked.offer:
-            tracked.offer.backend.fail_all(ENGINE_STOPPED)
-        if hosted := self.hosted.get(model):
-            hosted.fail_all()
+        """Fails a version's requests after its stub has died, as Triton will never end them."""
+        for endpoint in self._versions[model].endpoints if model in self._versions else ():
+            endpoint.backend.fail_all(ENGINE_STOPPED)
 
-    def withdraw(self) -> None:
-        """Replies that are running carry on."""
-        while self.tracked:
-            self._release(self.tracked.popitem()[1])
+    def drain(self) -> None:
+        """Takes the replica out of every pool. Replies that are running carry on."""
+        for model in list(self._versions):
+            self._release(model)
 
     def close(self) -> None:
-        """Replies that are running end in an error, not in silence."""
-        self.withdraw()
+        """Ends the replies that are running with an error, so that none ends in silence."""
+        self.drain()
         for backend in self._draining:
             backend.close()
-        for hosted in self.hosted.values():
-            hosted.fail_all()
 
-    def _backends(self) -> Iterator[Backend]:
+    def _backends(self) -> Iterator[BaseBackend]:
         yield from self._draining
-        yield from (each.offer.backend for each in self.tracked.values() if each.offer)
+        yield from (e.backend for version in self._versions.values() for e in version.endpoints)
+
+    def _mark_unreachable(self, error: Exception) -> None:
+        """Keeps the replica's models, so that their requests get a 503 and not a 404."""
+        if self.is_reachable is not False:
+            name = self.replica.name
+            log.warning("Cannot list the models of %s, and will keep trying: %s", name, error)
+        self.is_reachable = False
+        self._configs.clear()
+        for version in self._versions.values():
+            version.retry_at = 0  # The replica may come back as another release.
+            for endpoint in version.endpoints:
+                endpoint.model.pool.eject(endpoint.member)
 
     async def _read_configs(self, index: list[ModelState]) -> None:
         triton = self.replica.triton
         ready = [ModelVersion(row.name, row.version) for row in index if row.state == "READY"]
-        # A reload between two looks shows only in the config, so a text model's is read each time.
-        # There can be hundreds of the others.
-        kept = {m: was for m, was in self._loaded.items() if not generates_text(was.signature)}
-        kept = kept if next(self._looks) % _LOOKS_PER_FULL_READ else {}
-        self._loaded = {}
+        # A reload between two polls shows only in the config, so a text model's is read each time.
+        # Tensor models can number hundreds, so theirs are read less often.
+        kept = {m: was for m, was in self._configs.items() if not generates_text(was.signature)}
+        kept = kept if next(self._polls) % _POLLS_PER_FULL_READ else {}
+        self._configs = {}
         for model in sorted(ready, key=lambda model: int(model.version)):
             try:
                 loaded = kept.get(model) or LoadedModel(model, await triton.config(model))
                 loaded.config.ClearField("version_policy")  # It changes as others come and go.
-                self._loaded[model] = loaded
+                self._configs[model] = loaded
             except TritonError:
-                if await triton.is_ready(model):  # Or else it has just been unloaded.
+                if await triton.is_ready(model):  # Otherwise it has just been unloaded.
                     raise
 
     def _reconcile(self) -> None:
-        newest: Mapping[str, LoadedModel] = {
-            model.name: each for model, each in self._loaded.items()
-        }
-        parts, inner = arrange(newest)
-        wanted = {m: each for m, each in self._loaded.items() if generates_text(each.signature)}
-        self.hosted = {model: self._host(each) for model, each in self._loaded.items()}
-        for model, hosted in self.hosted.items():
-            hosted.is_text = model in wanted or hides_text_model(model.name, newest)
-        for model in self.tracked.keys() - wanted.keys():
+        newest = {model.name: loaded for model, loaded in self._configs.items()}
+        parts, steps = arrange(newest)
+        for model in self._versions.keys() - self._configs.keys():
             log.info("%s, version %s: no longer loaded", *model)
-            self._release(self.tracked.pop(model))
-        for (name, _), loaded in wanted.items():
-            is_inner = name in inner and not self._loader.profiles.stated(name).names
-            self._track(Basis(loaded, parts[name], is_inner))
+            self._release(model)
+        for model, loaded in self._configs.items():
+            version, takes_text = self._track(loaded), generates_text(loaded.signature)
+            version.tensor.backend.has_text = takes_text or hides_text_model(model.name, newest)
+            if takes_text:
+                is_step = model.name in steps and not self._loader.profiles.stated(model.name).names
+                self._probe_if_due(version, _TextConfig(loaded, parts[model.name], is_step))
+            else:
+                self._stop_serving_text(version)
         for backend in [backend for backend in self._draining if backend.is_idle]:
             self._draining.remove(backend)
             backend.close()
 
-    def _host(self, loaded: LoadedModel) -> TensorBackend:
-        if (hosted := self.hosted.get(loaded.model)) and hosted.loaded == loaded:
-            return hosted
-        return TensorBackend(self.replica, loaded, self._loader.policy.stall_seconds)
+    def _track(self, loaded: LoadedModel) -> _Version:
+        version = self._versions.get(loaded.model)
+        if not version:
+            version = _Version(self._loader.tensor_endpoint(self.replica, loaded))
+        elif version.tensor.backend.loaded != loaded:
+            self._retire(version.tensor)
+            version.tensor = self._loader.tensor_endpoint(self.replica, loaded)
+        return self._versions.setdefault(loaded.model, version)
 
-    def _track(self, basis: Basis) -> None:
-        tracked = self.tracked.setdefault(basis.loaded.model, Tracked(basis))
-        if tracked.attempt and tracked.basis == basis:
+    def _probe_if_due(self, version: _Version, config: _TextConfig) -> None:
+        if version.probe and version.text_config == config:
             return
-        is_outdated = bool(tracked.offer and tracked.offer.backend.is_outdated)
-        is_stale = tracked.basis != basis or is_outdated
+        is_outdated = bool(version.text and version.text.backend.is_outdated)
+        is_stale = version.text_config != config or is_outdated
         now = asyncio.get_running_loop().time()
-        if is_stale or (tracked.retry_at is not None and tracked.retry_at <= now):
-            if tracked.attempt:
-                tracked.attempt.cancel()
-            tracked.basis = basis
-            tracked.attempt = asyncio.create_task(self._try(tracked, keep_on_failure=not is_stale))
+        if is_stale or (version.retry_at is not None and version.retry_at <= now):
+            if version.probe:
+                version.probe.cancel()
+            version.text_config = config
+            version.probe = asyncio.create_task(self._probe(version, config, is_stale=is_stale))
 
-    async def _try(self, tracked: Tracked, *, keep_on_failure: bool) -> None:
-        loaded, parts, _ = tracked.basis
+    async def _probe(self, version: _Version, config: _TextConfig, *, is_stale: bool) -> None:
         try:
-            offer = await self._loader.offer(self.replica, loaded, parts)
+            endpoint = await self._loader.text_endpoint(self.replica, config.loaded, config.parts)
         except Exception as error:  # A model's config and files can be wrong in any way.
             # Triton's own errors pass sooner, as when an engine is being restarted.
             seconds = 1 if isinstance(error, TritonError) else _RETRY_SECONDS
-            tracked.retry_at = asyncio.get_running_loop().time() + seconds
-            if not (keep_on_failure and tracked.offer):
-                self._swap(tracked, None)
-                tracked.fault = error
+            version.retry_at = asyncio.get_running_loop().time() + seconds
+            if is_stale or not version.text:
+                self._retire(version.text)
+                version.text, version.error = None, error
         else:
-            self._swap(tracked, offer)
-            tracked.fault = tracked.retry_at = None
-            model = offer.model
+            self._retire(version.text)
+            version.text, version.error, version.retry_at = endpoint, None, None
+            model = endpoint.model
             ready = "%s, version %d: ready, with a context of %d tokens"
             log.info(ready, model.name, model.version, model.card.context_length)
         await self._on_change()
-        tracked.attempt = None
+        version.probe = None
 
-    def _swap(self, tracked: Tracked, offer: Offer | None) -> None:
-        if tracked.offer:
-            tracked.offer.withdraw()
-            self._draining.append(tracked.offer.backend)
-        tracked.offer = offer
+    def _stop_serving_text(self, version: _Version) -> None:
+        if version.probe:
+            version.probe.cancel()
+        self._retire(version.text)
+        version.text_config = version.text = version.error = version.probe = None
 
-    def _release(self, tracked: Tracked) -> None:
-        if tracked.attempt:
-            tracked.attempt.cancel()
-        self._swap(tracked, None)
+    def _release(self, model: ModelVersion) -> None:
+        version = self._versions.pop(model)
+        self._stop_serving_text(version)
+        self._retire(version.tensor)
+
+    def _retire(self, endpoint: Endpoint[Any, Any] | None) -> None:
+        if endpoint:
+            endpoint.model.pool.remove(endpoint.member)
+            self._draining.append(endpoint.backend)

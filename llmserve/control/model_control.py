@@ -1,4 +1,4 @@
-"""Loading and unloading at an operator's request, on every replica."""
+"""Loads and unloads models on every replica, at an operator's request."""
 
 import asyncio
 import contextlib
@@ -20,15 +20,15 @@ from llmserve.triton.errors import TritonError
 
 log = logging.getLogger("llmserve")
 
-_OFFER_SECONDS = 300
-_TAKES_NO_ORDERS = "explicit model load / unload is not allowed"
+_PROBE_SECONDS = 300
+_NOT_IN_EXPLICIT_MODE = "explicit model load / unload is not allowed"
 
 
 class ModelControl:
     def __init__(
         self, fleet: Fleet, check: Callable[[LoadPlan], dict[str, str]] = lambda _: {}
     ) -> None:
-        """`check` says why each model of a plan that cannot load cannot."""
+        """`check` returns the reason for each model in a plan that would fail to load."""
         self.fleet = fleet
         self._check = check
         self._busy: set[str] = set()
@@ -39,9 +39,9 @@ class ModelControl:
         return [await asyncio.to_thread(self._describe, family) for family in families]
 
     async def load(self, name: str, version: int | None = None) -> None:
-        async with self.turn(name) as family:
+        async with self.exclusive(name) as family:
             plan = await asyncio.to_thread(self._plan, family, version)
-            lacking = [each for each in self.fleet.reachable if _lacks(each, plan)]
+            lacking = [watcher for watcher in self.fleet.reachable if _lacks(watcher, plan)]
             if not lacking:
                 raise InvalidRequest(f"The model {name!r} is already loaded.", param="model")
             if (
@@ -49,13 +49,13 @@ class ModelControl:
                 and (live := self.fleet.registry.live_version(family)) is not None
             ):
                 await asyncio.to_thread(self._hold_traffic, family, live)
-            await asyncio.gather(*(self.load_on(each, plan) for each in lacking))
+            await asyncio.gather(*(self.load_on(watcher, plan) for watcher in lacking))
 
     async def unload(self, name: str, version: int | None = None) -> None:
-        if (model := self.fleet.registry.listed.get(name)) and model.adapter:
+        if (model := self.fleet.registry.table.listed.get(name)) and model.adapter:
             message = f"{name!r} is an adapter, which unloads with its model."
             raise InvalidRequest(message, param="model")
-        async with self.turn(name) as family:
+        async with self.exclusive(name) as family:
             loaded = {int(row.version) for row in self._rows(family) if row.state == "READY"}
             if not (loaded if version is None else version in loaded):
                 raise InvalidRequest(f"The model {name!r} is not loaded.", param="model")
@@ -63,14 +63,14 @@ class ModelControl:
             if version is not None and version == live and len(loaded) > 1:
                 raise Conflict(f"Version {version} has the traffic. Promote another first.")
             await asyncio.gather(
-                *(self.unload_on(d, family, version) for d in self.fleet.reachable)
+                *(self.unload_on(watcher, family, version) for watcher in self.fleet.reachable)
             )
 
     @contextlib.asynccontextmanager
-    async def turn(self, name: str) -> AsyncIterator[str]:
-        """One order at a time for each family. Yields the one that `name` belongs to."""
+    async def exclusive(self, name: str) -> AsyncIterator[str]:
+        """Yields the family that `name` belongs to, and refuses other control requests for it."""
         family = await self.find(name)
-        rollout = self.fleet.rollouts.get(family)
+        rollout = self.fleet.stored.rollouts.get(family)
         if family in self._busy or (rollout and rollout.is_under_way):
             raise Conflict(f"The model {name!r} is already being loaded, unloaded or promoted.")
         self._busy.add(family)
@@ -79,10 +79,10 @@ class ModelControl:
                 yield family
         finally:
             self._busy.remove(family)
-            await self.fleet.refresh(_OFFER_SECONDS)
+            await self.fleet.refresh(_PROBE_SECONDS)
 
     async def find(self, name: str) -> str:
-        """Only names that Triton lists ever reach it or the repository, so none can be a path."""
+        """Returns a name's family. Only families that Triton lists pass, so none is a path."""
         await self.fleet.refresh(wait_seconds=0)
         if not self.fleet.reachable:
             raise Unavailable("Triton cannot be reached.")
@@ -105,16 +105,17 @@ class ModelControl:
         return folder
 
     def _hold_traffic(self, family: str, live: int) -> None:
-        """Where it is now, or loading a newer version would move it."""
+        """Pins the traffic to the live version, or loading a newer one would move it."""
         update_rollout(self.repository, family, lambda found: found or Rollout(live=live))
 
     async def load_on(self, watcher: ReplicaWatcher, plan: LoadPlan) -> None:
         for name in plan:
-            self.fleet.unloadable.pop(name, None)
-        faults = await asyncio.to_thread(self._check, plan)
-        faults = faults or await load_all(watcher.replica.triton, plan, self.fleet.repository)
-        for name, fault in faults.items():
-            raise _failure(f"The model {name!r} failed to load", watcher, fault)
+            self.fleet.stored.unloadable.pop(name, None)
+        errors = await asyncio.to_thread(self._check, plan)
+        errors = errors or await load_all(watcher.replica.triton, plan, self.fleet.repository)
+        if errors:
+            name, reason = next(iter(errors.items()))
+            raise _failure(f"The model {name!r} failed to load", watcher, reason)
 
     async def unload_on(self, watcher: ReplicaWatcher, family: str, version: int | None) -> None:
         triton = watcher.replica.triton
@@ -130,7 +131,7 @@ class ModelControl:
             raise _failure(what, watcher, str(error)) from error
 
     def _rows(self, family: str | None = None) -> list[ModelState]:
-        rows = (row for each in self.fleet.reachable for row in each.index)
+        rows = (row for watcher in self.fleet.reachable for row in watcher.index)
         return [row for row in rows if family in (None, family_of(row.name))]
 
     def _plan(self, family: str, version: int | None) -> LoadPlan:
@@ -141,8 +142,8 @@ class ModelControl:
         return dict.fromkeys(newest_of_each_family(row.name for row in self._rows(family)))
 
     def _describe(self, family: str) -> dict[str, Any]:
-        repository, served = self.fleet.repository, self.fleet.registry.families.get(family)
-        rollout = self.fleet.rollouts.get(family)
+        repository, route = self.fleet.repository, self.fleet.registry.table.text.get(family)
+        rollout = self.fleet.stored.rollouts.get(family)
         states: dict[int, dict[str, str]] = {
             version: {} for version in (stored_versions(repository, family) if repository else ())
         }
@@ -153,7 +154,7 @@ class ModelControl:
                     states.setdefault(int(row.version), {})[watcher.replica.name] = state
         under_way = rollout if rollout and rollout.is_under_way else None
         return {
-            "id": served.versions[served.live][0].name if served else family,
+            "id": route.live_model.name if route else family,
             "live": rollout.live if rollout else self.fleet.registry.live_version(family),
             "previous": rollout and rollout.previous,
             "candidate": under_way and under_way.candidate,
@@ -172,8 +173,8 @@ def _lacks(watcher: ReplicaWatcher, plan: LoadPlan) -> bool:
 
 
 def _failure(what: str, watcher: ReplicaWatcher, reason: str) -> Conflict | Unavailable:
-    """Triton's reasons hold paths."""
-    if _TAKES_NO_ORDERS in reason:
+    """Logs Triton's reason, which may hold paths, and returns an error for the client."""
+    if _NOT_IN_EXPLICIT_MODE in reason:
         return Conflict(f"{what}: its Triton must run with --model-control-mode explicit.")
     log.error("%s on %s: %s", what, watcher.replica.name, reason)
     return Unavailable(f"{what}; the server's log says why.", param="model")

@@ -1,4 +1,4 @@
-"""Moving a model's traffic to another version, and back again if that goes badly."""
+"""Moves a model's traffic to another version in steps, and back again if that goes badly."""
 
 import asyncio
 import contextlib
@@ -6,25 +6,25 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
-from llmserve.backends.tensors import TensorBackend
 from llmserve.control.discovery import ReplicaWatcher
 from llmserve.control.fleet import POLL_SECONDS
-from llmserve.control.loader import Offer
+from llmserve.control.loader import Endpoint
 from llmserve.control.model_control import ModelControl, as_conflict
-from llmserve.control.smoke_test import gpu_share, prove
+from llmserve.control.smoke_test import gpu_share, smoke_test
 from llmserve.protocol.errors import Conflict, ServingError, Unavailable
 from llmserve.repository.reader import StoredModel, stored_versions
 from llmserve.repository.rollout import Rollout as Rollout
 from llmserve.repository.rollout import update_rollout
 from llmserve.routing.pool import ReplicaPool
+from llmserve.routing.text_model import TextModel
 from llmserve.triton.base import ModelVersion
 
 log = logging.getLogger("llmserve")
 
 _LEASE_SECONDS = 15
-# By then every frontend has read the change.
+# After this long, every frontend has read a change to the rollout file.
 _SETTLE_SECONDS = 2.5 * POLL_SECONDS
 _TOLERATED_FAILURES = 0.05
 
@@ -32,24 +32,26 @@ Strategy = Literal["auto", "side-by-side", "rolling"]
 
 
 @dataclass(frozen=True)
-class Pace:
+class Schedule:
     shares: Sequence[float] = (0.1, 0.5, 1)
     seconds: float = 10
-    """At each share, or when rolling, after each replica."""
+    """The promotion waits this long at each share, or when rolling, after each replica."""
     strategy: Strategy = "auto"
 
 
-async def promote(control: ModelControl, name: str, version: int | None, pace: Pace) -> Rollout:
-    async with control.turn(name) as family:
+async def promote(
+    control: ModelControl, name: str, version: int | None, schedule: Schedule
+) -> Rollout:
+    async with control.exclusive(name) as family:
         if version is None:
             version = max(stored_versions(control.repository, family), default=1)
-        return await _Promotion(control, family, version, pace).run()
+        return await _Promotion(control, family, version, schedule).run()
 
 
 async def roll_back(control: ModelControl, name: str) -> Rollout:
     """Calls off a promotion that is under way on any frontend, or else undoes the last one."""
     family, repository = await control.find(name), control.repository
-    rollout = control.fleet.rollouts.get(family)
+    rollout = control.fleet.stored.rollouts.get(family)
     if rollout and rollout.is_under_way:
         with as_conflict():
             settled = await asyncio.to_thread(
@@ -59,50 +61,54 @@ async def roll_back(control: ModelControl, name: str) -> Rollout:
         return settled
     if not rollout or rollout.previous is None:
         raise Conflict(f"The model {name!r} has no earlier version to go back to.")
-    return await promote(control, name, rollout.previous, Pace(shares=(), seconds=0))
+    return await promote(control, name, rollout.previous, Schedule(shares=(), seconds=0))
 
 
 class _Promotion:
-    def __init__(self, control: ModelControl, family: str, version: int, pace: Pace) -> None:
+    def __init__(
+        self, control: ModelControl, family: str, version: int, schedule: Schedule
+    ) -> None:
         self._control, self._fleet = control, control.fleet
-        self._family, self._new, self._pace = family, version, pace
+        self._family, self._new, self._schedule = family, version, schedule
         self._folder = control.folder_of(family, version)
         self._replicas = self._fleet.reachable
-        self._served = self._fleet.registry.families.get(family)
-        rollout = self._fleet.rollouts.get(family)
+        self._route = self._fleet.registry.table.text.get(family)
+        rollout = self._fleet.stored.rollouts.get(family)
         serving = self._fleet.registry.live_version(family)
         if (old := rollout.live if rollout else serving) is None:
             raise Conflict(f"The model {family!r} is not loaded.")
         self._old, self._has_traffic = old, serving is not None
         if self._old == version:
             raise Conflict(f"Version {version} already has the traffic.")
-        self._had_new = [each for each in self._replicas if self._offer_on(each)]
+        self._had_new = [watcher for watcher in self._replicas if self._endpoint_on(watcher)]
         self._replaced: list[ReplicaWatcher] = []
-        self._counts: dict[ReplicaPool | TensorBackend, tuple[int, int]] = {}
-        """What the new version had started and failed before this began."""
+        self._baselines: dict[ReplicaPool[Any], tuple[int, int]] = {}
+        """These are each new pool's total and failed requests from before the promotion."""
 
     async def run(self) -> Rollout:
         is_rolling = self._must_roll()
         await self._update(self._begun)
-        lease = asyncio.create_task(self._keep_lease())
+        lease = asyncio.create_task(self._renew_lease())
         try:
             await (self._replica_by_replica() if is_rolling else self._side_by_side())
             done = await self._change(lambda _: Rollout(live=self._new, previous=self._old))
         except ServingError as error:
             log.error("%s: version %d is rolled back: %s", self._family, self._new, error.message)
             await self._undo()
-            await self._update(self._given_up)
+            await self._update(self._abandoned)
             raise Conflict(f"Version {self._new} was rolled back. {error.message}") from error
         finally:
             lease.cancel()
-            with contextlib.suppress(Conflict):  # It is still ours only if the server is stopping.
+            with contextlib.suppress(
+                Conflict
+            ):  # The lease is still held if the server is stopping.
                 await self._change(Rollout.lapsed)
         await self._retire_old()
         return done
 
     def _must_roll(self) -> bool:
-        if self._pace.strategy == "auto":
-            old = self._served.versions.get(self._old) if self._served else None
+        if self._schedule.strategy == "auto":
+            old = self._route.versions.get(self._old) if self._route else None
             if not (old and old[0].card.on_gpu) or self._had_new == self._replicas:
                 return False
             folder = self._control.folder_of(self._family, self._old)
@@ -110,7 +116,7 @@ class _Promotion:
             if round(sum(shares), 6) <= 1:
                 return False
             why = "The two versions take {:.0%} and {:.0%} of a GPU".format(*shares)
-        elif self._pace.strategy == "side-by-side":
+        elif self._schedule.strategy == "side-by-side":
             return False
         else:
             why = "Rolling takes a replica out of service"
@@ -125,10 +131,10 @@ class _Promotion:
         outcomes = await asyncio.gather(
             *map(self._bring_up, self._replicas), return_exceptions=True
         )
-        for error in filter(None, outcomes):
-            raise error
-        for share in self._pace.shares if self._has_traffic else ():
-            await self._try_at(share, self._replicas)
+        if errors := [outcome for outcome in outcomes if outcome]:
+            raise errors[0]
+        for share in self._schedule.shares if self._has_traffic else ():
+            await self._observe_at(share, self._replicas)
 
     async def _replica_by_replica(self) -> None:
         for done, watcher in enumerate(self._replicas, 1):
@@ -138,45 +144,46 @@ class _Promotion:
             self._replaced.append(watcher)
             await self._control.unload_on(watcher, self._family, self._old)
             await self._bring_up(watcher)
-            await self._try_at(done / len(self._replicas), self._replaced)
+            await self._observe_at(done / len(self._replicas), self._replaced)
 
     async def _bring_up(self, watcher: ReplicaWatcher) -> None:
         if watcher not in self._had_new:
             await self._control.load_on(watcher, {self._folder.name: [self._new]})
         await watcher.refresh()
-        await self._prove(watcher)
+        await self._check_on(watcher)
 
-    async def _prove(self, watcher: ReplicaWatcher) -> None:
-        if not (offer := self._offer_on(watcher)):
+    async def _check_on(self, watcher: ReplicaWatcher) -> None:
+        if not (endpoint := self._endpoint_on(watcher)):
             raise Unavailable("It cannot be served; the server's log says why.")
-        if isinstance(
-            offer, TensorBackend
-        ):  # There is no telling what input would make sense to it.
-            if self._served or not await offer.is_ready():
-                raise Unavailable("It is not ready, or no longer generates text.")
-            self._counts.setdefault(offer, (offer.started, offer.failed))
-            return
-        name = self._served and self._served.versions[self._served.live][0].name
-        if name and name not in (self._family, *offer.model.card.names):
-            raise Conflict(f"It does not answer to the name {name!r}.")
-        pool = offer.model.backend
-        self._counts.setdefault(pool, (pool.started, pool.failed))
-        await prove(offer)
+        model, pool = endpoint.model, endpoint.model.pool
+        self._baselines.setdefault(pool, (pool.total_requests, pool.failed_requests))
+        if isinstance(model, TextModel):
+            name = self._route and self._route.live_model.name
+            if name and name not in (self._family, *model.card.names):
+                raise Conflict(f"It does not answer to the name {name!r}.")
+            await smoke_test(model, endpoint.backend)
+        # A tensor model gets no request, as there is no telling what input makes sense to it.
+        elif self._route or not await endpoint.backend.is_ready():
+            raise Unavailable("It is not ready, or no longer generates text.")
 
-    async def _try_at(self, share: float, replicas: Sequence[ReplicaWatcher]) -> None:
+    async def _observe_at(self, share: float, replicas: Sequence[ReplicaWatcher]) -> None:
         log.info("%s: version %d has %.0f%% of requests", self._family, self._new, share * 100)
-        until = time.monotonic() + self._pace.seconds
+        until = time.monotonic() + self._schedule.seconds
         while True:
             await self._shift(share)
-            started = sum(pool.started - before for pool, (before, _) in self._counts.items())
-            failed = sum(pool.failed - before for pool, (_, before) in self._counts.items())
-            if failed > started * _TOLERATED_FAILURES:
-                raise Unavailable(f"It failed {failed} of {started} requests.")
+            total = sum(
+                pool.total_requests - before for pool, (before, _) in self._baselines.items()
+            )
+            failed = sum(
+                pool.failed_requests - before for pool, (_, before) in self._baselines.items()
+            )
+            if failed > total * _TOLERATED_FAILURES:
+                raise Unavailable(f"It failed {failed} of {total} requests.")
             if time.monotonic() >= until:
                 break
             await asyncio.sleep(min(POLL_SECONDS / 2, until - time.monotonic()))
         for watcher in replicas:
-            await self._prove(watcher)
+            await self._check_on(watcher)
 
     async def _undo(self) -> None:
         if has_old := len(self._replaced) < len(self._replicas):
@@ -199,27 +206,25 @@ class _Promotion:
         await asyncio.sleep(_SETTLE_SECONDS)
 
     async def _retire_old(self) -> None:
-        """Unless its policy asks for it. Triton lets its replies finish."""
+        """Unloads the old version, unless its policy asks for it. Its replies finish first."""
         if folder := stored_versions(self._control.repository, self._family).get(self._old):
             model = StoredModel.read(folder)
             is_superseded = model.policy == "latest" and folder != self._folder
             if model.policy and self._old in model.served_versions and not is_superseded:
                 return
         await asyncio.sleep(_SETTLE_SECONDS)
-        unloads = (self._control.unload_on(d, self._family, self._old) for d in self._replicas)
+        unloads = (self._control.unload_on(w, self._family, self._old) for w in self._replicas)
         await asyncio.gather(*unloads)
 
-    def _offer_on(self, watcher: ReplicaWatcher) -> Offer | TensorBackend | None:
-        model = ModelVersion(self._folder.name, str(self._new))
-        tracked = watcher.tracked.get(model)
-        return tracked.offer if tracked else watcher.hosted.get(model)
+    def _endpoint_on(self, watcher: ReplicaWatcher) -> Endpoint[Any, Any] | None:
+        return watcher.endpoint_of(ModelVersion(self._folder.name, str(self._new)))
 
     def _begun(self, found: Rollout | None) -> Rollout:
         if found and (found.is_under_way or found.live != self._old):
             raise Conflict("Another promotion has begun.")
         return self._leased(found or Rollout(live=self._old), share=0)
 
-    def _given_up(self, found: Rollout | None) -> Rollout:
+    def _abandoned(self, found: Rollout | None) -> Rollout:
         found = found or Rollout(live=self._old)
         return found.settled() if found.candidate == self._new else found
 
@@ -227,7 +232,7 @@ class _Promotion:
         lease = {"candidate": self._new, "until": time.time() + _LEASE_SECONDS}
         return rollout.model_copy(update=lease | changes)
 
-    async def _keep_lease(self) -> None:
+    async def _renew_lease(self) -> None:
         with contextlib.suppress(Conflict):
             while True:
                 await asyncio.sleep(_LEASE_SECONDS / 4)

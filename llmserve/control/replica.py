@@ -1,4 +1,4 @@
-"""One Triton, ours or not."""
+"""One Triton that serves models for this frontend, whether llmserve started it or not."""
 
 from dataclasses import dataclass
 
@@ -9,6 +9,6 @@ from llmserve.triton.base import Triton
 @dataclass(frozen=True)
 class Replica:
     name: str
-    """Its address, which every frontend must spell alike for them to route alike."""
+    """This is its address. Frontends route alike only if they all write it the same way."""
     triton: Triton
     metrics: Source | None = None

@@ -1,16 +1,15 @@
-"""Whether a version can be loaded beside another, and whether it then works."""
+"""Checks before a promotion: whether a version fits beside another, and whether it works."""
 
 import asyncio
 from pathlib import Path
 
+from llmserve.backends.base import Backend
 from llmserve.chat.conversation import Message
-from llmserve.control.loader import Offer
 from llmserve.doctor.gpus import fraction
 from llmserve.inference.chat import Chat, prepare_chat
 from llmserve.inference.embedding import prepare_embedding
 from llmserve.inference.job import GenerationOptions, prepare_completion
-from llmserve.inference.run import error_for
-from llmserve.protocol.delta import Delta
+from llmserve.protocol.delta import Delta, error_for
 from llmserve.protocol.errors import Unavailable
 from llmserve.protocol.tasks import Task
 from llmserve.repository.reader import StoredModel, settings_in
@@ -22,7 +21,7 @@ _TOKENS = 8
 
 
 def gpu_share(folder: Path, version: int) -> float:
-    """How much of each of its GPUs a version takes, if it runs on any."""
+    """Returns the fraction of each of its GPUs that a version takes, or 0 if it uses none."""
     model = StoredModel.read(folder)
     if model.is_engine:
         return fraction(parameters_of(model.config), "kv_cache_free_gpu_mem_fraction")
@@ -33,10 +32,10 @@ def gpu_share(folder: Path, version: int) -> float:
     return fraction(settings_in(folder / str(version) / "model.json"), "gpu_memory_utilization")
 
 
-async def prove(offer: Offer) -> None:
-    """A real generation on one replica, through the version's own tokenizer and template."""
+async def smoke_test(model: TextModel, backend: Backend) -> None:
+    """Runs a real request on one replica, through the version's own tokenizer and template."""
     deltas: asyncio.Queue[Delta] = asyncio.Queue()
-    cancel = offer.backend.start(_request_for(offer.model), deltas.put_nowait)
+    cancel = backend.start(_task_for(model), deltas.put_nowait)
     try:
         async with asyncio.timeout(_SECONDS):
             while not (delta := await deltas.get()).is_last:
@@ -49,7 +48,7 @@ async def prove(offer: Offer) -> None:
         raise error_for(delta)
 
 
-def _request_for(model: TextModel) -> Task:
+def _task_for(model: TextModel) -> Task:
     if model.card.embedding_size:
         return prepare_embedding(model, ["Hello"], None)[0]
     options = GenerationOptions(max_tokens=_TOKENS)

@@ -1,4 +1,4 @@
-"""Keeping a Triton of our own running, with the models that it had. Relays restart engines."""
+"""Restarts the Triton that llmserve started, and its stubs. Relays restart their own engines."""
 
 import asyncio
 import itertools
@@ -20,16 +20,16 @@ from llmserve.triton.stubs import find_stubs, is_running
 log = logging.getLogger("llmserve")
 
 _TICK_SECONDS = 0.25
-_TICKS_PER_LOOK = 4
-_SILENT_LOOKS = 3
-_HOPELESS_AFTER = 3
+_TICKS_PER_POLL = 4
+_MAX_FAILED_POLLS = 3
+_UNRECOVERABLE_AFTER = 3
 
 
 class Supervisor:
     def __init__(
         self, triton: Triton, process: TritonProcess | None, launch: Launch, repository: Path
     ) -> None:
-        """Without a `process`, Triton is embedded in this one."""
+        """`process` is None if Triton is embedded in this process."""
         self.on_dead_stub: Callable[[ModelVersion], None] = lambda _: None
         self._triton = triton
         self._process = process
@@ -37,7 +37,7 @@ class Supervisor:
         self._repository = repository
         self._loaded: set[ModelVersion] = set()
         self._missing: dict[str, list[int]] = {}
-        """What a restart has yet to bring back."""
+        """These versions were loaded before a restart, and are not back yet."""
         self._stubs: dict[int, ModelVersion] = {}
         self._repairs: dict[str, asyncio.Task[None]] = {}
         self._backoffs: dict[str, Backoff] = defaultdict(Backoff)
@@ -52,38 +52,38 @@ class Supervisor:
             finally:
                 while self._repairs:
                     self._repairs.popitem()[1].cancel()
-            await self._revive(death, backoff)
+            await self._restart(death, backoff)
 
     def drain(self) -> Callable[[], bool]:
-        """Has Triton finish what it is running, and returns the test of whether it has."""
+        """Tells Triton to finish its requests, and returns a function that says if it has."""
         process = self._process
         assert process
         process.drain()
-        # Its gRPC takes ten seconds more to wind down, so the end of its stubs is enough.
+        # Triton's gRPC takes ten seconds more to wind down, so the end of its stubs is enough.
         stubs = list(self._stubs) if not self._launch.engine_ranks else []
         return lambda: bool(process.death or (stubs and not any(map(is_running, stubs))))
 
     async def _watch(self) -> NoReturn:
-        """Raises once Triton has to be restarted."""
-        silent = 0
+        """Raises `TritonError` once Triton has to be restarted."""
+        failed_polls = 0
         ticks = itertools.count()
         while True:
             if self._process and (death := self._process.death):
                 raise death
             has_lost_one = not all(map(is_running, self._stubs))
-            if has_lost_one or not next(ticks) % _TICKS_PER_LOOK:
+            if has_lost_one or not next(ticks) % _TICKS_PER_POLL:
                 try:
-                    dead, silent = await self._look(rescan=has_lost_one), 0
+                    dead, failed_polls = await self._find_dead_stubs(rescan=has_lost_one), 0
                 except TritonError:
-                    dead, silent = [], silent + (not has_lost_one)
-                if silent >= _SILENT_LOOKS:
+                    dead, failed_polls = [], failed_polls + (not has_lost_one)
+                if failed_polls >= _MAX_FAILED_POLLS:
                     raise TritonError("Triton has stopped answering")
                 for model in dead:
                     self._replace_stub(model)
             await asyncio.sleep(_TICK_SECONDS)
 
-    async def _look(self, *, rescan: bool) -> list[ModelVersion]:
-        """Returns the versions that have lost a stub. One that was replaced has as many again."""
+    async def _find_dead_stubs(self, *, rescan: bool) -> list[ModelVersion]:
+        """Returns the versions that have fewer stubs than their configs ask for."""
         index = await self._triton.index()
         loaded = {ModelVersion(row.name, row.version) for row in index if row.state == "READY"}
         if loaded == self._loaded and not rescan:
@@ -100,7 +100,7 @@ class Supervisor:
     def _replace_stub(self, model: ModelVersion) -> None:
         self.on_dead_stub(model)
         if not self._launch.controlled:
-            raise TritonError(f"the stub of {model.name} has died, and Triton takes no orders")
+            raise TritonError(f"the stub of {model.name} has died, and Triton cannot reload it")
         self._repair(model.name, "its stub has died")
 
     def _repair(self, name: str, reason: str) -> None:
@@ -125,7 +125,7 @@ class Supervisor:
         self._missing.pop(name, None)
         del self._repairs[name]
 
-    async def _revive(self, reason: TritonError, backoff: Backoff) -> None:
+    async def _restart(self, reason: TritonError, backoff: Backoff) -> None:
         if not self._process:
             log.error("%s, and being embedded cannot be restarted", reason)
             self._launch.unrecoverable_marker.touch()
@@ -136,20 +136,21 @@ class Supervisor:
             plan[name].append(int(version))
         while True:
             seconds = backoff.after_failure()
-            if backoff.failures > _HOPELESS_AFTER:
+            if backoff.failures > _UNRECOVERABLE_AFTER:
                 self._launch.unrecoverable_marker.touch()
             log.error("%s; restarting it in %g s", reason, seconds)
             await asyncio.sleep(seconds)
             try:
                 await self._process.restart()
-                faults = await load_all(self._triton, dict(plan), self._repository)
+                errors = await load_all(self._triton, dict(plan), self._repository)
                 self._stubs = {}
-                await self._look(rescan=True)  # Or it has died again, and that is why they failed.
+                # This raises if the loads failed because Triton has died again.
+                await self._find_dead_stubs(rescan=True)
                 break
             except TritonError as error:
                 reason = error
-        self._missing = {name: plan[name] for name in faults}
-        for name, fault in faults.items():
-            self._repair(name, fault)
+        self._missing = {name: plan[name] for name in errors}
+        for name, failure in errors.items():
+            self._repair(name, failure)
         backoff.recovered()
         self._launch.unrecoverable_marker.unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""Which requests are let in, and when: each key's allowance, then the server's own capacity."""
+"""Admission control: each key's rate limits, and then the server's own capacity and queue."""
 
 import asyncio
 import contextlib
@@ -14,13 +14,14 @@ from llmserve.protocol.errors import RateLimited, Unavailable
 
 _MINUTE = 60
 _QUEUE_SECONDS = 30
-# Another worker's free seat sends no signal.
+# A slot that another worker frees sends no signal, so it is polled for.
 _SHARED_POLL_SECONDS = 0.01
-# Bodies up to this size are bounded by the number of requests, and never refused for others' sake.
+# Bodies up to this size are bounded by the number of requests, and never count as bytes.
 _SMALL_BODY = 64 * 2**10
 
-# The ledger's columns. Two for each key follow: its own rows count its requests in the first, and
-# the common row has the times at which its requests and its tokens will be back in full.
+# These are the first columns of the shared counters. Two for each key follow. In the workers' rows,
+# the first counts the key's running requests. In the common row, the two hold the times at which
+# its request and token quotas will be full again (the generic cell rate algorithm).
 _RUNNING, _QUEUED, _BYTES, _FIRST_KEY = range(4)
 
 
@@ -59,14 +60,14 @@ class Admission:
         capacity: Capacity | None = None,
         shared: tuple[Path, int, int] | tuple[()] = (),
     ) -> None:
-        """`key_limits` are by key. `shared` is a file, the number of workers, and which this is."""
+        """`shared` holds the counters' file, the number of workers, and this one's number."""
         self.key_limits = key_limits
         self.capacity = capacity or Capacity()
         self.counters = SharedCounters(_FIRST_KEY + 2 * len(key_limits), *shared)
         self.is_closed = False
         self.open_slots = 0
-        self.line = asyncio.Lock()
-        self.seat_freed = asyncio.Event()
+        self.queue_lock = asyncio.Lock()
+        self.slot_freed = asyncio.Event()
 
     @property
     def running(self) -> float:
@@ -82,18 +83,18 @@ class Admission:
 
 
 class AdmissionSlot:
-    """One request's hold on the server. Whatever else happens, close it."""
+    """One request's share of the server's limits. It must be closed, whatever else happens."""
 
     def __init__(self, admission: Admission, key: int) -> None:
         self._admission = admission
         self._counters = admission.counters
-        self._allowance = admission.key_limits[key]
+        self._limits = admission.key_limits[key]
         self._column = _FIRST_KEY + 2 * key
         self._held: dict[int, float] = {}
         admission.open_slots += 1
 
     def quotas(self) -> list[Quota]:
-        rates = self._allowance.requests_per_minute, self._allowance.tokens_per_minute
+        rates = self._limits.requests_per_minute, self._limits.tokens_per_minute
         now, refills = time.monotonic(), self._counters.common[self._column :]
         return [
             Quota(unit, limit, max(0, refilled_at - now))
@@ -105,55 +106,55 @@ class AdmissionSlot:
 
     def check_key(self) -> None:
         self._admission.check_open()
-        most = self._allowance.concurrency
+        limit = self._limits.concurrency
         with self._counters:
             for quota in self.quotas():
                 if not quota.remaining:
-                    limit = f"{quota.limit} {quota.unit} per minute"
-                    raise RateLimited(f"This key's limit is {limit}.", quota.seconds_to_next)
-            if most and self._counters.total(self._column) >= most:
-                raise RateLimited(f"This key's limit is {most} requests at once.")
-            self._hold(self._column)
-            self._spend(self._column, 1, self._allowance.requests_per_minute)
+                    rate = f"{quota.limit} {quota.unit} per minute"
+                    raise RateLimited(f"This key's limit is {rate}.", quota.seconds_to_next)
+            if limit and self._counters.total(self._column) >= limit:
+                raise RateLimited(f"This key's limit is {limit} requests at once.")
+            self._set_held(self._column)
+            self._charge(self._column, 1, self._limits.requests_per_minute)
 
     def hold_body(self, size: int) -> None:
-        """Called as it grows."""
+        """Counts the body's bytes so far, and raises if the server holds too many."""
         if size > _SMALL_BODY:
-            self._hold(_BYTES, size)
-            if self._counters.total(_BYTES) > (most := self._admission.capacity.body_bytes):
-                raise RateLimited(f"The server is at its limit of {most} bytes of request bodies.")
+            self._set_held(_BYTES, size)
+            if self._counters.total(_BYTES) > (limit := self._admission.capacity.body_bytes):
+                raise RateLimited(f"The server is at its limit of {limit} bytes of request bodies.")
 
     async def acquire(self) -> None:
         admission, capacity = self._admission, self._admission.capacity
         with self._counters:
             queued = self._counters.total(_QUEUED)
-            if not queued and self._sit():
+            if not queued and self._try_acquire():
                 return
             if queued >= capacity.queued:
-                raise self._full("its queue is full")
-            self._hold(_QUEUED)
+                raise self._overloaded("its queue is full")
+            self._set_held(_QUEUED)
         try:
-            async with asyncio.timeout(_QUEUE_SECONDS), admission.line:
-                await self._wait_for_seat()
+            async with asyncio.timeout(_QUEUE_SECONDS), admission.queue_lock:
+                await self._wait_for_slot()
         except TimeoutError:
-            raise self._full(f"none has made room in {_QUEUE_SECONDS} seconds") from None
+            raise self._overloaded(f"none has made room in {_QUEUE_SECONDS} seconds") from None
         finally:
-            self._hold(_QUEUED, 0)
+            self._set_held(_QUEUED, 0)
 
     def close(self, tokens: int) -> None:
-        """Only now is it known how many `tokens` the request used."""
+        """Frees the slot, and charges the key for the `tokens` that the request used."""
         with self._counters:
-            self._spend(self._column + 1, tokens, self._allowance.tokens_per_minute)
+            self._charge(self._column + 1, tokens, self._limits.tokens_per_minute)
             for column in list(self._held):
-                self._hold(column, 0)
+                self._set_held(column, 0)
         self._admission.open_slots -= 1
-        self._admission.seat_freed.set()
+        self._admission.slot_freed.set()
 
-    async def _wait_for_seat(self) -> None:
-        freed = self._admission.seat_freed
+    async def _wait_for_slot(self) -> None:
+        freed = self._admission.slot_freed
         while True:
             with self._counters:
-                if self._sit():
+                if self._try_acquire():
                     return
             freed.clear()
             with contextlib.suppress(TimeoutError):
@@ -162,22 +163,22 @@ class AdmissionSlot:
                 ):
                     await freed.wait()
 
-    def _sit(self) -> bool:
+    def _try_acquire(self) -> bool:
         if is_free := self._counters.total(_RUNNING) < self._admission.capacity.running:
-            self._hold(_RUNNING)
+            self._set_held(_RUNNING)
         return is_free
 
-    def _hold(self, column: int, amount: float = 1) -> None:
+    def _set_held(self, column: int, amount: float = 1) -> None:
         self._counters.own[column] += amount - self._held.get(column, 0)
         self._held[column] = amount
 
-    def _spend(self, column: int, amount: int, per_minute: int | None) -> None:
+    def _charge(self, column: int, amount: int, per_minute: int | None) -> None:
         if per_minute:
             refilled_at = max(self._counters.common[column], time.monotonic())
             self._counters.common[column] = refilled_at + amount * _MINUTE / per_minute
 
-    def _full(self, queue: str) -> RateLimited:
-        most = self._admission.capacity.running
+    def _overloaded(self, queue: str) -> RateLimited:
+        limit = self._admission.capacity.running
         return RateLimited(
-            f"The server is at its limit of {most} concurrent requests, and {queue}."
+            f"The server is at its limit of {limit} concurrent requests, and {queue}."
         )

@@ -1,4 +1,4 @@
-"""A conversation, its tools and its format, made into a job."""
+"""Turns a conversation, its tools and its response format into a job."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -19,7 +19,7 @@ from llmserve.inference.job import (
 from llmserve.protocol.errors import InvalidRequest, Unsupported
 from llmserve.routing.text_model import TextModel
 
-_MOST_IMAGES = 16
+_MAX_IMAGES = 16
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Chat:
 
 def prepare_chat(model: TextModel, chat: Chat, options: GenerationOptions) -> Job:
     template = _template_of(model)
-    # First, so that a bad schema is reported as such, and not as whatever it does to the prompt.
+    # Schemas compile first, so that a bad one is reported as such, not as a bad prompt.
     answer = constraint_for(model, options.format) if options.format else None
     tools = {tool.name: constraint_for(model, tool.arguments) for tool in chat.use.allowed}
     prompt = encode_chat(model, chat, options.format)
@@ -52,19 +52,21 @@ def prepare_chat(model: TextModel, chat: Chat, options: GenerationOptions) -> Jo
     return prepare(model, [prompt], chat.param, options, output)
 
 
-def encode_chat(model: TextModel, chat: Chat, wanted: OutputFormat | None = None) -> Prompt:
+def encode_chat(model: TextModel, chat: Chat, output_format: OutputFormat | None = None) -> Prompt:
     template = _template_of(model)
     images = sum(len(message.images) for message in chat.messages)
     if images and not model.card.takes_images:
         reason = f"{model.name!r} cannot read images on the {model.card.engine} engine"
         raise Unsupported(chat.param, reason)
-    if images > _MOST_IMAGES:
-        message = f"'{chat.param}' has {images} images, above the limit of {_MOST_IMAGES}."
+    if images > _MAX_IMAGES:
+        message = f"'{chat.param}' has {images} images, above the limit of {_MAX_IMAGES}."
         raise InvalidRequest(message, param=chat.param)
     messages = chat.messages
-    has_schema = wanted and wanted.kind == "json" and wanted.source != ANY_OBJECT
-    if wanted and has_schema and model.prompt_options.schema_in_prompt:
-        messages = instructed(messages, wanted.describe())
+    has_schema = (
+        output_format and output_format.kind == "json" and output_format.source != ANY_OBJECT
+    )
+    if output_format and has_schema and model.prompt_options.schema_in_prompt:
+        messages = instructed(messages, output_format.describe())
     variables = template.variables(chat.template_variables, chat.effort, chat.effort_param)
     # A model that is shown tools it may not call writes its calls into the text.
     return template.encode(messages, chat.tools if chat.use.allowed else (), variables, chat.param)

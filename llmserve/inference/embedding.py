@@ -1,4 +1,4 @@
-"""Embedding a batch of texts."""
+"""Embeds a batch of texts."""
 
 import asyncio
 from collections.abc import Sequence
@@ -8,8 +8,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from llmserve.inference.job import check_token_ids
-from llmserve.inference.run import error_for
-from llmserve.protocol.delta import Delta
+from llmserve.protocol.delta import Delta, error_for
 from llmserve.protocol.errors import ContextExceeded, InvalidRequest
 from llmserve.protocol.tasks import Embed, Origin
 from llmserve.routing.text_model import TextModel
@@ -45,8 +44,8 @@ async def embed(
     model: TextModel, tasks: Sequence[Embed], dimensions: int | None, origin: Origin
 ) -> list[NDArray[np.float32]]:
     queues: list[asyncio.Queue[Delta]] = [asyncio.Queue() for _ in tasks]
-    pairs = zip((replace(each, origin=origin) for each in tasks), queues, strict=True)
-    cancels = [model.backend.start(task, queue.put_nowait) for task, queue in pairs]
+    pairs = zip((replace(task, origin=origin) for task in tasks), queues, strict=True)
+    cancels = [model.start(task, queue.put_nowait) for task, queue in pairs]
     try:
         return [_vector(await queue.get(), dimensions) for queue in queues]
     finally:

@@ -1,4 +1,4 @@
-"""From prompts and options to what an engine is sent. Every refusal happens here or earlier."""
+"""Turns prompts and options into an engine's tasks. Every refusal happens here or earlier."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -16,22 +16,22 @@ from llmserve.protocol.errors import ContextExceeded, InvalidRequest, Unsupporte
 from llmserve.protocol.tasks import Generate, Guide
 from llmserve.routing.text_model import TextModel
 
-_MOST_SEQUENCES = 1024
+_MAX_SEQUENCES = 1024
 _SEEDS = 2**63
 
 
 @dataclass(frozen=True)
 class GenerationOptions:
     sampling: dict[str, Any] = field(default_factory=dict)
-    """The fields of `Sampling` that the client set. The model's defaults fill in the rest."""
+    """The client set these fields of `Sampling`. The model's defaults fill in the rest."""
     n: int = 1
     max_tokens: int | None = None
     max_tokens_param: str = "max_tokens"
     default_max_tokens: int | None = None
-    """Applies as far as the context allows. None is all that remains of it."""
+    """This applies as far as the context allows. None means all the rest of the context."""
     stops: Sequence[str] = ()
     logprobs: int | None = None
-    alternatives_param: str = "logprobs"
+    top_logprobs_param: str = "logprobs"
     echo: bool = False
     format: OutputFormat | None = None
 
@@ -40,7 +40,7 @@ class GenerationOptions:
 class Job:
     model: TextModel
     tasks: list[Generate]
-    """One per choice: `n` for the first prompt, then `n` for the next."""
+    """There is one task for each choice: `n` for the first prompt, then `n` for the next."""
     n: int
     decoding: Decoding
 
@@ -49,16 +49,18 @@ def prepare_completion(
     model: TextModel, prompts: Sequence[str | list[int]], options: GenerationOptions
 ) -> Job:
     require_generation(model)
-    if len(prompts) * options.n > _MOST_SEQUENCES:
+    if len(prompts) * options.n > _MAX_SEQUENCES:
         asked = f"{len(prompts)} prompts times n={options.n}"
-        raise InvalidRequest(f"{asked} is above the limit of {_MOST_SEQUENCES}.", param="prompt")
+        raise InvalidRequest(f"{asked} is above the limit of {_MAX_SEQUENCES}.", param="prompt")
     output = OutputSpec(answer=constraint_for(model, options.format) if options.format else None)
     job = prepare(
         model, (encode_prompt(model, prompt) for prompt in prompts), "prompt", options, output
     )
     if not options.echo:
         return job
-    texts = [each if isinstance(each, str) else model.vocabulary.decode(each) for each in prompts]
+    texts = [
+        prompt if isinstance(prompt, str) else model.vocabulary.decode(prompt) for prompt in prompts
+    ]
     echoes = [text for text in texts for _ in range(options.n)]
     return replace(job, decoding=replace(job.decoding, echoes=echoes))
 
@@ -93,7 +95,7 @@ def prepare(
             guide=guide,
             special_tokens=special_tokens,
         )
-        check_task(task, model.card, options.alternatives_param)
+        check_task(task, model.card, options.top_logprobs_param)
         tasks += [reseeded(task, choice) for choice in range(options.n)]
     decoding = Decoding(
         model.vocabulary,
@@ -118,13 +120,13 @@ def require_generation(model: TextModel) -> None:
         raise InvalidRequest(message, param="model")
 
 
-def constraint_for(model: TextModel, wanted: OutputFormat) -> Constraint:
-    if wanted.kind == "arguments":
+def constraint_for(model: TextModel, output_format: OutputFormat) -> Constraint:
+    if output_format.kind == "arguments":
         if "tools" not in model.card.features:
             raise _unenforceable(model, "tools")
     elif model.card.features.isdisjoint({"grammar", "guide"}):
-        raise _unenforceable(model, wanted.param)
-    return model.compile(wanted)
+        raise _unenforceable(model, output_format.param)
+    return model.compile(output_format)
 
 
 def check_token_ids(model: TextModel, tokens: list[int], param: str) -> None:
@@ -140,7 +142,7 @@ def check_token_ids(model: TextModel, tokens: list[int], param: str) -> None:
 def _enforcement(
     model: TextModel, output: OutputSpec
 ) -> tuple[OutputSpec, str | None, Guide | None]:
-    """A grammar where the backend reads ours. Else a guide, which can change the shape."""
+    """Returns a grammar if the backend reads ours, or else a guide and the output under it."""
     if "grammar" not in model.card.features:
         if output.call_required and "guide" not in model.card.features:
             raise _unenforceable(model, "tool_choice")
@@ -148,8 +150,8 @@ def _enforcement(
         return output, None, guide
     grammar = grammar_for(output, model.vocabulary)
     # Each part has been checked alone, but the limits on a grammar's size apply to the whole.
-    if grammar and output.tools and (fault := model.grammar_error(grammar)):
-        raise InvalidRequest(f"These 'tools' cannot be enforced together: {fault}", param="tools")
+    if grammar and output.tools and (error := model.grammar_error(grammar)):
+        raise InvalidRequest(f"These 'tools' cannot be enforced together: {error}", param="tools")
     return output, grammar, None
 
 
@@ -158,7 +160,7 @@ def _unenforceable(model: TextModel, param: str) -> Unsupported:
 
 
 def _has_special_markers(model: TextModel, output: OutputSpec) -> bool:
-    """Only a backend that answers in text has to be told, and may be unable to show them."""
+    """Returns whether a backend that answers in text must keep special tokens in the reply."""
     if not (model.card.text_input and model.vocabulary.special_among(output.markers)):
         return False
     if "special_tokens" not in model.card.features:

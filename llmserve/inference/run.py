@@ -1,4 +1,4 @@
-"""One job's run: its choices generate side by side, and come out as one stream of events."""
+"""Runs a job: its choices generate side by side, and come out as one stream of events."""
 
 import asyncio
 import logging
@@ -13,18 +13,12 @@ from llmserve.decoding.events import Event, Usage
 from llmserve.inference.job import Job, reseeded
 from llmserve.metrics.frontend import RequestMeter
 from llmserve.protocol import errors
-from llmserve.protocol.delta import Cancel, Delta
+from llmserve.protocol.delta import Cancel, Delta, error_for
 from llmserve.protocol.tasks import Origin
 
 log = logging.getLogger("llmserve")
 
-_MOST_RESAMPLES = 2
-_ERRORS = {
-    "invalid": errors.InvalidRequest,
-    "too_long": errors.ContextExceeded,
-    "failed": errors.GenerationFailed,
-    "unavailable": errors.Unavailable,
-}
+_MAX_RESAMPLES = 2
 
 
 class Run:
@@ -37,7 +31,7 @@ class Run:
 
     def __init__(self, job: Job, meter: RequestMeter, origin: Origin, *, streamed: bool) -> None:
         self.shortcut: Callable[[list[Event]], bool] | None = None
-        """Offered the events first while the iterator waits, as waking it is much of their cost."""
+        """While the iterator waits, this may take the events, which saves waking a task."""
         self._is_awaited = False
         self._job = job
         self._meter = meter
@@ -88,7 +82,7 @@ class Run:
         task = reseeded(job.tasks[choice], self._resamples[choice] * job.n)
         task = replace(task, origin=self._origin)
         self._decoders[choice] = ChoiceDecoder(choice, task, job.decoding, self._events)
-        self._cancels[choice] = job.model.backend.start(task, partial(self._on_delta, choice))
+        self._cancels[choice] = job.model.start(task, partial(self._on_delta, choice))
 
     def _on_delta(self, choice: int, delta: Delta) -> None:
         # The caller is delivering a frame that other requests share: nothing may escape from here.
@@ -122,8 +116,8 @@ class Run:
 
     def _resample_or_fail(self, choice: int, error: errors.OutputRejected) -> None:
         # Greedy decoding would only write the same again.
-        hopeless = self._job.tasks[choice].sampling.greedy
-        if self._streamed or hopeless or self._resamples[choice] == _MOST_RESAMPLES:
+        is_greedy = self._job.tasks[choice].sampling.greedy
+        if self._streamed or is_greedy or self._resamples[choice] == _MAX_RESAMPLES:
             self._meter.checked("failed")
             self._fail(error)
             return
@@ -143,9 +137,3 @@ class Run:
     def _cancel_all(self) -> None:
         for cancel in self._cancels.values():
             cancel()
-
-
-def error_for(delta: Delta) -> errors.ServingError:
-    if failure := delta.failure:
-        return _ERRORS[failure.kind](failure.message, param=failure.param)
-    return errors.Unavailable("The engine cancelled the request.")

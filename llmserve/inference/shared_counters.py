@@ -1,4 +1,4 @@
-"""The numbers behind the limits, in memory that all of a server's workers share."""
+"""Counters for admission control, in memory that all of a server's workers share."""
 
 import fcntl
 import mmap
@@ -10,7 +10,7 @@ _CELL_BYTES = 8
 class SharedCounters:
     """Each worker has a row of its own, so that what a dead one held can be cleared.
 
-    Enter it to lock it.
+    A `with` block locks the counters.
     """
 
     def __init__(

@@ -5,6 +5,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from llmserve.protocol import errors
+
 FinishReason = Literal["stop", "length", "cancelled"]
 
 
@@ -65,6 +67,21 @@ class Delta(Struct, array_like=True, omit_defaults=True, gc=False):
 
 def failed(kind: FailureKind, message: str, param: str | None = None) -> Delta:
     return Delta([], failure=Failure(kind, message, param))
+
+
+_ERRORS = {
+    "invalid": errors.InvalidRequest,
+    "too_long": errors.ContextExceeded,
+    "failed": errors.GenerationFailed,
+    "unavailable": errors.Unavailable,
+}
+
+
+def error_for(delta: Delta) -> errors.ServingError:
+    """Returns the error for a delta that failed or was cancelled."""
+    if failure := delta.failure:
+        return _ERRORS[failure.kind](failure.message, param=failure.param)
+    return errors.Unavailable("The engine cancelled the request.")
 
 
 Emit = Callable[[Delta], None]

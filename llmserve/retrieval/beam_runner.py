@@ -1,30 +1,43 @@
-"""Running a beam search on a model: ours, a step at a time, or the backend's own."""
+"""Runs a beam search on a model: a step at a time from here, or whole inside the backend."""
 
 import asyncio
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
-from llmserve.inference.run import error_for
-from llmserve.protocol.delta import Beam, Delta
+from llmserve.protocol.card import ModelCard
+from llmserve.protocol.delta import Beam, Cancel, Delta, Emit, error_for
 from llmserve.protocol.errors import Unsupported
 from llmserve.protocol.tasks import BeamSearch, Generate, Origin, Sampling, Task
 from llmserve.retrieval.beam_search import Search
-from llmserve.routing.text_model import TextModel
+from llmserve.retrieval.catalogue import Catalogue
+from llmserve.tokenization.vocabulary import Vocabulary
 
 MAX_BEAM_WIDTH = 128
 
-_MOST_CANDIDATES = 128  # vLLM's limit for one request.
+_MAX_CANDIDATES = 128  # This is vLLM's limit for one request.
 _GREEDY = Sampling(temperature=0)
 
 Allowed = Callable[[list[int]], list[int]]
-"""The tokens that may follow these."""
+"""Returns the tokens that may follow a beam's tokens."""
 
 
-def check_width(model: TextModel, width: int, *, confined: bool) -> None:
+class SearchableModel(Protocol):
+    name: str
+    card: ModelCard
+    vocabulary: Vocabulary
+    adapter: str | None
+    catalogue: Catalogue | None
+    search_slots: asyncio.Semaphore
+
+    def start(self, task: Task, emit: Emit) -> Cancel: ...
+
+
+def check_width(model: SearchableModel, width: int, *, confined: bool) -> None:
     card = model.card
-    # Confined, a request names its candidates, and a wide beam only takes more requests.
-    ours = MAX_BEAM_WIDTH if confined else card.max_logprobs - len(card.end_tokens)
-    widest = ours if card.max_logprobs else card.max_beam_width
+    # A search of a catalogue names its candidates, so a wider beam only takes more requests.
+    stepwise = MAX_BEAM_WIDTH if confined else card.max_logprobs - len(card.end_tokens)
+    widest = stepwise if card.max_logprobs else card.max_beam_width
     if widest < 1:
         raise Unsupported("beam_width", f"the {card.engine} engine cannot search for this model")
     if width > widest:
@@ -33,18 +46,18 @@ def check_width(model: TextModel, width: int, *, confined: bool) -> None:
 
 @dataclass(frozen=True)
 class BeamRun:
-    model: TextModel
+    model: SearchableModel
     prompt: list[int]
     search: Search
     origin: Origin
     allowed: Allowed | None = None
-    """A backend's own search knows nothing of this."""
+    """A backend's own search ignores this, so its beams are filtered afterwards."""
 
     async def beams(self) -> list[Beam]:
         if self.model.card.max_logprobs:
             return await self.search.run(self._expand)
         search = self.search
-        delta = await self._ask(
+        delta = await self._run(
             BeamSearch(
                 self.prompt,
                 search.max_tokens,
@@ -59,12 +72,12 @@ class BeamRun:
 
     async def _expand(self, tokens: list[int]) -> Sequence[tuple[int, float]]:
         if not self.allowed:
-            # Any that could be among the best of all, whether or not those end their beams.
+            # This many hold all that could be among the best, even if some end their beams.
             return await self._score(tokens, self.search.width + len(self.search.end_tokens), None)
-        allowed, most = self.allowed(tokens), min(_MOST_CANDIDATES, self.model.card.max_logprobs)
+        allowed, size = self.allowed(tokens), min(_MAX_CANDIDATES, self.model.card.max_logprobs)
         scores: list[tuple[int, float]] = []
-        for start in range(0, len(allowed), most):
-            scores += await self._score(tokens, None, allowed[start : start + most])
+        for start in range(0, len(allowed), size):
+            scores += await self._score(tokens, None, allowed[start : start + size])
         return scores
 
     async def _score(
@@ -80,13 +93,13 @@ class BeamRun:
             logprob_token_ids=candidates,
         )
         async with self.model.search_slots:
-            delta = await self._ask(task)
+            delta = await self._run(task)
         assert delta.logprobs
         return delta.logprobs[0].top_logprobs
 
-    async def _ask(self, task: Task) -> Delta:
+    async def _run(self, task: Task) -> Delta:
         deltas: asyncio.Queue[Delta] = asyncio.Queue()
-        cancel = self.model.backend.start(task, deltas.put_nowait)
+        cancel = self.model.start(task, deltas.put_nowait)
         try:
             delta = await deltas.get()
         finally:

@@ -20,7 +20,7 @@ class Catalogue:
     def __init__(self, folder: Path, vocabulary: Vocabulary) -> None:
         self.index: ItemIndex | None = None
         self.template: FeatureTemplate | None = None
-        self.is_faulty = False
+        self.is_broken = False
         self._folder = folder
         self._vocabulary = vocabulary
         self._seen = self._loaded = self._stamp()
@@ -28,8 +28,8 @@ class Catalogue:
         self._loader = threading.Thread()
         self._load()
 
-    def look(self) -> None:
-        """Call it now and then. A file that is still changing is left until it has stopped."""
+    def reload_if_changed(self) -> None:
+        """Starts a reload in a thread, once the files have changed and then stayed the same."""
         if (stamp := self._stamp()) != self._seen:
             self._seen, self._seen_at = stamp, time.monotonic()
         is_still = time.monotonic() - self._seen_at >= _STILL_SECONDS
@@ -50,11 +50,11 @@ class Catalogue:
             index = ItemIndex(self._vocabulary, *read_catalogue(self._folder / CATALOGUE))
         except (RepositoryError, ValueError) as error:
             log.error("%s: %s%s", name, error, "; the old catalogue stays" * bool(self.index))
-            self.is_faulty = True
+            self.is_broken = True
         else:
             if self.index and self._stamp() != self._loaded:
-                return  # It may be half of one, and is read again.
-            self.index, self.template, self.is_faulty = index, template, False
+                return  # The file changed meanwhile, so it will be read again.
+            self.index, self.template, self.is_broken = index, template, False
             log.info("%s: its catalogue has %d items", name, len(index))
 
 

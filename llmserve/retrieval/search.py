@@ -1,4 +1,4 @@
-"""From a prompt to a partition's items."""
+"""Finds the items of a catalogue's partition that a model ranks highest for a prompt."""
 
 from collections.abc import Iterable
 from functools import partial
@@ -7,21 +7,20 @@ from typing import NamedTuple
 from llmserve.protocol.delta import Beam
 from llmserve.protocol.errors import InvalidRequest, PartitionNotFound, Unavailable
 from llmserve.protocol.tasks import Origin
-from llmserve.retrieval.beam_runner import BeamRun
+from llmserve.retrieval.beam_runner import BeamRun, SearchableModel
 from llmserve.retrieval.beam_search import Search
 from llmserve.retrieval.item_index import Item, ItemIndex
-from llmserve.routing.text_model import TextModel
 
 
-class Found(NamedTuple):
+class Results(NamedTuple):
     ranked: list[tuple[Item, float]]
     wasted_beams: int
 
 
 class Retrieval:
-    """It keeps to the catalogue that it began with, even if that is replaced."""
+    """One request's search. It keeps the catalogue that it began with, even if that is replaced."""
 
-    def __init__(self, model: TextModel, partition: str | None) -> None:
+    def __init__(self, model: SearchableModel, partition: str | None) -> None:
         self._model = model
         self._partition = partition or ""
         self.index = index = _index_of(model)
@@ -35,7 +34,7 @@ class Retrieval:
         allowed = partial(self.index.next_tokens, self._partition)
         return await BeamRun(self._model, prompt, search, origin, allowed).beams()
 
-    def look_up(self, beams: Iterable[Beam], limit: int) -> Found:
+    def look_up(self, beams: Iterable[Beam], limit: int) -> Results:
         best: dict[str, tuple[Item, float]] = {}
         wasted = 0
         for beam in beams:
@@ -43,22 +42,24 @@ class Retrieval:
             wasted += not items
             for item in items:
                 best.setdefault(item.item_id, (item, beam.score))
-        return Found(list(best.values())[:limit], wasted)
+        return Results(list(best.values())[:limit], wasted)
 
     def _items_of(self, beam: Beam) -> list[Item]:
         *tokens, last = beam.tokens
         vocabulary = self._model.vocabulary
         if last not in vocabulary.end_tokens:
             return []
-        if not self._model.card.max_logprobs:  # Unconfined, it can spell an ID with other tokens.
+        if (
+            not self._model.card.max_logprobs
+        ):  # A backend's own search may tokenize an ID otherwise.
             (tokens,) = vocabulary.encode_batch([vocabulary.decode(tokens).strip()])
         return self.index.items(self._partition, tokens)
 
 
-def _index_of(model: TextModel) -> ItemIndex:
+def _index_of(model: SearchableModel) -> ItemIndex:
     if model.catalogue and model.catalogue.index:
         return model.catalogue.index
-    if model.catalogue and model.catalogue.is_faulty:
+    if model.catalogue and model.catalogue.is_broken:
         raise Unavailable("The model's catalogue cannot be read; the server's log says why.")
     advice = "package it with --catalog, and give every frontend its --model-repository"
     raise InvalidRequest(f"The model {model.name!r} has no catalogue: {advice}.", param="model")

@@ -1,181 +1,83 @@
-"""The models on offer, by the names that clients use."""
+"""Looks models up by the names that clients use, in the current routing table."""
 
 import asyncio
-import random
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
 
 from llmserve.protocol.errors import InvalidRequest, ModelNotFound, ServingError, Unavailable
+from llmserve.routing.route import Route
+from llmserve.routing.table import RoutingTable
 from llmserve.routing.tensor_model import TensorModel
 from llmserve.routing.text_model import TextModel
 
-Variants = Sequence[TextModel]
-"""One version. There are several only if its replicas describe it differently."""
-
-
-class Family(NamedTuple):
-    versions: Mapping[int, Variants]
-    live: int
-    candidate: int | None = None
-    share: float = 0
-    is_hidden: bool = False
-
-
-class Absence(NamedTuple):
-    names: Sequence[str]
-    reason: str
-    """Told to clients."""
-
-
-class _Route(NamedTuple):
-    family: str
-    live: Variants
-    candidate: Variants = ()
-    share: float = 0
-
 
 class ModelRegistry:
-    def __init__(self, lora_separator: str | None = None, required: Sequence[str] = ()) -> None:
-        self.unavailable: str | None = "The server is still loading its models."
-        """Why nothing is known about the models, if nothing is."""
-        self.families: dict[str, Family] = {}
-        self.listed: dict[str, TextModel] = {}
-        self.hosted: dict[str, TensorModel] = {}
-        """Every family that Triton has loaded, whether or not it generates text."""
-        self._separator = lora_separator
+    def __init__(self, required: Sequence[str] = ()) -> None:
+        """The server is ready when all the `required` models are, or without those when any is."""
+        self.table = RoutingTable()
+        self.outage: str | None = "The server is still loading its models."
+        """This says why nothing is known about the models, for as long as nothing is."""
         self._required = required
-        self._routes: dict[str, _Route] = {}
-        self._absent: Mapping[str, Absence] = {}
-
-    def replace(
-        self, families: Mapping[str, Family], absent: Mapping[str, Absence] = {}
-    ) -> dict[str, str]:
-        """Returns why each family that had to be left out was."""
-        kept: dict[str, Family] = {}
-        listed: dict[str, _Route] = {}
-        unlisted: dict[str, _Route] = {}
-        faults = {}
-        for key in sorted(families, key=lambda key: (key not in self.families, key)):
-            family = families[key]
-            routes = list(self._routes_of(key, family))
-            names = [] if family.is_hidden else [name for name, _ in routes]
-            if clash := next((n for n in names if n in listed or names.count(n) > 1), None):
-                faults[key] = f"another model is already served as '{clash}'"
-                continue
-            kept[key] = family
-            (unlisted if family.is_hidden else listed).update(routes)
-            unlisted[key] = routes[0][1]
-            unlisted.update(self._pinned(key, family))
-        in_order = sorted(listed.items(), key=lambda item: item[1].family)
-        self.listed = {name: route.live[0] for name, route in in_order}
-        self.families, self._routes = kept, unlisted | listed
-        self._absent = {**absent, **{key: Absence([key], why) for key, why in faults.items()}}
-        return faults
-
-    @property
-    def tensor_models(self) -> dict[str, TensorModel]:
-        return {name: hosts for name, hosts in sorted(self.hosted.items()) if hosts.is_tensor_model}
-
-    def family_of(self, name: str) -> str | None:
-        if route := self._routes.get(name):
-            return route.family
-        return next((key for key, absent in self._absent.items() if name in absent.names), None)
-
-    def states(self) -> dict[str, bool]:
-        """Whether each model can serve, as far as is known without asking."""
-        served = {name: bool(_available(self._routes[name].live)) for name in self.listed}
-        absent = (each for key, each in self._absent.items() if key not in self.families)
-        return (
-            {each.names[0]: False for each in absent}
-            | dict.fromkeys(self.tensor_models, True)
-            | served
-        )
 
     def require_loaded(self) -> None:
-        if self.unavailable:
-            raise Unavailable(self.unavailable)
+        if self.outage:
+            raise Unavailable(self.outage)
 
     def get(self, name: str) -> TextModel:
-        if route := self._routes.get(name):
-            is_trial = route.share and random.random() < route.share
-            trial = _available(route.candidate) if is_trial else None
-            return trial or _available(route.live) or route.live[0]
-        if name in self.tensor_models:
+        """Returns the text model, and the version of it, that the next request goes to."""
+        if route := self.table.by_name.get(name):
+            return route.pick()
+        if name in self.table.tensor:
             message = f"The model {name!r} takes tensors: call it at /v2/models/{name}/infer."
             raise InvalidRequest(message, param="model")
-        raise self._lack_of(name, self.listed)
+        raise self._missing(name, self.table.listed)
+
+    def kserve_route(self, name: str) -> Route[TensorModel]:
+        if route := self.table.kserve.get(self.family_of(name) or name):
+            return route
+        raise self._missing(name, self.table.tensor)
+
+    def family_of(self, name: str) -> str | None:
+        if route := self.table.by_name.get(name):
+            return route.family
+        if name in self.table.tensor:
+            return name
+        return next((f for f in self.table.unavailable if name in self._names_of(f)), None)
 
     def live_version(self, family: str) -> int | None:
-        served = self.families.get(family) or self.tensor_models.get(family)
-        return served.live if served else None
+        route = self.table.text.get(family) or self.table.tensor.get(family)
+        return route.live if route else None
 
-    def hosts(self, name: str) -> TensorModel:
-        if hosts := self.hosted.get(self.family_of(name) or name):
-            return hosts
-        raise self._lack_of(name, self.tensor_models)
-
-    def instead(self, name: str, failed: TextModel, error: ServingError) -> TextModel | None:
-        """What might do better with a request that has failed. A bad replica is ejected by now."""
-        if not (route := self._routes.get(name)):
-            return None
-        if not isinstance(error, Unavailable):
-            return _available(route.live) if failed.version != route.live[0].version else None
-        return _available(route.live) or _available(route.candidate)
+    def states(self) -> dict[str, bool]:
+        """Returns whether each model can serve, as far as is known without asking Triton."""
+        table = self.table
+        return (
+            {self._names_of(family)[0]: False for family in table.unavailable}
+            | dict.fromkeys(table.tensor, True)
+            | {name: table.by_name[name].is_available for name in table.listed}
+        )
 
     async def check_ready(self) -> None:
         self.require_loaded()
-        tensor_models = self.tensor_models
+        table = self.table
 
         async def is_ready(name: str) -> bool:
-            if route := self._routes.get(name):
-                return await _is_ready(route)
-            return name in tensor_models and await tensor_models[name].is_ready()
+            route = table.by_name.get(name) or table.tensor.get(name)
+            return route is not None and await route.is_ready()
 
         if self._required:
             if not all(await asyncio.gather(*map(is_ready, self._required))):
                 raise Unavailable("A required model cannot serve.")
-        elif not any(await asyncio.gather(*map(is_ready, [*self.families, *tensor_models]))):
+        elif not any(await asyncio.gather(*map(is_ready, [*table.text, *table.tensor]))):
             raise Unavailable("No model can serve.")
 
-    def _lack_of(self, name: str, others: Iterable[str]) -> ServingError:
+    def _names_of(self, family: str) -> list[str]:
+        return [*self.table.public_names.get(family, ()), family]
+
+    def _missing(self, name: str, others: Iterable[str]) -> ServingError:
         self.require_loaded()
-        for absence in self._absent.values():
-            if name in absence.names:
-                message = f"The model {name!r} is unavailable: {absence.reason}."
-                return Unavailable(message, param="model")
+        if reason := self.table.unavailable.get(self.family_of(name) or name):
+            return Unavailable(f"The model {name!r} is unavailable: {reason}.", param="model")
         served = ", ".join(others) or "none"
         return ModelNotFound(
             f"The model {name[:200]!r} does not exist. This server has: {served}.", param="model"
         )
-
-    def _routes_of(self, key: str, family: Family) -> Iterator[tuple[str, _Route]]:
-        is_on_trial = family.share and family.candidate is not None
-        trials = family.versions.get(family.candidate or 0, ()) if is_on_trial else ()
-        candidates = {key: trials, **dict(self._named(trials))}
-        for name, live in self._named(family.versions[family.live]):
-            yield name, _Route(key, live, candidates.get(name, ()), family.share)
-
-    def _pinned(self, key: str, family: Family) -> Iterator[tuple[str, _Route]]:
-        for version, variants in family.versions.items():
-            for name, models in [(key, variants), *self._named(variants)]:
-                yield f"{name}@{version}", _Route(key, models)
-
-    def _named(self, variants: Variants) -> Iterator[tuple[str, Variants]]:
-        for first in variants[:1]:
-            yield from ((name, variants) for name in first.card.names)
-            for adapter in first.card.adapters:
-                name = f"{first.name}{self._separator}{adapter}" if self._separator else adapter
-                yield (
-                    name,
-                    [m.with_adapter(adapter) for m in variants if adapter in m.card.adapters],
-                )
-
-
-def _available(variants: Variants) -> TextModel | None:
-    available = [model for model in variants if model.backend.is_available]
-    return random.choice(available) if available else None
-
-
-async def _is_ready(route: _Route) -> bool:
-    models = (*route.live, *route.candidate)
-    return any(await asyncio.gather(*(model.backend.is_ready() for model in models)))

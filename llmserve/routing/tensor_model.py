@@ -1,75 +1,50 @@
-"""Every model that Triton has loaded, by its family's name, and which replica a call goes to."""
+"""One version of a model as KServe's clients see it. Text models have one too, for metadata."""
 
 import asyncio
-import random
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 from llmserve.backends.tensors import TensorBackend
-from llmserve.protocol.errors import ModelNotFound, ServingError, Unavailable
-from llmserve.routing.affinity import attraction
+from llmserve.protocol.errors import Unavailable
+from llmserve.routing.affinity import rendezvous_weight
+from llmserve.routing.pool import Member, ReplicaPool
 from llmserve.triton.base import Call as Call
 from llmserve.triton.base import Result as Result
 from llmserve.triton.declared import DATATYPES as DATATYPES
 from llmserve.triton.tensors import Tensor as Tensor
 
 
-class TensorModel(NamedTuple):
-    """Of one family."""
-
-    versions: Mapping[int, Sequence[TensorBackend]]
-    live: int
-    candidate: int | None = None
-    share: float = 0
-
-    def of(self, version: str | None) -> Sequence[TensorBackend]:
-        numbers = {None: self.live} | {str(number): number for number in self.versions}
-        if version not in numbers:
-            loaded = ", ".join(map(str, sorted(self.versions)))
-            raise ModelNotFound(f"That version is not loaded. These are: {loaded}.")
-        return self.versions[numbers[version]]
+class TensorModel:
+    def __init__(self, family: str, version: int) -> None:
+        self.version = version
+        self.pool = ReplicaPool[TensorBackend](f"{family}, version {version}, on KServe")
 
     @property
-    def is_tensor_model(self) -> bool:
-        live = self.versions[self.live][0]
-        return live.is_worth_serving and not live.is_text
+    def any_backend(self) -> TensorBackend:
+        return self.pool.candidates()[0].backend
 
-    async def is_ready(self, version: str | None = None) -> bool:
-        return any(await asyncio.gather(*(each.is_ready() for each in self.of(version))))
+    async def statistics(self) -> list[dict[str, Any]]:
+        """Returns a row for each replica."""
+        return await asyncio.gather(*(m.backend.statistics() for m in self.pool.candidates()))
 
-    async def statistics(self, version: str | None) -> list[dict[str, Any]]:
-        """A row for each version on each replica."""
-        everywhere = [each for _, hosts in sorted(self.versions.items()) for each in hosts]
-        chosen = self.of(version) if version else everywhere
-        return await asyncio.gather(*(each.statistics() for each in chosen))
-
-    async def call(
-        self, version: str | None, call: Call, on_retry: Callable[[], None]
-    ) -> tuple[int, Result]:
-        """With the version that answered."""
-        hosts = self.of(version)
+    async def call(self, call: Call, on_retry: Callable[[], None]) -> Result:
+        """Calls the least busy replica, and then the others if that one is unavailable."""
+        members = self.pool.candidates()
         if sequence := call.parameters.get("sequence_id"):  # Its state is on one replica.
-            host = max(hosts, key=lambda h: attraction(str(sequence).encode(), h.replica.name))
-            return host.version, await host.call(call)
-        is_trial = not version and random.random() < self.share
-        if not (is_trial and (trials := self.versions.get(self.candidate or self.live))):
-            return await _call_any(hosts, call, on_retry)
-        try:
-            return await _call_any(trials, call, on_retry)
-        except ServingError:
-            on_retry()
-            answer = await _call_any(hosts, call, on_retry)
-            trials[0].failed += 1  # Only now is it clear that the fault was not the request's.
-            return answer
+            key = str(sequence).encode()
+            members = [max(members, key=lambda member: rendezvous_weight(key, member.replica))]
+        *others, last = sorted(members, key=lambda m: (m.active_requests, m.total_requests))
+        for member in others:
+            try:
+                return await self._call_on(member, call)
+            except Unavailable:
+                on_retry()
+        return await self._call_on(last, call)
 
-
-async def _call_any(
-    hosts: Sequence[TensorBackend], call: Call, on_retry: Callable[[], None]
-) -> tuple[int, Result]:
-    *others, last = sorted(hosts, key=lambda host: (host.load, host.started))
-    for host in others:
+    async def _call_on(self, member: Member[TensorBackend], call: Call) -> Result:
+        member.backend.check(call)
+        self.pool.count_request(member)
         try:
-            return host.version, await host.call(call)
-        except Unavailable:
-            on_retry()
-    return last.version, await last.call(call)
+            return await member.backend.call(call)
+        finally:
+            member.active_requests -= 1

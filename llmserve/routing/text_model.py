@@ -1,26 +1,29 @@
-"""A model on offer: its replicas, and everything needed to turn requests into its tokens."""
+"""One version of a text model: its replicas, and all that turns a request into its tokens."""
 
 import asyncio
 import copy
 import time
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from typing import Any, Self
+from typing import Self
 
-from msgspec.structs import replace
-
+from llmserve.backends.base import Backend
 from llmserve.chat.template import ChatTemplate
 from llmserve.constraints.constraint import Constraint, OutputFormat, compile_constraint
 from llmserve.constraints.grammar import grammar_error
+from llmserve.protocol.card import ModelCard
+from llmserve.protocol.delta import Cancel, Emit
+from llmserve.protocol.tasks import Task
 from llmserve.retrieval.catalogue import Catalogue
+from llmserve.routing.balancer import Balancer, BalancerOptions
 from llmserve.routing.pool import ReplicaPool
 from llmserve.tokenization.vocabulary import Vocabulary
 
-# Room for every tool of the largest request, without room for as many of the largest schemas.
+# Two caches keep all the tools of the largest request, but only a few of the largest schemas.
 _SMALL_SOURCE = 16 * 2**10
-# How many beams are scored at once, so that the engine's batch keeps room for ordinary requests.
-_SEARCH_SLOTS, _SEARCH_SLOTS_ON_GPU = 16, 64
 _CACHED_SMALL, _CACHED_LARGE = 1024, 32
+# Only this many beams are scored at once, so that the engine's batch has room for other requests.
+_SEARCH_SLOTS, _SEARCH_SLOTS_ON_GPU = 16, 64
 
 
 @dataclass(frozen=True)
@@ -28,33 +31,26 @@ class PromptOptions:
     """The operator's choices about prompts and replies."""
 
     tool_call_parser: str = "auto"
-    schema_in_prompt: bool = True
     reasoning_parser: str = "auto"
-    chat_template: str | None = None
-    """In place of the model's own."""
+    schema_in_prompt: bool = True
     default_max_tokens: int | None = None
     max_tool_call_parse_bytes: int | None = None
 
 
 class TextModel:
-    """Slow to make: do so off the event loop."""
+    """Building one loads a tokenizer, so it is done off the event loop."""
 
     def __init__(
-        self,
-        backend: ReplicaPool,
-        prompt_options: PromptOptions | None = None,
-        version: int = 1,
-        **card_changes: Any,
+        self, card: ModelCard, version: int, options: PromptOptions, balancing: BalancerOptions
     ) -> None:
-        self.backend = backend
-        self.version = version
-        self.prompt_options = prompt_options = prompt_options or PromptOptions()
-        template = prompt_options.chat_template or backend.card.tokenizer.chat_template
-        tokenizer = replace(backend.card.tokenizer, chat_template=template)
-        self.card = card = replace(backend.card, tokenizer=tokenizer, **card_changes)
+        self.card = card
         self.name = card.names[0]
+        self.version = version
+        self.prompt_options = options
         self.adapter: str | None = None
         self.created = int(time.time())
+        self.pool = ReplicaPool[Backend](self.name)
+        self._balancer = Balancer(self.pool, card.end_tokens, balancing)
         self.vocabulary = Vocabulary(card)
         self.search_slots = asyncio.Semaphore(
             _SEARCH_SLOTS_ON_GPU if card.on_gpu else _SEARCH_SLOTS
@@ -68,28 +64,36 @@ class TextModel:
         )
         self.template = None
         if not card.embedding_size:
-            self.vocabulary.llguidance_tokenizer  # noqa: B018 (built now, not under the first request)
-            if template:
-                parsers = prompt_options.tool_call_parser, prompt_options.reasoning_parser
-                self.template = ChatTemplate(tokenizer, self.vocabulary, *parsers, card.text_input)
+            self.vocabulary.llguidance_tokenizer  # noqa: B018 (spares the first request the wait)
+            if card.tokenizer.chat_template:
+                parsers = options.tool_call_parser, options.reasoning_parser
+                self.template = ChatTemplate(
+                    card.tokenizer, self.vocabulary, *parsers, card.text_input
+                )
 
     @property
     def capabilities(self) -> list[str]:
-        """What differs between backends about constraints, for clients to look up."""
+        """Lists what differs between backends, for clients to look up in /v1/models."""
         features = frozenset() if self.card.embedding_size else self.card.features
         can_search = self.card.max_logprobs or self.card.max_beam_width
-        whole = ["strict", "bounded_whitespace", "reasoning_before_grammar"]
+        with_grammars = ["strict", "bounded_whitespace", "reasoning_before_grammar"]
         return [
             *(["tools"] if "tools" in features else []),
             *(["guided_decoding"] if features & {"guide", "grammar"} else []),
             *(["beam_search"] if can_search and not self.card.embedding_size else []),
             *(["retrieval"] if self.catalogue and self.catalogue.index else []),
-            *(whole if "grammar" in features else []),
+            *(with_grammars if "grammar" in features else []),
         ]
 
-    def compile(self, wanted: OutputFormat) -> Constraint:
-        is_small = len(wanted.source) + len(wanted.description or "") <= _SMALL_SOURCE
-        return (self._compile_small if is_small else self._compile_large)(wanted)
+    def start(self, task: Task, emit: Emit) -> Cancel:
+        """Starts a task on the best replica, or raises `Unavailable` if the model has none."""
+        return self._balancer.start(task, emit)
+
+    def compile(self, output_format: OutputFormat) -> Constraint:
+        size = len(output_format.source) + len(output_format.description or "")
+        return (self._compile_small if size <= _SMALL_SOURCE else self._compile_large)(
+            output_format
+        )
 
     def with_adapter(self, adapter: str) -> Self:
         adapted = copy.copy(self)

@@ -12,15 +12,15 @@ def welcome(url: str, registry: ModelRegistry, *, keyed: bool) -> str:
     # The key itself is never printed: this output may be a log.
     advice = " With your key in LLMSERVE_API_KEY:" if keyed else ""
     key = ' -H "Authorization: Bearer $LLMSERVE_API_KEY"' if keyed else ""
-    tensor_models, lines = list(registry.tensor_models), []
+    tensor_models, lines = list(registry.table.tensor), []
     path, request = "v1/models", ""
     if tensor_models:
         lines.append(f"Serving {', '.join(tensor_models)} at {url}/v2")
         path = f"v2/models/{tensor_models[0]}"
-    if registry.listed or not tensor_models:
-        lines.append(f"Serving {', '.join(registry.listed) or 'no model yet'} at {url}/v1")
-    if registry.listed:
-        path, request = _example(*next(iter(registry.listed.items())))
+    if registry.table.listed or not tensor_models:
+        lines.append(f"Serving {', '.join(registry.table.listed) or 'no model yet'} at {url}/v1")
+    if registry.table.listed:
+        path, request = _example(*next(iter(registry.table.listed.items())))
     return "\n".join(
         ["", *lines, "", f"Try it.{advice}", "", f"  curl {url}/{path}{key}{request}", ""]
     )

@@ -21,7 +21,7 @@ from llmserve.metrics.frontend import FrontendMetrics
 from llmserve.metrics.outlet import serve_metrics
 from llmserve.metrics.sources import Feed, Scraper, socket_feeds
 from llmserve.repository.profiles import Profiles
-from llmserve.routing.pool import PoolPolicy
+from llmserve.routing.balancer import BalancerOptions
 from llmserve.routing.registry import ModelRegistry
 from llmserve.routing.text_model import PromptOptions
 from llmserve.runtime.keys import Keys
@@ -57,9 +57,11 @@ class Frontend:
     async def fleet(self, own: Replica | None) -> AsyncIterator[Fleet]:
         settings = self.settings
         prompt_options = PromptOptions(**settings.model_dump(include=_PROMPTING))
-        policy = PoolPolicy(settings.routing, settings.engine_timeout)
-        registry = ModelRegistry(settings.lora_separator, settings.required_model)
-        fleet = Fleet(registry, ModelLoader(self.profiles, prompt_options, policy))
+        balancing = BalancerOptions(settings.routing, settings.engine_timeout)
+        registry = ModelRegistry(settings.required_model)
+        fleet = Fleet(
+            registry, ModelLoader(self.profiles, prompt_options, balancing), settings.lora_separator
+        )
         if own:
             fleet.join(own)
         async with RemoteReplicas(settings, fleet).followed():

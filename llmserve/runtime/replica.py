@@ -7,7 +7,6 @@ import socket
 from llmserve.api.health import create_health_app
 from llmserve.backends.recognition import generates_text, is_worth_serving
 from llmserve.backends.steps import StepBackend
-from llmserve.control.loading import failures_in
 from llmserve.errors import UsageError
 from llmserve.metrics.sources import Feed, Scraper
 from llmserve.protocol.errors import Unavailable
@@ -19,6 +18,7 @@ from llmserve.runtime.settings import ReplicaSettings
 from llmserve.runtime.signals import Shutdown, interruptible, run_until_signalled
 from llmserve.triton.base import ModelVersion, Triton
 from llmserve.triton.errors import TritonError
+from llmserve.triton.index import load_failures
 from llmserve.triton.installation import find_or_install
 from llmserve.triton.launch import Ports
 from llmserve.triton.process import scratch_dir
@@ -64,7 +64,7 @@ async def _serve(
         async with Http().answering(app, listener):
             faults = await own.load(replica.triton)
             index, is_loading = await replica.triton.index(), False
-            faults = failures_in(index) | faults
+            faults = load_failures(index) | faults
             if faults and not await _can_serve(replica.triton):
                 raise UsageError(listing(faults))
             for name, fault in faults.items():

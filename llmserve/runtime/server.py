@@ -68,10 +68,10 @@ async def _serve(
         await stack.enter_async_context(frontend.answering(fleet, listener, shutdown))
 
         await (_load_own(own, fleet) if own else _load_remote(settings, fleet))
-        for name, fault in fleet.faults.items():
+        for name, fault in fleet.registry.table.errors.items():
             log.warning("Not serving %s: %s", name, fault)
-        fleet.follow()
-        await workers.start(fleet.unloadable)
+        fleet.start_polling()
+        await workers.start(fleet.stored.unloadable)
         url = url_of(listener, "https" if settings.tls_cert else "http")
         print(welcome(url, fleet.registry, keyed=bool(frontend.keys.api)), flush=True)
         if supervisor:
@@ -80,12 +80,14 @@ async def _serve(
 
 
 async def _load_own(own: LocalTriton, fleet: Fleet) -> None:
-    fleet.unloadable = await own.load(fleet.replicas[OWN].replica.triton)
+    fleet.stored.unloadable = await own.load(fleet.replicas[OWN].replica.triton)
     await fleet.refresh()
     # In explicit mode, models may come later.
-    is_final = own.plan or fleet.faults
-    if is_final and not (fleet.registry.listed or fleet.registry.tensor_models):
-        raise UsageError(listing(fleet.faults) or "no model in the repository can be served")
+    is_final = own.plan or fleet.registry.table.errors
+    if is_final and not (fleet.registry.table.listed or fleet.registry.table.tensor):
+        raise UsageError(
+            listing(fleet.registry.table.errors) or "no model in the repository can be served"
+        )
 
 
 async def _load_remote(settings: Settings, fleet: Fleet) -> None:
@@ -96,7 +98,7 @@ async def _load_remote(settings: Settings, fleet: Fleet) -> None:
         for name in names:
             stored = fleet.repository and plan_for(fleet.repository, family_of(name))
             plan |= stored or {name: None}
-        fleet.unloadable |= await load_all(triton, plan, fleet.repository)
+        fleet.stored.unloadable |= await load_all(triton, plan, fleet.repository)
 
     await asyncio.gather(*map(load_on, fleet.replicas.values()))
     await fleet.refresh(_REMOTE_PATIENCE_SECONDS)

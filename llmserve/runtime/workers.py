@@ -92,9 +92,9 @@ async def _work(
     async with contextlib.AsyncExitStack() as stack:
         own = await stack.enter_async_context(reach(frontend.launch)) if frontend.launch else None
         fleet = await stack.enter_async_context(frontend.fleet(own))
-        fleet.unloadable = unloadable
+        fleet.stored.unloadable = unloadable
         await fleet.refresh(None if own else _PATIENCE_SECONDS)
-        fleet.follow()
+        fleet.start_polling()
         # Only now, so that no connection comes to a worker that would refuse it.
         listener = stack.enter_context(listen_with_others(address))
         await stack.enter_async_context(frontend.answering(fleet, listener, shutdown))

@@ -14,11 +14,11 @@ from llmserve.control.model_control import ModelControl
 from llmserve.inference.admission import Admission, KeyLimits
 from llmserve.metrics.frontend import FrontendMetrics
 from llmserve.repository.profiles import Profiles
-from llmserve.routing.pool import PoolPolicy
-from llmserve.routing.registry import Family, ModelRegistry
+from llmserve.routing.balancer import BalancerOptions
+from llmserve.routing.registry import ModelRegistry
 from llmserve.routing.text_model import PromptOptions
 from tests.replies import total
-from tests.unit.toys import END, ScriptedBackend, served, spelled
+from tests.unit.toys import END, ScriptedBackend, routes_to, served, spelled
 
 
 class Api(httpx.AsyncClient):
@@ -35,20 +35,24 @@ class Api(httpx.AsyncClient):
     ):
         self.backend = ScriptedBackend(card)
         self.registry = ModelRegistry()
-        self.registry.replace(
-            {"toy": Family({1: [served(self.backend, prompt_options=prompt_options)]}, 1)}
-        )
-        self.registry.unavailable = None
+        self.registry.table = routes_to(served(self.backend, prompt_options=prompt_options))
+        self.registry.outage = None
         self.admission = admission or Admission([KeyLimits()] * 4)
         self.metrics = FrontendMetrics()
 
         async def scrape():
             return self.metrics.expose()
 
-        no_replicas = Fleet(ModelRegistry(), ModelLoader(Profiles(), PromptOptions(), PoolPolicy()))
-        door = AppState(self.registry, self.metrics, self.admission, body_options or BodyOptions())
+        no_replicas = Fleet(
+            ModelRegistry(), ModelLoader(Profiles(), PromptOptions(), BalancerOptions())
+        )
+        state = AppState(self.registry, self.metrics, self.admission, body_options or BodyOptions())
         self.app = create_app(
-            door, scrape, AccessPolicy(**access), ModelControl(no_replicas), log_options=log_options
+            state,
+            scrape,
+            AccessPolicy(**access),
+            ModelControl(no_replicas),
+            log_options=log_options,
         )
         super().__init__(transport=httpx.ASGITransport(self.app), base_url="http://test")
 

@@ -11,15 +11,16 @@ from llmserve.control.loader import ModelLoader
 from llmserve.protocol.delta import Delta, failed
 from llmserve.protocol.tasks import Generate
 from llmserve.repository.profiles import Profiles
-from llmserve.routing import pool as module
-from llmserve.routing.pool import PoolPolicy, ReplicaPool
-from llmserve.routing.registry import Family, ModelRegistry
+from llmserve.repository.rollout import Rollout
+from llmserve.routing import balancer, pool
+from llmserve.routing.balancer import BalancerOptions
+from llmserve.routing.registry import ModelRegistry
 from llmserve.routing.text_model import PromptOptions
 from llmserve.runtime.remote_triton import RemoteReplicas
 from llmserve.runtime.settings import Settings
 from llmserve.worker.engines.stall import StallWatch
 from tests.replies import chat_reply, error_reply
-from tests.unit.toys import END, ScriptedBackend, served, toy_card
+from tests.unit.toys import END, ScriptedBackend, routes_to, served, toy_card
 
 
 class Silent:
@@ -42,20 +43,19 @@ class Silent:
         return self.healthy
 
 
-def pool_of(count, policy=None):
-    pool, backends = ReplicaPool(Silent.card, policy), [Silent() for _ in range(count)]
-    for number, backend in enumerate(backends):
-        pool.add(f"replica{number}", backend)
+def pool_of(count, balancing=None):
+    backends = [Silent() for _ in range(count)]
+    model = served(*backends, balancing=balancing)
 
     def send(prompt, *, finish=True):
         before = [len(backend.emits) for backend in backends]
-        pool.start(Generate(prompt, 1), lambda _: None)
+        model.start(Generate(prompt, 1), lambda _: None)
         chosen = next(n for n, backend in enumerate(backends) if len(backend.emits) > before[n])
         if finish:
             backends[chosen].emits.pop()(Delta([1], "length"))
         return chosen
 
-    return pool, backends, send
+    return model, backends, send
 
 
 async def test_a_shared_prefix_goes_where_it_is_cached_until_that_is_much_busier():
@@ -69,9 +69,9 @@ async def test_a_shared_prefix_goes_where_it_is_cached_until_that_is_much_busier
 
 
 async def test_a_failing_replica_is_ejected_and_readmitted(monkeypatch):
-    monkeypatch.setattr(module, "_WATCH_SECONDS", 0.001)
+    monkeypatch.setattr(pool, "_PROBE_SECONDS", 0.001)
     monkeypatch.setattr(backoff, "_FIRST_SECONDS", 0)
-    _, backends, send = pool_of(2, PoolPolicy("round-robin"))
+    _, backends, send = pool_of(2, BalancerOptions("round-robin"))
     assert send([1], finish=False) == 0
     backends[0].healthy = False
     backends[0].fail_all("Gone.")
@@ -83,10 +83,10 @@ async def test_a_failing_replica_is_ejected_and_readmitted(monkeypatch):
 
 
 async def test_a_replica_that_says_nothing_is_given_up_on(monkeypatch):
-    monkeypatch.setattr(module, "_WATCH_SECONDS", 0.001)
-    pool, _, _ = pool_of(1, PoolPolicy(stall_seconds=0.01))
+    monkeypatch.setattr(balancer, "_TICK_SECONDS", 0.001)
+    model, _, _ = pool_of(1, BalancerOptions(stall_seconds=0.01))
     heard = asyncio.Queue()
-    pool.start(Generate([1], 1), heard.put_nowait)
+    model.start(Generate([1], 1), heard.put_nowait)
     assert "stopped answering" in (await asyncio.wait_for(heard.get(), 5)).failure.message
 
 
@@ -107,8 +107,8 @@ def test_an_engine_stalls_even_if_its_clients_keep_giving_up():
 async def test_a_request_moves_only_while_its_client_has_seen_nothing(api, stream):
     broken, sound = ScriptedBackend(), ScriptedBackend()
     broken.ending, sound.replies = failed("unavailable", "Gone."), ["Fine"]
-    model = served(broken, sound, policy=PoolPolicy("round-robin"))
-    api.registry.replace({"toy": Family({1: [model]}, 1)})
+    model = served(broken, sound, balancing=BalancerOptions("round-robin"))
+    api.registry.table = routes_to(model)
     response = await api.chat(stream=stream)
     if stream:
         assert '"Gone."' in response.text.split("\n\n")[-2]
@@ -120,8 +120,8 @@ async def test_a_request_moves_only_while_its_client_has_seen_nothing(api, strea
 async def test_a_candidates_failure_falls_back_but_a_pinned_versions_does_not(api):
     new = ScriptedBackend()
     new.ending = failed("failed", "No.")
-    versions = {1: [served(api.backend)], 2: [served(new, version=2)]}
-    api.registry.replace({"toy": Family(versions, 1, candidate=2, share=1)})
+    rollout = Rollout(live=1, candidate=2, share=1, until=1)
+    api.registry.table = routes_to(served(api.backend), served(new, version=2), rollout=rollout)
     assert (await api.chat()).headers["x-model-version"] == "1"
     assert len(new.requests) == 1
     error_reply(await api.chat(model="toy@2"), 500)
@@ -134,7 +134,7 @@ async def test_a_name_is_followed_to_each_of_its_addresses(monkeypatch):
         return [(0, 0, 0, "", (address, port)) for address in addresses]
 
     monkeypatch.setattr(socket, "getaddrinfo", found)
-    fleet = Fleet(ModelRegistry(), ModelLoader(Profiles(), PromptOptions(), PoolPolicy()))
+    fleet = Fleet(ModelRegistry(), ModelLoader(Profiles(), PromptOptions(), BalancerOptions()))
     settings = Settings(triton_url="replicas:1", triton_metrics_url="replicas:2")
     remote, addresses = RemoteReplicas(settings, fleet), ["127.0.0.2", "127.0.0.3", "::1"]
     async with remote.followed():  # The fleet is not following, so nothing is connected to.

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from llmserve.retrieval import catalogue as shelf
+from llmserve.retrieval import catalogue
 from llmserve.retrieval.beam_search import Search
 from llmserve.retrieval.catalogue_file import read_catalogue
 from tests.replies import error_reply
@@ -18,7 +18,7 @@ def api(tmp_path):
     (tmp_path / "prompt.jinja").write_text("<|start|>{{ user }}{{ more | default('') }}")
     api = Api(toy_card(max_logprobs=128))
     model = api.registry.get("toy")
-    model.catalogue = shelf.Catalogue(tmp_path, model.vocabulary)
+    model.catalogue = catalogue.Catalogue(tmp_path, model.vocabulary)
     return api
 
 
@@ -66,7 +66,7 @@ async def test_features_keep_the_special_tokens_that_ids_are_spelled_with(tmp_pa
     (tmp_path / "prompt.jinja").write_text("{{ range }}")
     api = Api(toy_card(tokenizer=byte_tokenizer(["<a_1>"]), max_logprobs=128))
     model = api.registry.get("toy")
-    model.catalogue = shelf.Catalogue(tmp_path, model.vocabulary)
+    model.catalogue = catalogue.Catalogue(tmp_path, model.vocabulary)
     assert await items(api, prompt=None, features={"range": "<a_1><|start|>"}) == ["a"]
     prompt = api.backend.requests[0].prompt
     assert (prompt[1], START in prompt) == (model.vocabulary.added_token("<a_1>"), False)
@@ -90,7 +90,7 @@ async def test_a_catalogue_that_changes_as_it_is_read_is_not_taken(api, tmp_path
         path.write_text(HEADER + "5,new,pq")
         return rows
 
-    monkeypatch.setattr(shelf, "read_catalogue", read_half)
+    monkeypatch.setattr(catalogue, "read_catalogue", read_half)
     api.registry.get("toy").catalogue._load()
     assert await items(api) == ["a", "b", "c"]
 
@@ -98,11 +98,11 @@ async def test_a_catalogue_that_changes_as_it_is_read_is_not_taken(api, tmp_path
 async def test_a_catalogue_is_replaced_and_a_bad_one_is_not_taken(
     api, tmp_path, monkeypatch, caplog
 ):
-    monkeypatch.setattr(shelf, "_STILL_SECONDS", 0)
+    monkeypatch.setattr(catalogue, "_STILL_SECONDS", 0)
     watched = api.registry.get("toy").catalogue
     for rows in ("5,new,p\n", "5,newer,p\n6\n", "5<|end|>,newer,p\n"):
         (tmp_path / "catalog").write_text(HEADER + rows)
-        watched.look()
+        watched.reload_if_changed()
         await asyncio.to_thread(watched._loader.join)
         assert await items(api) == ["new"]
     assert "line 3" in caplog.text

@@ -3,16 +3,30 @@
 import asyncio
 import struct
 import zlib
+from collections import ChainMap
 
 import msgspec
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
+from tritonclient.grpc.model_config_pb2 import ModelConfig
 
+from llmserve.backends.neighbours import LoadedModel
+from llmserve.backends.tensors import TensorBackend
 from llmserve.protocol.card import ALL_FEATURES, ModelCard, TokenizerCard
 from llmserve.protocol.delta import Delta, Logprobs, Prefill
 from llmserve.protocol.tasks import Embed, Sampling
-from llmserve.routing.pool import ReplicaPool
-from llmserve.routing.text_model import TextModel
+from llmserve.repository.layout import family_of
+from llmserve.routing.balancer import BalancerOptions
+from llmserve.routing.table import (
+    ReplicaState,
+    RepositoryState,
+    RoutingTable,
+    VersionState,
+    build_routes,
+)
+from llmserve.routing.tensor_model import TensorModel
+from llmserve.routing.text_model import PromptOptions, TextModel
 from llmserve.tokenization.vocabulary import Vocabulary
+from llmserve.triton.base import ModelVersion
 
 CHATML = (
     "{{ bos_token }}"
@@ -71,11 +85,27 @@ def spelled(vocabulary, tokens):
     return b"".join(map(vocabulary.piece, tokens)).decode()
 
 
-def served(*backends, policy=None, **options):
-    pool = ReplicaPool(backends[0].card, policy)
+def served(*backends, balancing=None, prompt_options=None, version=1):
+    options = prompt_options or PromptOptions(), balancing or BalancerOptions()
+    model = TextModel(backends[0].card, version, *options)
     for number, backend in enumerate(backends):
-        pool.add(f"replica{number}", backend)
-    return TextModel(pool, **options)
+        model.pool.add(f"replica{number}", backend)
+    return model
+
+
+def loaded(name, number=1, **state):
+    """Returns a version as a replica reports it. Without any `state`, it is a tensor model's."""
+    key, tensor = ModelVersion(name, str(number)), TensorModel(family_of(name), number)
+    backend = TensorBackend("replica", None, LoadedModel(key, ModelConfig()), 1)
+    backend.has_text = bool(state)
+    tensor.pool.add("replica", backend)
+    return {key: VersionState(tensor, bool(state), **state)}
+
+
+def routes_to(*models, rollout=None):
+    versions = ChainMap(*(loaded("toy", model.version, text=model) for model in models))
+    repository = RepositoryState({"toy": rollout} if rollout else {})
+    return build_routes([ReplicaState("replica", [], versions)], repository, RoutingTable(), 0)
 
 
 class ScriptedBackend:

@@ -69,7 +69,7 @@ class ChatBody(GenerationBody):
             if self.max_completion_tokens
             else "max_tokens",
             logprobs=self.top_logprobs if self.logprobs else None,
-            alternatives_param="top_logprobs",
+            top_logprobs_param="top_logprobs",
         )
         tools = read_chat_tools(self.tools)
         chat = Chat(

@@ -13,7 +13,7 @@ def add_model_routes(app: FastAPI, registry: ModelRegistry) -> None:
     @app.get("/v1/models")
     async def list_models() -> Response:
         registry.require_loaded()
-        listed = [describe(registry, name) for name in registry.listed]
+        listed = [describe(registry, name) for name in registry.table.listed]
         return JSONResponse({"object": "list", "data": listed})
 
     @app.get("/v1/models/{name:path}")
@@ -26,12 +26,12 @@ def named(name: str) -> dict[str, Any]:
 
 
 def describe(registry: ModelRegistry, name: str) -> dict[str, Any]:
-    model = registry.listed.get(name) or registry.get(name)
+    model = registry.table.listed.get(name) or registry.get(name)
     return named(name) | {
         "created": model.created,
         "max_model_len": model.card.context_length,  # vLLM's name for it, which clients know.
         "capabilities": model.capabilities,
         "version": model.version,
-        "versions": sorted(registry.families[registry.family_of(name) or ""].versions),
+        "versions": sorted(registry.table.text[registry.family_of(name) or ""].versions),
         **({"parent": model.card.names[0]} if model.adapter else {}),
     }

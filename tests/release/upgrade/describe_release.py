@@ -3,11 +3,11 @@
 import json
 
 import typer
+from llmserve.cli.settings import ReplicaSettings, Settings
+from llmserve.generation.errors import ServingError
 
 import llmserve
 from llmserve.cli.main import app
-from llmserve.cli.settings import ReplicaSettings, Settings
-from llmserve.generation.errors import ServingError
 from llmserve.repository.profile import Profile
 
 
