@@ -1,3 +1,4 @@
+import compileall
 import json
 import re
 import socket
@@ -5,6 +6,7 @@ import tarfile
 
 import pytest
 
+from tests.release.upgrade.repository import write_sources
 from tests.release.upgrade.versions import HERE, Version
 
 
@@ -13,6 +15,7 @@ def released(tmp_path_factory):
     source = tmp_path_factory.mktemp("released")
     with tarfile.open(HERE / "cefabc4.tar.xz") as archive:
         archive.extractall(source, filter="data")
+    compileall.compile_dir(source, quiet=1)
     with Version(source) as version:
         yield version
 
@@ -29,6 +32,13 @@ def release(released):
     description = json.loads(released.python(HERE / "describe_release.py"))
     assert description["file"].startswith(str(released.source))
     return description
+
+
+@pytest.fixture(scope="package")
+def sources(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sources")
+    write_sources(folder)
+    return folder
 
 
 @pytest.fixture(scope="package")

@@ -1,4 +1,9 @@
-"""Prints the released version's commands, settings and errors as JSON. It imports that version."""
+"""Prints the released version's commands, settings and errors as JSON.
+
+It runs on the released code, so these imports stay as they are when the present modules move.
+"""
+
+# isort: skip_file
 
 import json
 

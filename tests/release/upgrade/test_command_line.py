@@ -15,7 +15,7 @@ def test_the_version(present, release):
     assert present.run("--version") == f"llmserve {version}\n"
 
 
-def test_every_command_takes_every_released_flag(present, release, tmp_path):
+def test_every_command_takes_every_released_flag(present, release):
     def parses(command, *words):
         return present.attempt(*command.split(), "--help", *words).status == 0
 

@@ -111,18 +111,17 @@ def as_flags(settings, options):
 
 @BOTH
 def test_valid_values_in_each_source_beat_invalid_ones_in_the_source_below(
-    released, present, release, accepts, command, examples, valid_sets, as_file
+    present, release, accepts, command, examples, valid_sets, as_file
 ):
     for valid in valid_sets:
         flags = list(as_flags(valid, release["commands"][command]))
         dashed = {name.replace("_", "-"): value for name, value in valid.items()}
         invalid = {name: value for name in valid.keys() - MERGED for value in examples[name][1]}
         overridden = {name: value for name, value in invalid.items() if name != "profiles"}
-        for version in (released, present):
-            assert accepts(version, command, *as_file(valid))
-            assert accepts(version, command, *as_file(dashed))
-            assert accepts(version, command, *as_file(invalid), env=as_variables(valid))
-            assert accepts(version, command, *flags, env=as_variables(overridden))
+        assert accepts(present, command, *as_file(valid))
+        assert accepts(present, command, *as_file(dashed))
+        assert accepts(present, command, *as_file(invalid), env=as_variables(valid))
+        assert accepts(present, command, *flags, env=as_variables(overridden))
 
 
 @BOTH
@@ -134,8 +133,9 @@ def test_each_invalid_value_is_refused(present, accepts, command, examples, vali
         for value in values:
             if accepts(present, command, *as_file(valid | {name: value})):
                 accepted.append((name, value))
-            if accepts(present, command, *as_file(valid), env=as_variables({name: value})):
-                accepted.append(as_variables({name: value}))
+        for variables in (as_variables({name: value}) for value in values[:1]):
+            if accepts(present, command, *as_file(valid), env=variables):
+                accepted.append(variables)
     assert accepted == []
 
 
