@@ -11,9 +11,10 @@ def keys(tmp_path, content, **settings):
     return read_keys(Settings(models="m", api_key_file=tmp_path / "keys", **settings))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_a_file_of_keys(tmp_path, encoding):
-    text = "# Équipe\r\n\r\n secret#1 \r\nsecret2\tconcurrency=8  # Search\r\n"
+@pytest.mark.parametrize("byte_order_mark", ["", "\ufeff"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_a_file_of_keys(tmp_path, encoding, byte_order_mark):
+    text = byte_order_mark + "# Équipe\r\n\r\n secret#1 \r\nsecret2\tconcurrency=8  # Search\r\n"
     found = keys(tmp_path, text.encode(encoding), api_key="flag", admin_key="a", key_concurrency=2)
     assert found.api == ["flag", "secret#1", "secret2"]
     assert found.key_limits == [KeyLimits(concurrency=n) for n in (2, 2, 2, 8, None)]
