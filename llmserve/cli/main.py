@@ -10,7 +10,8 @@ from llmserve.cli.install_triton import install_triton
 from llmserve.cli.metrics_proxy import metrics_proxy
 from llmserve.cli.models import models
 from llmserve.cli.package import package
-from llmserve.cli.serve import ServeCommand, serve
+from llmserve.cli.serve import serve
+from llmserve.cli.settings_command import SettingsCommand
 from llmserve.cli.triton import triton
 
 app = typer.Typer(
@@ -19,14 +20,15 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command(cls=ServeCommand)(serve)
-for command in (triton, package, doctor, metrics_proxy, install_triton):
+app.command(cls=SettingsCommand)(serve)
+app.command(cls=SettingsCommand)(triton)
+for command in (package, doctor, metrics_proxy, install_triton):
     app.command()(command)
 app.add_typer(models, name="models")
 
 
-def _show_version(wanted: bool) -> None:
-    if wanted:
+def _show_version(is_requested: bool) -> None:
+    if is_requested:
         typer.echo(f"llmserve {__version__}")
         raise typer.Exit
 

@@ -1,6 +1,10 @@
-"""Settings from flags, `LLMSERVE_*` variables, a file and `TRITON_*` variables, in that order."""
+"""Merges flags, `LLMSERVE_*` variables, a YAML file and `TRITON_*` variables into the settings.
 
-import json
+pydantic-settings is not used, because each of its sources would have to be replaced: it wants JSON
+in a list's variable, splits a flag's value at commas, merges nested engine arguments, and cannot
+say which source an invalid value came from.
+"""
+
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -9,55 +13,57 @@ from urllib.parse import urlsplit
 from pydantic import ValidationError
 
 from llmserve.errors import UsageError
-from llmserve.runtime.settings import TritonSettings
+from llmserve.runtime.declaration import Setting, settings_of
+from llmserve.runtime.settings import TritonSettings, json_or_text
 from llmserve.runtime.settings_file import read_settings_file
 
-_SOURCES_OF_MODELS = ("models", "model_repository", "triton_url")
+_MODEL_SOURCES = {"models", "model_repository", "triton_url"}
 _TRITON_METRICS_PORT = 8002
 
-_Shape = TypeVar("_Shape", bound=TritonSettings)
+_S = TypeVar("_S", bound=TritonSettings)
 
 
 def load_settings(
-    shape: type[_Shape], flags: Mapping[str, Any], environment: Mapping[str, str], file: Path | None
-) -> _Shape:
-    names = shape.model_fields
-    variables = {name: environment.get(f"LLMSERVE_{name.upper()}") for name in names}
-    layers: list[tuple[Callable[[str], str], Mapping[str, Any]]] = [
-        (lambda name: f"'{name}' in {file}", read_settings_file(file, names) if file else {}),
-        (lambda name: f"LLMSERVE_{name.upper()}", variables),
-        (_flag, flags),
+    model: type[_S], flags: Mapping[str, Any], environment: Mapping[str, str], file: Path | None
+) -> _S:
+    """Returns the settings, or raises a `UsageError` that names the source of the mistake."""
+    settings = settings_of(model)
+    variables = {name: environment.get(setting.variable) for name, setting in settings.items()}
+    layers: list[tuple[Mapping[str, Any], Callable[[Setting], str]]] = [  # The last one wins.
+        (read_settings_file(file, settings) if file else {}, lambda s: f"'{s.name}' in {file}"),
+        (variables, lambda s: s.variable),
+        (flags, lambda s: str(s.flag)),
     ]
     given: dict[str, Any] = {}
     origins: dict[str, str] = {}
-    for origin, layer in layers:
+    for layer, origin_of in layers:
         values = {name: value for name, value in layer.items() if value not in (None, (), [])}
-        if not values.keys().isdisjoint(_SOURCES_OF_MODELS):  # Any one overrides all three.
-            given = {name: value for name, value in given.items() if name not in _SOURCES_OF_MODELS}
-        for name in values.keys() & {"engine_args", "triton_header"}:  # These add up, key by key.
-            pairs = key_values(values[name], origin(name), as_json=name == "engine_args")
-            values[name] = given.get(name, {}) | pairs
-        for name in values.keys() & {"profiles", "openai_restricted_api"}:
-            values[name] = _json_or_text(values[name])
-        given |= values
-        origins |= {name: origin(name) for name in values}
-    for name, variable, value in list(_triton_defaults(environment, given, "triton_url" in names)):
-        if name in names and name not in given:
+        if values.keys() & _MODEL_SOURCES:  # Any one of these overrides all three.
+            given = {name: value for name, value in given.items() if name not in _MODEL_SOURCES}
+        for name, value in values.items():
+            origins[name] = origin_of(settings[name])
+            if kind := settings[name].pairs:
+                pairs = key_values(value, origins[name], as_json=kind == "json")
+                value = given.get(name, {}) | pairs
+            given[name] = value
+    for name, variable, value in list(_fallbacks(environment, given, "triton_url" in settings)):
+        if value and name in settings and name not in given:
             given[name], origins[name] = value, variable
     try:
-        return shape.model_validate(given)
+        return model.model_validate(given)
     except ValidationError as error:
-        fault = error.errors()[0]
-        reason = fault["msg"].removeprefix("Value error, ")
-        if not fault["loc"]:
+        first = error.errors()[0]
+        reason = first["msg"].removeprefix("Value error, ")
+        if not first["loc"]:
             raise UsageError(reason) from error
-        name, *inside = map(str, fault["loc"])
+        name, *inside = map(str, first["loc"])
         where = f", {'.'.join(inside)}" if name == "profiles" and inside else ""
         raise UsageError(f"{origins[name]}{where}: {reason}") from error
 
 
 def key_values(given: Any, origin: str, *, as_json: bool = False) -> dict[str, Any]:
-    given = _json_or_text(given)
+    """Returns the pairs of a mapping, of a JSON object, or of one or more KEY=VALUE strings."""
+    given = json_or_text(given)
     if isinstance(given, dict):
         return given
     listed = given if isinstance(given, list | tuple) else [given]
@@ -65,56 +71,40 @@ def key_values(given: Any, origin: str, *, as_json: bool = False) -> dict[str, A
     if not all(key and equals for key, equals, _ in pairs):
         raise UsageError(f"{origin}: expected KEY=VALUE")
     if as_json:
-        return {key.replace("-", "_"): _json_or_text(value) for key, _, value in pairs}
+        return {key.replace("-", "_"): json_or_text(value) for key, _, value in pairs}
     return {key: value for key, _, value in pairs}
 
 
-def _triton_defaults(
+def _fallbacks(
     environment: Mapping[str, str], given: Mapping[str, Any], may_connect: bool
 ) -> Iterator[tuple[str, str, Any]]:
-    """Other programs read these too, so each counts only where it applies."""
+    """Yields a setting's name, the `TRITON_*` variable that it falls back to, and the value.
 
-    def default(name: str, variable: str) -> Iterator[tuple[str, str, Any]]:
-        if value := environment.get(variable):
-            yield name, variable, value
+    Other programs read these variables too, so one that does not apply is ignored, not refused.
+    """
+
+    def read(name: str, variable: str) -> tuple[str, str, Any]:
+        return name, variable, environment.get(variable)
 
     is_remote = "triton_url" in given
-    if given.keys().isdisjoint(_SOURCES_OF_MODELS):
+    if not given.keys() & _MODEL_SOURCES:
         is_remote = may_connect and bool(environment.get("TRITON_URL"))
-        yield from default("triton_url", "TRITON_URL")
+        yield read("triton_url", "TRITON_URL")
         if not is_remote or Path(environment.get("TRITON_MODEL_REPOSITORY", "")).is_dir():
-            yield from default("model_repository", "TRITON_MODEL_REPOSITORY")
+            yield read("model_repository", "TRITON_MODEL_REPOSITORY")
     if "models" in given:
-        yield from default("max_batch_size", "TRITON_MAX_BATCH_SIZE")
+        yield read("max_batch_size", "TRITON_MAX_BATCH_SIZE")
     if not is_remote:
-        yield from default("gpu", "TRITON_GPU_ENABLED")
+        yield read("gpu", "TRITON_GPU_ENABLED")
     if url := environment.get("TRITON_HTTP_URL"):
-        scheme, host, port = _split(url)
-        if isinstance(urls := given.get("triton_url"), list | tuple) and len(urls) > 1:
-            return  # It cannot be said which of them this is.
-        if is_remote:
-            metrics = f"{scheme}://{host}:{_TRITON_METRICS_PORT}"
+        try:
+            parts = urlsplit(url if "://" in url else f"http://{url}")
+            host = parts.netloc.removesuffix(f":{parts.port}")
+        except ValueError as error:
+            raise UsageError(f"TRITON_HTTP_URL: {error}") from error
+        has_several = isinstance(urls := given.get("triton_url"), list | tuple) and len(urls) > 1
+        if not is_remote:
+            yield "kserve_http_port", "TRITON_HTTP_URL", parts.port
+        elif not has_several:  # With several Tritons, nothing says which one the URL names.
+            metrics = f"{parts.scheme}://{host}:{_TRITON_METRICS_PORT}"
             yield "triton_metrics_url", "TRITON_HTTP_URL", metrics
-        elif port:
-            yield "kserve_http_port", "TRITON_HTTP_URL", port
-
-
-def _split(url: str) -> tuple[str, str, int | None]:
-    try:
-        parts = urlsplit(url if "://" in url else f"http://{url}")
-        return parts.scheme, parts.netloc.removesuffix(f":{parts.port}"), parts.port
-    except ValueError as error:
-        raise UsageError(f"TRITON_HTTP_URL: {error}") from error
-
-
-def _flag(name: str) -> str:
-    return {"models": "MODEL", "engine_args": "--engine-arg"}.get(
-        name, f"--{name.replace('_', '-')}"
-    )
-
-
-def _json_or_text(given: Any) -> Any:
-    try:
-        return json.loads(given) if isinstance(given, str) else given
-    except ValueError:
-        return given

@@ -14,7 +14,7 @@ from llmserve.metrics.sources import Feed, Scraper, folder_feed, http_source
 from llmserve.repository.reader import model_folders, settings_in, versions_in
 from llmserve.runtime.layers import key_values
 from llmserve.runtime.listener import Http, listen, url_of
-from llmserve.runtime.settings import http_url
+from llmserve.runtime.settings import metrics_url
 from llmserve.runtime.signals import Shutdown, interruptible, run_until_signalled
 
 _REREAD_SECONDS = 30
@@ -29,7 +29,7 @@ def run_proxy(
     port: int,
 ) -> None:
     try:
-        urls = list(dict.fromkeys(map(http_url, urls)))
+        urls = list(dict.fromkeys(map(metrics_url, urls)))
     except ValueError as error:
         raise UsageError(f"--triton-metrics-url: {error}") from error
     if folder and len(urls) > 1:

@@ -1,12 +1,15 @@
-"""What `serve` and `triton` can be told, and which settings go together."""
+"""The settings of `serve` and `triton`, and the rules for which of them go together.
+
+To add a setting, declare its field here and run scripts/settings_reference.py.
+"""
 
 import contextlib
 import importlib
 import ipaddress
+import json
 import logging
 import re
 import shutil
-from collections import Counter
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -18,37 +21,48 @@ from pydantic import (
     Field,
     FilePath,
     JsonValue,
-    field_validator,
     model_validator,
 )
 
 from llmserve.errors import UsageError
 from llmserve.repository.errors import RepositoryError
 from llmserve.repository.profile import Names, Profile, ReasoningParser, ToolCallParser
-from llmserve.repository.source import refuse_cloud
+from llmserve.runtime.declaration import Section, Setting, settings_of
 from llmserve.triton.launch import Ports
+from llmserve.worker.engine_table import ENGINES
 
 log = logging.getLogger("llmserve")
 
-_Port = Annotated[int, Field(ge=0, le=65535)]
-_FixedPort = Annotated[int, Field(ge=1, le=65535)]
-_Positive = Annotated[int, Field(gt=0)]
-_Seconds = Annotated[float, Field(ge=1, le=86_400)]
-_Text = Annotated[str, Field(min_length=1)]
-_Api = Literal["inference", "model-repository", "metrics", "health"]
 
-_ONLY_FOR_MODELS = ("engine_args", "served_model_name", "max_batch_size")
-_ONLY_FOR_OWN_TRITON = (
-    *("engine", "engine_python", "gpu", "in_process", "expose_triton"),
-    *("enable_kserve_frontends", "tritonserver_log_verbose_level"),
-)
-_ONLY_FOR_REMOTE_TRITON = (
-    *("triton_metrics_url", "triton_header", "routing"),
-    *("triton_tls", "triton_ca", "triton_client_cert", "triton_client_key"),
-)
+def is_loopback(address: str) -> bool:
+    return ipaddress.ip_address(address).is_loopback
 
 
-def _not_in_the_cloud(given: Any) -> Any:
+def interpreter_at(given: Path) -> Path:
+    if not (found := shutil.which(given.expanduser())):
+        raise ValueError(f"{given} is not an executable")
+    return Path(found).absolute()  # Resolving the link would leave its virtual environment.
+
+
+def json_or_text(given: Any) -> Any:
+    """Returns what a string holds as JSON, or else the value unchanged."""
+    try:
+        return json.loads(given) if isinstance(given, str) else given
+    except ValueError:
+        return given
+
+
+def metrics_url(given: str) -> str:
+    """Returns the URL with its scheme and path, which default to http and /metrics."""
+    url = given if "://" in given else f"http://{given}"
+    if not (parts := re.fullmatch(r"(https?://[^/\s]+)(/\S*)?", url)):
+        raise ValueError("expected a URL, such as http://127.0.0.1:8002/metrics")
+    return parts[1] + ("/metrics" if parts[2] in (None, "/") else parts[2])
+
+
+def _local_path(given: Any) -> Any:
+    from llmserve.repository.source import refuse_cloud  # It is too slow to import for --help.
+
     try:
         refuse_cloud(str(given))
     except RepositoryError as error:
@@ -63,55 +77,81 @@ def _grpc_address(given: str) -> str:
     return address
 
 
-def http_url(given: str) -> str:
-    url = given if "://" in given else f"http://{given}"
-    if not (parts := re.fullmatch(r"(https?://[^/\s]+)(/\S*)?", url)):
-        raise ValueError("expected a URL, such as http://127.0.0.1:8002/metrics")
-    return parts[1] + ("/metrics" if parts[2] in (None, "/") else parts[2])
-
-
 def _origin(given: str) -> str:
     if not re.fullmatch(r"\*|[a-z-]+://[^/\s]+/?", given):
         raise ValueError("expected an origin, such as https://app.example.com, or *")
     return given.removesuffix("/")
 
 
+_Port = Annotated[int, Field(ge=0, le=65535)]
+_FixedPort = Annotated[int, Field(ge=1, le=65535)]
+_Count = Annotated[int, Field(ge=0)]
+_Positive = Annotated[int, Field(gt=0)]
+_Timeout = Annotated[float, Field(ge=1, le=86_400)]
+_Text = Annotated[str, Field(min_length=1)]
+_Url = Annotated[str, Field(pattern=r"^https?://\S+$")]
+_Repository = Annotated[Path, BeforeValidator(_local_path)]
+_Interpreter = Annotated[Path, AfterValidator(interpreter_at)]
+_GrpcAddresses = Annotated[Names, AfterValidator(lambda urls: list(map(_grpc_address, urls)))]
+_MetricsUrls = Annotated[Names, AfterValidator(lambda urls: list(map(metrics_url, urls)))]
+_Origins = Annotated[Names, AfterValidator(lambda origins: list(map(_origin, origins)))]
+_Keys = Annotated[Names, Field(repr=False)]
+_Profiles = Annotated[dict[str, Profile], BeforeValidator(json_or_text)]
 _HeaderName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]+$")]
 _HeaderValue = Annotated[str, Field(pattern=r"^[!-~]([ -~]*[!-~])?$")]
+_Headers = Annotated[dict[_HeaderName, _HeaderValue], Field(repr=False)]
+_Api = Literal["inference", "model-repository", "metrics", "health"]
 _Apis = Annotated[list[_Api], BeforeValidator(lambda v: v.split(",") if isinstance(v, str) else v)]
+_Restriction = Annotated[tuple[_Apis, _HeaderName, _HeaderValue], BeforeValidator(json_or_text)]
+_Restrictions = Annotated[list[_Restriction], BeforeValidator(json_or_text), Field(repr=False)]
+_Engine = Literal["auto", *ENGINES]  # type: ignore[valid-type]
+_LogLevel = Literal["debug", "info", "warning", "error"]
+_UvicornLogLevel = Literal["trace", _LogLevel, "critical"]
 
 
 class TritonSettings(BaseModel):
-    """For a Triton of our own."""
+    """The settings that `serve` and `triton` share."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
 
-    model_repository: Annotated[Path, BeforeValidator(_not_in_the_cloud)] | None = None
-    model_control_mode: Literal["none", "explicit"] = "none"
-    load_model: Names = []
-    engine: Literal["auto", "vllm", "transformers", "synthetic"] = "auto"
-    engine_python: Path | None = None
-    gpu: bool | None = None
-    host: _Text = "127.0.0.1"
-    expose_triton: bool = False
-    log_level: Literal["debug", "info", "warning", "error"] = "info"
-    tritonserver_log_verbose_level: Annotated[int, Field(ge=0)] = 0
-    engine_timeout: _Seconds = 300
-    drain_seconds: Annotated[float, Field(ge=0, le=86_400)] = 30
+    model_repository: Annotated[_Repository | None, Setting(Section.MODELS)] = None
+    """Serve the models in this Triton model repository. For `serve --triton-url`, it is that
+    Triton's repository or a copy, from which llmserve reads tokenizer names and rollouts."""
+    model_control_mode: Annotated[Literal["none", "explicit"], Setting(Section.MODELS)] = "none"
+    """In explicit mode, only the models named by --load-model are loaded at the start."""
+    load_model: Annotated[Names, Setting(Section.MODELS)] = []
+    """In explicit mode, load this model at the start. * loads them all."""
+
+    engine: Annotated[_Engine, Setting(Section.LOCAL)] = "auto"
+    """Run a model on this engine, unless its config.pbtxt names one."""
+    engine_python: Annotated[
+        _Interpreter | None, Setting(Section.LOCAL, "PATH", is_command=True)
+    ] = None
+    """Run the engine with this Python interpreter, in place of llmserve's own."""
+    gpu: Annotated[bool | None, Setting(Section.LOCAL, negative="--no-gpu")] = None
+    """Fail unless a GPU is visible. --no-gpu hides every GPU."""
+    expose_triton: Annotated[bool, Setting(Section.LOCAL)] = False
+    """Let Triton's own ports, which check no keys, listen beyond loopback."""
+    tritonserver_log_verbose_level: Annotated[_Count, Setting(Section.LOCAL)] = 0
+    """Above 0, show Triton's log at this verbosity."""
+
+    host: Annotated[_Text, Setting(Section.NETWORK, "ADDRESS")] = "127.0.0.1"
+    """Listen on this address."""
+    engine_timeout: Annotated[_Timeout, Setting(Section.LIMITS)] = 300
+    """Fail an engine's requests if it has work but no output for this long."""
+    drain_seconds: Annotated[float, Field(ge=0, le=86_400), Setting(Section.LIMITS)] = 30
+    """After SIGTERM, give running requests this long to finish."""
+    log_level: Annotated[_LogLevel, Setting(Section.LOGS, "LEVEL")] = "info"
+    """Log at this level. debug adds Triton's log and vLLM's."""
 
     @property
     def default_parameters(self) -> dict[str, str]:
-        """For the models on our backend whose config.pbtxt does not set them."""
+        """The parameters for models on llmserve's backend whose config.pbtxt does not set them."""
         given = self.model_fields_set & {"engine", "engine_python"}
         return {name: str(getattr(self, name)) for name in given}
 
-    @field_validator("engine_python")
-    @classmethod
-    def _find_interpreter(cls, given: Path | None) -> Path | None:
-        return given and interpreter_at(given)
-
     @model_validator(mode="after")
-    def _loading_is_explicit(self) -> Self:
+    def _check_load_model(self) -> Self:
         if self.load_model and self.model_control_mode != "explicit":
             raise ValueError("--load-model needs --model-control-mode explicit")
         if "*" in self.load_model and len(self.load_model) > 1:
@@ -120,8 +160,12 @@ class TritonSettings(BaseModel):
 
 
 class ReplicaSettings(TritonSettings):
-    grpc_port: _FixedPort = 8001
-    metrics_port: _Port = 8002
+    """The settings of `llmserve triton`."""
+
+    grpc_port: Annotated[_FixedPort, Setting(Section.NETWORK, "PORT")] = 8001
+    """Serve Triton's gRPC, which frontends connect to, on this port."""
+    metrics_port: Annotated[_Port, Setting(Section.NETWORK, "PORT")] = 8002
+    """Serve /metrics and /health on this port."""
 
     def ports(self, address: str, *, is_bundled: bool) -> Ports:
         if is_bundled and not (is_loopback(address) or self.expose_triton):
@@ -132,131 +176,189 @@ class ReplicaSettings(TritonSettings):
         return Ports(address, self.grpc_port)
 
     @model_validator(mode="after")
-    def _has_models(self) -> Self:
+    def _check_repository(self) -> Self:
         if not self.model_repository:
             raise ValueError("give --model-repository")
         return self
 
 
 class Settings(TritonSettings):
-    models: Names = []
-    engine_args: dict[str, JsonValue] = {}
-    served_model_name: Names = []
-    max_batch_size: _Positive | None = None
+    """The settings of `llmserve serve`."""
 
-    in_process: bool = False
-    enable_kserve_frontends: bool = False
-    kserve_http_port: _FixedPort = 8000
-    kserve_grpc_port: _FixedPort = 8001
+    models: Annotated[Names, Setting(Section.MODELS, flag="MODEL")] = []
+    """Serve these models, each of which is a Hugging Face id or a folder."""
+    triton_url: Annotated[_GrpcAddresses, Setting(Section.MODELS, "HOST:PORT")] = []
+    """Serve the models of the Triton that is running at this gRPC address. Several form a pool."""
+    required_model: Annotated[Names, Setting(Section.MODELS)] = []
+    """Fail /health/ready unless this model can serve."""
+    backend: Annotated[Literal["vllm", "tensorrtllm"] | None, Setting(Section.MODELS)] = None
+    """This has no effect. It is accepted because Triton's own OpenAI frontend takes it."""
 
-    triton_url: Annotated[Names, AfterValidator(lambda urls: list(map(_grpc_address, urls)))] = []
-    triton_metrics_url: Annotated[Names, AfterValidator(lambda u: list(map(http_url, u)))] = []
-    routing: Literal["prefix", "round-robin"] = "prefix"
-    triton_header: dict[_HeaderName, _HeaderValue] = Field({}, repr=False)
-    triton_tls: bool = False
-    triton_ca: FilePath | None = None
-    triton_client_cert: FilePath | None = None
-    triton_client_key: FilePath | None = None
+    served_model_name: Annotated[Names, Setting(Section.MODEL)] = []
+    """Clients call the model by this name. Give one for each MODEL, in order."""
+    engine_args: Annotated[
+        dict[str, JsonValue], Setting(Section.MODEL, "KEY=VALUE", "--engine-arg", pairs="json")
+    ] = {}
+    """Set a key of model.json, such as max_model_len. The value is read as JSON if it can be."""
+    max_batch_size: Annotated[_Positive | None, Setting(Section.MODEL)] = None
+    """The engine runs at most this many requests at once. It sets max_num_seqs."""
 
-    profiles: dict[str, Profile] = {}
-    tokenizer: _Text | None = None
-    chat_template: FilePath | None = None
-    context_length: _Positive | None = None
-    tool_call_parser: ToolCallParser = "auto"
-    reasoning_parser: ReasoningParser = "auto"
-    schema_in_prompt: bool = True
-    default_max_tokens: _Positive | None = None
-    max_tool_call_parse_bytes: _Positive | None = None
-    lora_separator: str | None = None
-    backend: Literal["vllm", "tensorrtllm"] | None = None
+    in_process: Annotated[bool, Setting(Section.LOCAL)] = False
+    """Embed Triton in this process, in place of starting it as a child."""
+    enable_kserve_frontends: Annotated[bool, Setting(Section.LOCAL)] = False
+    """Open Triton's own HTTP and gRPC ports."""
 
-    port: _Port = 9000
-    workers: Annotated[int, Field(ge=1, le=256)] = 1
-    tls_cert: FilePath | None = None
-    tls_key: FilePath | None = None
-    cors_origin: Annotated[Names, AfterValidator(lambda given: list(map(_origin, given)))] = []
-    api_key: Names = Field([], repr=False)
-    api_key_file: FilePath | None = None
-    admin_key: Names = Field([], repr=False)
-    admin_key_file: FilePath | None = None
-    key_requests_per_minute: _Positive | None = None
-    key_tokens_per_minute: _Positive | None = None
-    key_concurrency: _Positive | None = None
-    max_concurrent_requests: _Positive = 1024
-    max_queued_requests: Annotated[int, Field(ge=0)] | None = None
-    client_timeout: _Seconds = 60
-    required_model: Names = []
-    log_requests: bool = True
-    log_prompts: bool = False
-    otlp_endpoint: Annotated[str, Field(pattern=r"^https?://\S+$")] | None = None
-    public_metrics: bool = False
-    openai_restricted_api: list[tuple[_Apis, _HeaderName, _HeaderValue]] = Field([], repr=False)
-    ignore_unknown_fields: bool = False
-    http_max_input_size: _Positive = 64 * 2**20
-    uvicorn_log_level: Literal["trace", "debug", "info", "warning", "error", "critical"] | None = (
-        None
-    )
+    triton_metrics_url: Annotated[_MetricsUrls, Setting(Section.REMOTE, "URL")] = []
+    """Merge these metrics of Triton's into /metrics. Give one for each --triton-url, in order."""
+    routing: Annotated[Literal["prefix", "round-robin"], Setting(Section.REMOTE)] = "prefix"
+    """Choose replicas this way. prefix prefers the one that has seen the most of the prompt."""
+    triton_header: Annotated[_Headers, Setting(Section.REMOTE, "KEY=VALUE", pairs="text")] = {}
+    """Send this header to Triton, for its restricted protocols."""
+    triton_tls: Annotated[bool, Setting(Section.REMOTE)] = False
+    """Connect to Triton over TLS."""
+    triton_ca: Annotated[FilePath | None, Setting(Section.REMOTE)] = None
+    """Connect over TLS, and trust this certificate authority in place of the system's."""
+    triton_client_cert: Annotated[FilePath | None, Setting(Section.REMOTE)] = None
+    """Present this certificate to Triton, for mutual TLS."""
+    triton_client_key: Annotated[FilePath | None, Setting(Section.REMOTE)] = None
+    """This file holds the private key of --triton-client-cert."""
+
+    tokenizer: Annotated[_Text | None, Setting(Section.PROMPTS, "ID")] = None
+    """Use this tokenizer, a Hugging Face id or a folder, for models that name none."""
+    chat_template: Annotated[FilePath | None, Setting(Section.PROMPTS)] = None
+    """Use this Jinja chat template in place of each model's own."""
+    context_length: Annotated[_Positive | None, Setting(Section.PROMPTS)] = None
+    """Allow at most this many tokens in a prompt and its reply together."""
+    default_max_tokens: Annotated[_Positive | None, Setting(Section.PROMPTS)] = None
+    """Generate at most this many tokens for a request that sets no limit."""
+    tool_call_parser: Annotated[ToolCallParser, Setting(Section.PROMPTS)] = "auto"
+    """Read tool calls in this format. auto takes the format from the chat template."""
+    max_tool_call_parse_bytes: Annotated[_Positive | None, Setting(Section.PROMPTS, "BYTES")] = None
+    """Cut off a reply that may call tools when it reaches this length."""
+    reasoning_parser: Annotated[ReasoningParser, Setting(Section.PROMPTS)] = "auto"
+    """Separate the model's reasoning from its answer by the tags of this format."""
+    schema_in_prompt: Annotated[
+        bool, Setting(Section.PROMPTS, negative="--no-schema-in-prompt")
+    ] = True
+    """Show the model a response format's schema in its prompt."""
+    ignore_unknown_fields: Annotated[
+        bool, Setting(Section.PROMPTS, negative="--refuse-unknown-fields")
+    ] = False
+    """Ignore request fields that are not implemented, in place of refusing the request."""
+    lora_separator: Annotated[str | None, Setting(Section.PROMPTS, "TEXT")] = None
+    """Name each LoRA adapter as its model's name, this text, and then its own name."""
+    profiles: Annotated[_Profiles, Setting(Section.PROMPTS, flag=None)] = {}
+    """This maps a model's name to its own tokenizer, chat template, aliases and so on."""
+
+    port: Annotated[_Port, Setting(Section.NETWORK, "PORT", alias="--openai-port")] = 9000
+    """Serve the API on this port. 0 picks a free one."""
+    workers: Annotated[int, Field(ge=1, le=256), Setting(Section.NETWORK)] = 1
+    """Run this many frontend processes on the port."""
+    tls_cert: Annotated[FilePath | None, Setting(Section.NETWORK)] = None
+    """Serve HTTPS with this certificate chain, in PEM."""
+    tls_key: Annotated[FilePath | None, Setting(Section.NETWORK)] = None
+    """This file holds the private key of --tls-cert, unless that file does."""
+    kserve_http_port: Annotated[_FixedPort, Setting(Section.NETWORK, "PORT")] = 8000
+    """With --enable-kserve-frontends, Triton serves HTTP on this port."""
+    kserve_grpc_port: Annotated[_FixedPort, Setting(Section.NETWORK, "PORT")] = 8001
+    """With --enable-kserve-frontends, Triton serves gRPC on this port."""
+
+    api_key: Annotated[_Keys, Setting(Section.ACCESS, "KEY", refuses_empty=True)] = []
+    """Require an API key of clients, and accept this one."""
+    api_key_file: Annotated[FilePath | None, Setting(Section.ACCESS, refuses_empty=True)] = None
+    """Read API keys from this file, one to a line."""
+    admin_key: Annotated[_Keys, Setting(Section.ACCESS, "KEY", refuses_empty=True)] = []
+    """Require an admin key for managing models, and accept this one."""
+    admin_key_file: Annotated[FilePath | None, Setting(Section.ACCESS, refuses_empty=True)] = None
+    """Read admin keys from this file, one to a line."""
+    public_metrics: Annotated[bool, Setting(Section.ACCESS, negative="--no-public-metrics")] = False
+    """Serve /metrics without a key."""
+    cors_origin: Annotated[_Origins, Setting(Section.ACCESS, "ORIGIN")] = []
+    """Let web pages from this origin call the API. * allows every origin."""
+    openai_restricted_api: Annotated[
+        _Restrictions, Setting(Section.ACCESS, "APIS KEY VALUE", refuses_empty=True)
+    ] = []
+    """Require the header KEY, with this VALUE, for a comma-separated list of these APIs:
+    inference, model-repository, metrics and health."""
+
+    key_requests_per_minute: Annotated[_Positive | None, Setting(Section.LIMITS)] = None
+    """Allow each API key this many requests a minute."""
+    key_tokens_per_minute: Annotated[_Positive | None, Setting(Section.LIMITS)] = None
+    """Allow each API key this many tokens a minute."""
+    key_concurrency: Annotated[_Positive | None, Setting(Section.LIMITS)] = None
+    """Allow each API key this many requests at once."""
+    max_concurrent_requests: Annotated[_Positive, Setting(Section.LIMITS)] = 1024
+    """Run at most this many requests at once, and queue the rest."""
+    max_queued_requests: Annotated[_Count | None, Setting(Section.LIMITS)] = None
+    """Answer 429 when this many requests are queued. It defaults to --max-concurrent-requests."""
+    http_max_input_size: Annotated[_Positive, Setting(Section.LIMITS, "BYTES")] = 64 * 2**20
+    """Answer 413 to a request whose body is larger than this."""
+    client_timeout: Annotated[_Timeout, Setting(Section.LIMITS)] = 60
+    """Drop a client that takes this long to send its request, or to read more of the reply."""
+
+    log_requests: Annotated[bool, Setting(Section.LOGS, negative="--no-log-requests")] = True
+    """Log a line of JSON for each request."""
+    log_prompts: Annotated[bool, Setting(Section.LOGS)] = False
+    """Add the start of each request's body to its line in the log."""
+    otlp_endpoint: Annotated[_Url | None, Setting(Section.LOGS, "URL")] = None
+    """Send a span for each request to this OTLP/HTTP collector. It needs the otel extra."""
+    uvicorn_log_level: Annotated[_UvicornLogLevel | None, Setting(Section.LOGS, "LEVEL")] = None
+    """The HTTP server logs at this level, or at warning if none is given."""
 
     def kserve_ports(self, address: str, *, is_bundled: bool) -> Ports | None:
+        """Returns Triton's own ports, which stay on loopback if they would bypass a key."""
         if not self.enable_kserve_frontends:
             return None
-        is_guarded = self.api_key or self.api_key_file or self.openai_restricted_api or is_bundled
-        if is_guarded and not (self.expose_triton or is_loopback(address)):
+        has_keys = self.api_key or self.api_key_file or self.openai_restricted_api
+        if (has_keys or is_bundled) and not (self.expose_triton or is_loopback(address)):
             address = "127.0.0.1"
             log.warning("Triton's ports take no keys, so stay on loopback: see --expose-triton")
         return Ports(address, self.kserve_grpc_port, self.kserve_http_port)
 
     @model_validator(mode="after")
-    def _one_source_of_models(self) -> Self:
+    def _check_combinations(self) -> Self:
         if bool(self.models) == bool(self.model_repository or self.triton_url):
             raise ValueError(
                 "give either a MODEL, such as a Hugging Face id, --model-repository or --triton-url"
             )
         if not self.models:
-            self._refuse(_ONLY_FOR_MODELS, "only to MODELs: in a repository, model.json says this")
+            self._refuse(Section.MODEL, "only to MODELs: in a repository, model.json says this")
         if self.triton_url:
-            self._refuse(_ONLY_FOR_OWN_TRITON, "only to a Triton that llmserve starts")
+            self._refuse(Section.LOCAL, "only to a Triton that llmserve starts")
         else:
-            self._refuse(_ONLY_FOR_REMOTE_TRITON, "only with --triton-url")
+            self._refuse(Section.REMOTE, "only with --triton-url")
         if len(self.triton_metrics_url) not in (0, len(self.triton_url)):
             raise ValueError("give --triton-metrics-url once for each --triton-url, in order")
-        return self
-
-    @model_validator(mode="after")
-    def _are_consistent(self) -> Self:
-        if self.served_model_name and len(self.served_model_name) != len(self.models):
+        if len(self.served_model_name) not in (0, len(self.models)):
             raise ValueError("give --served-model-name once for each MODEL")
         if "model" in self.engine_args:
             raise ValueError("give the model as MODEL, not as an engine argument")
         if bool(self.triton_client_cert) != bool(self.triton_client_key):
             raise ValueError("give --triton-client-cert and --triton-client-key together")
-        if self.otlp_endpoint and not _has_exporter():
+        if self.otlp_endpoint and not _has_otlp_exporter():
             raise ValueError('--otlp-endpoint needs the otel extra: pip install ".[otel]"')
         if self.tls_key and not self.tls_cert:
             raise ValueError("--tls-key needs --tls-cert")
         if self.in_process and self.workers > 1:
             raise ValueError("an embedded Triton is in one process: drop --in-process or --workers")
-        restricted = Counter(api for apis, _, _ in self.openai_restricted_api for api in apis)
-        for api in (api for api, count in restricted.items() if count > 1):
-            raise ValueError(f"--openai-restricted-api names '{api}' more than once")
+        restricted = [api for apis, _, _ in self.openai_restricted_api for api in apis]
+        if repeated := [api for api in restricted if restricted.count(api) > 1]:
+            raise ValueError(f"--openai-restricted-api names '{repeated[0]}' more than once")
         return self
 
-    def _refuse(self, names: tuple[str, ...], applies: str) -> None:
-        for name in sorted(self.model_fields_set.intersection(names)):
-            raise ValueError(f"'{name}' applies {applies}")
+    def _refuse(self, section: Section, applies: str) -> None:
+        settings = settings_of(type(self))
+        if given := [name for name in self.model_fields_set if settings[name].section is section]:
+            raise ValueError(f"'{min(given)}' applies {applies}")
 
 
-def _has_exporter() -> bool:
+def _has_otlp_exporter() -> bool:
     with contextlib.suppress(ImportError):
         return bool(importlib.import_module("opentelemetry.exporter.otlp.proto.http"))
     return False
 
 
-def is_loopback(address: str) -> bool:
-    return ipaddress.ip_address(address).is_loopback
-
-
-def interpreter_at(given: Path) -> Path:
-    if not (found := shutil.which(given.expanduser())):
-        raise ValueError(f"{given} is not an executable")
-    return Path(found).absolute()  # Not resolved: that would leave a virtual environment.
+SETTINGS_BY_COMMAND: dict[str, type[TritonSettings]] = {
+    "serve": Settings,
+    "triton": ReplicaSettings,
+}

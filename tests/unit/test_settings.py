@@ -1,14 +1,20 @@
+import re
+import runpy
 import subprocess
 import sys
 from functools import partial
 from pathlib import Path
+from typing import Annotated
 
 import pytest
+from typer.testing import CliRunner
 
 import llmserve
+from llmserve.cli.main import app
 from llmserve.errors import UsageError
 from llmserve.runtime import layers
-from llmserve.runtime.settings import ReplicaSettings, Settings
+from llmserve.runtime.declaration import Section, Setting
+from llmserve.runtime.settings import SETTINGS_BY_COMMAND, ReplicaSettings, Settings
 
 ROOT = Path(__file__).parents[2]
 
@@ -18,6 +24,79 @@ load_settings = partial(layers.load_settings, Settings)
 @pytest.fixture
 def file(tmp_path):
     return tmp_path / "settings.yaml"
+
+
+@pytest.fixture
+def serve(monkeypatch):
+    """Runs `llmserve serve` without its server, and returns the settings that it would have had."""
+    started = []
+    monkeypatch.setattr("llmserve.runtime.server.run_server", started.append)
+    monkeypatch.setattr("llmserve.cli.settings_command.configure_logging", lambda level: None)
+
+    def serve(*words, **variables):
+        result = CliRunner().invoke(app, ["serve", *map(str, words)], env=variables)
+        assert result.exit_code == 0, result.output
+        return started.pop()
+
+    return serve
+
+
+def test_one_declaration_gives_a_flag_a_variable_a_key_and_a_reference_entry(
+    serve, file, monkeypatch
+):
+    class Extended(Settings):
+        spill_dir: Annotated[Path | None, Setting(Section.LIMITS)] = None
+        """Spill to this folder."""
+
+    monkeypatch.setitem(SETTINGS_BY_COMMAND, "serve", Extended)
+    file.write_text("spill_dir: c")
+    assert serve("m", "--spill-dir", "a").spill_dir == Path("a")
+    assert serve("m", LLMSERVE_SPILL_DIR="b").spill_dir == Path("b")
+    assert serve("m", "--config", file).spill_dir == file.parent / "c"
+    usage = CliRunner().invoke(app, ["serve", "--help"]).output
+    assert re.search(r"--spill-dir DIR +Spill to this folder", usage)
+    assert re.search(r"`--spill-dir DIR`.*Spill to this folder", reference_page())
+
+
+def test_aliases_negative_forms_and_repeated_flags(serve):
+    settings = serve(
+        *("a", "b", "--openai-port", "1", "--no-gpu", "--refuse-unknown-fields"),
+        *("--api-key", "x,y", "--api-key", "z", "--engine-arg", "max-model-len=8"),
+        *("--openai-restricted-api", "health,metrics", "k", "1"),
+        *("--openai-restricted-api", "inference", "k", "2"),
+        LLMSERVE_IGNORE_UNKNOWN_FIELDS="true",
+    )
+    assert settings.model_dump(exclude_unset=True) == {
+        "models": ["a", "b"],
+        "port": 1,
+        "gpu": False,
+        "ignore_unknown_fields": False,
+        "api_key": ["x,y", "z"],
+        "engine_args": {"max_model_len": 8},
+        "openai_restricted_api": [(["health", "metrics"], "k", "1"), (["inference"], "k", "2")],
+    }
+
+
+def test_paths_in_the_file_are_relative_to_it_but_a_command_is_not(file, monkeypatch):
+    (file.parent / "template").touch()
+    interpreter = Path(sys.executable)
+    monkeypatch.setenv("PATH", str(interpreter.parent))
+    file.write_text(
+        f"models: m\nengine_python: {interpreter.name}\nchat_template: template\n"
+        "profiles: {m: {chat_template: template, adapters: {poet: lora}}}"
+    )
+    settings = load_settings({}, {}, file)
+    assert (
+        settings.chat_template == settings.profiles["m"].chat_template == file.parent / "template"
+    )
+    assert settings.profiles["m"].adapters == {"poet": str(file.parent / "lora")}
+    assert settings.engine_python == interpreter
+
+
+def test_secrets_stay_out_of_the_repr():
+    flags = {"triton_url": "a:1", "api_key": "secret", "admin_key": "secret2"}
+    flags |= {"triton_header": "k=secret", "openai_restricted_api": [["health", "k", "secret"]]}
+    assert "secret" not in repr(load_settings(flags, {}, None))
 
 
 def test_a_flag_beats_a_variable_which_beats_the_file(file):
@@ -150,6 +229,24 @@ def test_the_examples_are_valid(example):
     assert settings.models or settings.triton_url or settings.model_repository.is_dir()
 
 
+def reference_page():
+    return runpy.run_path(str(ROOT / "scripts/settings_reference.py"))["page"]()
+
+
+def test_the_reference_is_up_to_date():
+    advice = "docs/settings.md is stale: run `.venv/bin/python scripts/settings_reference.py`"
+    assert (ROOT / "docs/settings.md").read_text("utf-8") == reference_page(), advice
+
+
+def test_the_example_in_the_reference(serve, file):
+    page = (ROOT / "docs/settings.md").read_text("utf-8")
+    file.write_text(re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1])
+    flags = re.search(r"serve --config settings.yaml (.*)", page)[1].split()
+    settings = serve("--config", file, *flags)
+    assert settings.port == 9100
+    assert settings.engine_args == {"max_model_len": 4096, "dtype": "float32"}
+
+
 def test_the_public_python_api():
     assert llmserve.__all__ == ["__version__"]
 
@@ -158,3 +255,10 @@ def test_help_imports_nothing_slow():
     script = "import sys, llmserve.cli.main; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert not {"pydantic", "fastapi", "grpc", "transformers"} & set(loaded)
+
+
+def test_the_help_of_serve_imports_no_server():
+    command = [sys.executable, "-X", "importtime", "-m", "llmserve", "serve", "--help"]
+    loaded = set(subprocess.run(command, capture_output=True, text=True, check=True).stderr.split())
+    assert "llmserve.runtime.settings" in loaded
+    assert not {"fastapi", "grpc", "huggingface_hub", "numpy", "transformers"} & loaded
