@@ -1,8 +1,8 @@
-"""Encoding a million short texts, many times faster than the tokenizer would.
+"""Encodes a million short texts, many times faster than the tokenizer would.
 
-Where two bytes stand together in no token, every encoding has a boundary between them. Cut there,
-semantic IDs fall into a few hundred distinct pieces, which are encoded once each. That does not
-hold for every tokenizer, so it is tried on a sample first.
+If no token contains a pair of bytes, every encoding has a boundary between them. Splitting semantic
+IDs at such pairs leaves a few hundred distinct pieces, which are encoded once each. Some tokenizers
+give other ids for a piece alone, so the method is checked on a sample first.
 """
 
 import itertools
@@ -15,34 +15,33 @@ from llmserve.tokenization.vocabulary import Vocabulary
 
 END = -1
 
-_AT_ONCE = 20_000
-_SAMPLE = 2000
+_BATCH_SIZE = 20_000
+_SAMPLE_SIZE = 2000
 _CUT, _NEWLINE = 0, ord("\n")
 
 Tokens = NDArray[np.int32]
 
 
 def encode_many(vocabulary: Vocabulary, texts: Sequence[str]) -> Tokens:
-    """Each one's tokens and then `END`. The texts are printable, and none is empty."""
+    """Returns each text's tokens followed by `END`. Texts must be printable and not empty."""
 
-    def whole(some: Sequence[str]) -> Tokens:
-        encoded = ([*tokens, END] for tokens in vocabulary.encode_batch(list(some)))
+    def whole(batch: Sequence[str]) -> Tokens:
+        encoded = ([*tokens, END] for tokens in vocabulary.encode_batch(list(batch)))
         return np.fromiter(itertools.chain.from_iterable(encoded), np.int32)
 
-    if len(texts) <= _SAMPLE:
+    if len(texts) <= _SAMPLE_SIZE:
         return whole(texts)
-    by_pieces, sample = _by_pieces(vocabulary), texts[:: len(texts) // _SAMPLE]
+    by_pieces, sample = _by_pieces(vocabulary), texts[:: len(texts) // _SAMPLE_SIZE]
     encode = by_pieces if np.array_equal(by_pieces(sample), whole(sample)) else whole
-    return np.concatenate(
-        [encode(texts[at : at + _AT_ONCE]) for at in range(0, len(texts), _AT_ONCE)]
-    )
+    batches = (texts[start : start + _BATCH_SIZE] for start in range(0, len(texts), _BATCH_SIZE))
+    return np.concatenate(list(map(encode, batches)))
 
 
 def _by_pieces(vocabulary: Vocabulary) -> Callable[[Sequence[str]], Tokens]:
-    spelled = np.frombuffer(b"\0".join(map(vocabulary.piece, range(vocabulary.size))), np.uint8)
+    joined = np.frombuffer(b"\0".join(map(vocabulary.piece, range(vocabulary.size))), np.uint8)
     is_cut = np.ones((256, 256), bool)
-    is_cut[spelled[:-1], spelled[1:]] = False
-    is_cut[:, 0x80:0xC0] = False  # Inside a character.
+    is_cut[joined[:-1], joined[1:]] = False
+    is_cut[:, 0x80:0xC0] = False  # These bytes continue a UTF-8 character.
     is_cut[:, _NEWLINE] = is_cut[_NEWLINE, :] = True
 
     def encode(texts: Sequence[str]) -> Tokens:

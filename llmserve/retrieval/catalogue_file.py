@@ -1,9 +1,9 @@
-"""A catalogue's file: CSV, JSON Lines or Parquet, as people and their programs save them."""
+"""Reads a catalogue from a CSV, JSON Lines or Parquet file."""
 
-import codecs
 import csv
 import functools
 import io
+import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -14,24 +14,24 @@ import msgspec
 from llmserve.repository.errors import RepositoryError
 
 CATALOGUE = "catalog"
-"""In a version's folder. Its format is told from its content."""
+"""This file is in a version's folder. Its format is recognised from its content."""
 PROMPT_TEMPLATE = "prompt.jinja"
 
 _COLUMNS = ("semantic_id", "item_id", "partition")
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN_LINES = 20
-_LONGEST_ID = 256
+_MAX_ID_CHARS = 256
 _ROUNDED_BY_A_SPREADSHEET = re.compile(r"\d([.,]\d+)?[Ee]\+\d\d")
 
 _Records = Iterable[tuple[int, Sequence[Any]]]
-"""Each one's line, and its values in the order of `_COLUMNS`."""
+"""A record is its line or row number, and its values in the order of `_COLUMNS`."""
 
 
 class Rows(NamedTuple):
     semantic_ids: list[str]
     item_ids: list[str]
     partitions: list[str]
-    """All empty, or none."""
+    """Either every partition is the empty string, or none is."""
 
 
 def read_catalogue(path: Path) -> Rows:
@@ -43,9 +43,7 @@ def read_catalogue(path: Path) -> Rows:
             if start.startswith((b"PK\3\4", b"\x1f\x8b", b"\xd0\xcf")):
                 raise ValueError("it is a workbook or an archive: save it as CSV")
             file.seek(0)
-            encoding = (
-                "utf-16" if start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
-            )
+            encoding = json.detect_encoding(start[:3])  # With three bytes, only a BOM counts.
             with io.TextIOWrapper(file, encoding, errors="replace", newline="") as text:
                 is_json = text.read(4096).lstrip().startswith("{")
                 text.seek(0)
@@ -57,25 +55,25 @@ def read_catalogue(path: Path) -> Rows:
 
 
 def _rows(records: _Records, unit: str) -> Rows:
-    rows, shared = Rows([], [], []), dict[str, str]()
-    for place, values in records:
+    rows, interned = Rows([], [], []), dict[str, str]()
+    for number, values in records:
         try:
             semantic_id, item_id, partition = map(_text, values)
             if not (semantic_id and item_id):
                 raise ValueError(f"it has no {'item_id' if semantic_id else 'semantic_id'}")
-            if len(semantic_id) > _LONGEST_ID or not semantic_id.isprintable():
-                raise ValueError(f"a semantic_id is one line of up to {_LONGEST_ID} characters")
-            if "\n" in item_id or "\r" in item_id or not partition.isprintable():
+            if len(semantic_id) > _MAX_ID_CHARS or not semantic_id.isprintable():
                 raise ValueError(
-                    "a cell has a line break or an invisible character: check its quotes"
+                    f"a semantic_id must be one line of up to {_MAX_ID_CHARS} characters"
                 )
+            if "\n" in item_id or "\r" in item_id or not partition.isprintable():
+                raise ValueError("a cell has a line break or invisible character: check its quotes")
             if rows.partitions and bool(partition) != bool(rows.partitions[0]):
                 raise ValueError("some rows have a partition, and some have none")
         except ValueError as error:
-            raise ValueError(f"{unit} {place}: {error}") from error
+            raise ValueError(f"{unit} {number}: {error}") from error
         rows.semantic_ids.append(semantic_id)
         rows.item_ids.append(item_id)
-        rows.partitions.append(shared.setdefault(partition, partition))
+        rows.partitions.append(interned.setdefault(partition, partition))
     if not rows.item_ids:
         raise ValueError("it has no items")
     return rows
@@ -94,50 +92,49 @@ def _text(value: Any) -> str:
 
 
 @functools.lru_cache(64)
-def _places(header: tuple[str, ...]) -> tuple[int | None, ...]:
+def _indexes(header: tuple[str, ...]) -> tuple[int | None, ...]:
     names = [re.sub(r"[\W_]", "", name).lower() for name in header]
-    wanted = [column.replace("_", "") for column in _COLUMNS]
-    for column, name in zip(_COLUMNS, wanted, strict=True):
+    expected = [column.replace("_", "") for column in _COLUMNS]
+    for column, name in zip(_COLUMNS, expected, strict=True):
         if names.count(name) > 1:
             raise ValueError(f"{column} is given twice")
-    return tuple(names.index(name) if name in names else None for name in wanted)
+    return tuple(names.index(name) if name in names else None for name in expected)
 
 
 def _is_header(cells: tuple[str, ...]) -> bool:
-    return None not in _places(cells)[:2]
+    return None not in _indexes(cells)[:2]
 
 
 def _layout(header: tuple[str, ...]) -> tuple[tuple[int | None, ...], int]:
-    """With the fewest cells that a row can have."""
-    places = _places(header)
-    return places, 1 + max(place or 0 for place in places)
+    """Returns the columns' indexes, and the fewest cells that a row can have."""
+    indexes = _indexes(header)
+    return indexes, 1 + max(index or 0 for index in indexes)
 
 
 def _csv(text: io.TextIOWrapper) -> _Records:
     skipped, header, delimiter = _find_header(text)
-    places, needed = _layout(header)
+    indexes, needed = _layout(header)
     reader = csv.reader(text, delimiter=delimiter, skipinitialspace=True, strict=True)
     try:
         for cells in reader:
             line = skipped + reader.line_num
             if not (joined := "".join(cells).strip()):
                 continue
-            # Files that were joined repeat their header, and not always in the same order.
+            # Concatenated files repeat their header, and not always in the same order.
             if "semantic" in joined.lower() and _is_header(tuple(cells)):
                 header = tuple(cells)
-                places, needed = _layout(header)
+                indexes, needed = _layout(header)
                 continue
             if len(cells) < needed or "".join(cells[len(header) :]).strip():
-                raise ValueError(
-                    f"line {line}: it has {len(cells)} cells, for {len(header)} columns"
-                )
-            yield line, [None if place is None else cells[place] for place in places]
+                reason = f"it has {len(cells)} cells, but the header has {len(header)}"
+                raise ValueError(f"line {line}: {reason}")
+            yield line, [None if index is None else cells[index] for index in indexes]
     except csv.Error as error:
         raise ValueError(f"line {skipped + reader.line_num}: {error}") from error
 
 
 def _find_header(text: io.TextIOWrapper) -> tuple[int, tuple[str, ...], str]:
-    """Below any title, or Excel's `sep=;`."""
+    """Returns the header's line number, cells and delimiter. It skips a title, or `sep=;`."""
     for number, line in zip(range(1, _HEADER_WITHIN_LINES + 1), text, strict=False):
         for delimiter in _DELIMITERS:
             cells = csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True)
@@ -152,10 +149,10 @@ def _json_lines(text: io.TextIOWrapper) -> _Records:
         if line.strip():
             try:
                 record = decode(line)
-                places, values = _places(tuple(record)), list(record.values())
+                indexes, values = _indexes(tuple(record)), list(record.values())
             except (msgspec.MsgspecError, ValueError, RecursionError) as error:
                 raise ValueError(f"line {number}: expected one JSON object ({error})") from error
-            yield number, [None if place is None else values[place] for place in places]
+            yield number, [None if index is None else values[index] for index in indexes]
 
 
 def _parquet(path: Path) -> _Records:
@@ -168,7 +165,7 @@ def _parquet(path: Path) -> _Records:
     def records() -> Iterator[Sequence[Any]]:
         with ParquetFile(path) as file:
             names = file.schema_arrow.names
-            columns = [None if place is None else names[place] for place in _places(tuple(names))]
+            columns = [None if i is None else names[i] for i in _indexes(tuple(names))]
             if None in columns[:2]:
                 raise ValueError("expected the columns semantic_id and item_id")
             for batch in file.iter_batches(16_384, columns=list(filter(None, columns))):

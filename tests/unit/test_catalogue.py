@@ -1,4 +1,4 @@
-"""Reading a catalogue's file, and indexing it."""
+"""Tests reading a catalogue's file, and indexing it."""
 
 import csv
 import io
@@ -20,6 +20,10 @@ from tests.unit.toys import END, byte_tokenizer, toy_card
 
 EXPECTED = Rows(["007_1", "2"], ["0042", "17"], ["café", "café"])
 CLEAN = "semantic_id,item_id,partition\n007_1,0042,café\n2,17,café\n"
+JSON_LINES = (
+    '{"Semantic_ID":"007_1","item_id":"0042","partition":"café"}\n\n'
+    '{"partition":"café","item_id":17,"semantic_id":2,"price":1.5}'
+)
 VOCABULARY = Vocabulary(toy_card())
 IDS = st.text("abEN_é1", min_size=1, max_size=4)
 
@@ -49,14 +53,31 @@ def as_parquet(**columns):
         "café;x; 0042 ;007_1;\n;;;\ncafé;;17;2",
         CLEAN.replace("\n2,", "\nsemantic_id,item_id,partition\n2,"),
         CLEAN.replace("\n2,17,café", "\n\ufeffItem_ID,Partition,Semantic_ID\n17,café,2"),
-        '{"Semantic_ID":"007_1","item_id":"0042","partition":"café"}\n\n'
-        '{"partition":"café","item_id":17,"semantic_id":2,"price":1.5}',
+        JSON_LINES,
         as_parquet(semantic_id=["007_1", "2"], Item_Id=["0042", "17"], partition=["café"] * 2),
     ],
     ids=["excel", "unicode-text", "untidy", "joined", "reordered", "json-lines", "parquet"],
 )
-def test_as_people_save_it(read, content):
+def test_every_way_of_saving_it_gives_the_same_rows(read, content):
     assert read(content) == read(CLEAN) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("encoding", "bom"),
+    [("utf-8", ""), ("utf-8", "\ufeff"), ("utf-16-le", "\ufeff"), ("utf-16-be", "\ufeff")],
+)
+@pytest.mark.parametrize(
+    "text",
+    [CLEAN, JSON_LINES, "商品\n" + CLEAN, "\0\0\0\0\n" + CLEAN, "a\0b\0\n" + CLEAN],
+    ids=["csv", "json-lines", "title", "leading-nuls", "title-like-utf-16"],
+)
+def test_only_the_bom_decides_the_encoding(read, text, encoding, bom):
+    assert read((bom + text).encode(encoding)) == EXPECTED
+
+
+def test_a_byte_that_is_not_utf_8_is_harmless_in_an_unused_column(read):
+    content = b"semantic_id,item_id,name\n1,2,caf\xe9\n"
+    assert read(content) == Rows(["1"], ["2"], [""])
 
 
 @pytest.mark.parametrize(
@@ -83,7 +104,7 @@ def test_as_people_save_it(read, content):
     ],
     ids=lambda value: value if isinstance(value, str) and "\n" not in value else "",
 )
-def test_a_fault_is_placed(read, content, message):
+def test_an_error_says_where_it_is(read, content, message):
     with pytest.raises(RepositoryError, match=message):
         read(content)
 
@@ -97,12 +118,12 @@ def test_any_item_id_survives(read, item_ids, delimiter):
     csv.writer(text, delimiter=delimiter).writerows(
         [["item_id", "semantic_id"], *([i, "1"] for i in item_ids)]
     )
-    lines = "\n".join(json.dumps({"item_id": each, "semantic_id": "1"}) for each in item_ids)
+    lines = "\n".join(json.dumps({"item_id": item, "semantic_id": "1"}) for item in item_ids)
     assert read(text.getvalue()).item_ids == read(lines).item_ids == item_ids
 
 
 @given(st.lists(st.tuples(IDS, st.sampled_from("pq")), min_size=1))
-def test_the_trie_spells_exactly_each_partitions_items(rows):
+def test_the_trie_holds_exactly_each_partitions_items(rows):
     ids, partitions = zip(*rows, strict=True)
     index = ItemIndex(VOCABULARY, ids, list(map(str, range(len(rows)))), partitions)
 
@@ -116,12 +137,13 @@ def test_the_trie_spells_exactly_each_partitions_items(rows):
             else:
                 yield from walk(partition, [*tokens, token])
 
-    assert sorted(x for each in set(partitions) for x in walk(each, [])) == list(enumerate(rows))
+    found = [row for partition in set(partitions) for row in walk(partition, [])]
+    assert sorted(found) == list(enumerate(rows))
 
 
 @pytest.mark.parametrize("has_prefix", [False, True])
 def test_encoding_in_bulk_gives_the_tokenizers_ids(monkeypatch, has_prefix):
-    monkeypatch.setattr(bulk_encoding, "_SAMPLE", 2)
+    monkeypatch.setattr(bulk_encoding, "_SAMPLE_SIZE", 2)
     tokenizer = byte_tokenizer(ordinary=["<a_1>"])
     if has_prefix:  # As SentencePiece adds, which makes a piece differ from the same text in place.
         tokenizer.normalizer = normalizers.Prepend(" ")
