@@ -1,1 +1,1 @@
-"""Schemas and grammars: compiling them for guided decoding, and verifying the output."""
+"""Compiles schemas and grammars for guided decoding, and verifies output against them."""

@@ -1,4 +1,4 @@
-"""A constraint as two things: a rule for decoding, and a check of the finished text."""
+"""Compiles an output format into a grammar rule for decoding and a check of the finished text."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from llmserve.tokenization.vocabulary import Vocabulary
 
 ANY_OBJECT = '{"type": "object"}'
 
-# With one of these, an object may need properties that it does not list.
+# With one of these keywords, an object may need properties that it does not list.
 _OPENS_AN_OBJECT = (
     *("additionalProperties", "patternProperties", "minProperties", "$ref"),
     *("allOf", "anyOf", "oneOf", "if", "dependencies", "dependentRequired", "dependentSchemas"),
@@ -22,10 +22,10 @@ _OPENS_AN_OBJECT = (
 
 @dataclass(frozen=True)
 class OutputFormat:
-    """What a reply's text must be."""
+    """Describes the format that a request sets for a reply's text or a tool's arguments."""
 
     kind: Literal["json", "arguments", "regex", "choice", "grammar"]
-    """`arguments` are JSON too: the object that a tool is called with."""
+    """`arguments` means the JSON object that a tool is called with."""
     source: str
     """A schema or a list of choices is JSON text, so that compiled formats can be cached."""
     param: str
@@ -40,25 +40,25 @@ class OutputFormat:
 @dataclass(frozen=True)
 class Constraint:
     rule: str
-    """The right-hand side of a Lark rule. It may accept more than `verify` does."""
+    """This is the right-hand side of a Lark rule. It may accept more than `verify` does."""
     verify: Callable[[str], None]
-    """Raises `OutputRejected`."""
+    """Raises `OutputRejected` if the finished text breaks the constraint."""
     wanted: OutputFormat
     schema: Schema | None = None
-    """What `rule` enforces, if that is JSON."""
+    """For JSON output, this is the part of the schema that `rule` enforces."""
 
 
-def compile_constraint(wanted: OutputFormat, vocabulary: Vocabulary) -> Constraint:
-    if wanted.kind == "arguments":
-        return _arguments(wanted, vocabulary)
-    if wanted.kind == "json":
-        return _json(CheckedSchema(wanted.source, wanted.param), wanted, vocabulary)
-    return _pattern(wanted, vocabulary)
+def compile_constraint(requested: OutputFormat, vocabulary: Vocabulary) -> Constraint:
+    if requested.kind == "arguments":
+        return _arguments(requested, vocabulary)
+    if requested.kind == "json":
+        return _json(CheckedSchema(requested.source, requested.param), requested, vocabulary)
+    return _pattern(requested, vocabulary)
 
 
-def _json(checked: CheckedSchema, wanted: OutputFormat, vocabulary: Vocabulary) -> Constraint:
-    rule, schema = schema_rule(checked, vocabulary, strict=wanted.strict)
-    return Constraint(rule, checked.verify, wanted, schema)
+def _json(checked: CheckedSchema, requested: OutputFormat, vocabulary: Vocabulary) -> Constraint:
+    rule, schema = schema_rule(checked, vocabulary, strict=requested.strict)
+    return Constraint(rule, checked.verify, requested, schema)
 
 
 def _arguments(tool: OutputFormat, vocabulary: Vocabulary) -> Constraint:
@@ -67,14 +67,14 @@ def _arguments(tool: OutputFormat, vocabulary: Vocabulary) -> Constraint:
     types = schema.get("type", "object")
     if "object" not in (types if isinstance(types, list) else [types]):
         raise InvalidRequest(f"'{tool.param}' must describe an object.", param=tool.param)
-    # These narrow only the grammar. A function has no use for arguments that it did not name.
+    # These edits affect only the grammar. A function has no use for arguments that it did not name.
     schema["type"] = "object"
     if (named := schema.get("properties")) is not None:
         required = set(schema.get("required", ()))
         if schema.keys().isdisjoint(_OPENS_AN_OBJECT):
             schema["additionalProperties"] = not named.keys() >= required
-        # The grammar fixes their order. Models start with the required ones, and would so forfeit
-        # any optional one that was listed earlier.
+        # The grammar fixes the order of properties. Models start with the required ones, which
+        # would rule out any optional one that was listed earlier.
         schema["properties"] = dict(sorted(named.items(), key=lambda item: item[0] not in required))
     return _json(checked, tool, vocabulary)
 

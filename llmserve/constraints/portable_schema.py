@@ -1,30 +1,30 @@
-"""A schema in the plain subset that every engine's guided decoding takes, xgrammar's included."""
+"""Rewrites a JSON Schema in the subset that every engine takes, including those on xgrammar."""
 
 from typing import Any
 
-from llmserve.constraints.schema_grammar import not_strict
-from llmserve.constraints.subschemas import Path, Schema, referent
+from llmserve.constraints.schema_grammar import strict_error
+from llmserve.constraints.subschemas import Path, Schema, resolve_ref
 
 _EXACT = ("type", "enum", "const")
-# Passed on, but enforced only by some releases or in some combinations.
+# These keywords are passed on, but only some releases enforce them, or only in some combinations.
 _UNCERTAIN = (
     *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"),
     *("minLength", "maxLength", "pattern", "format", "minItems", "maxItems"),
 )
 _DROPPED = ("multipleOf", "minProperties", "maxProperties", "patternProperties", "additionalItems")
-# Engines ignore whatever stands beside one of these.
+# Engines ignore the siblings of these keywords.
 _EXCLUSIVE = ("$ref", "anyOf", "enum", "const")
 
 
 class PortableSchemas:
-    """Rewrites any number of schemas so that they can be nested in one, beside `definitions`."""
+    """Rewrites any number of schemas so that they can be nested in one that has `definitions`."""
 
     def __init__(self) -> None:
         self.definitions: dict[str, Any] = {}
         self._names: dict[int, str] = {}
 
     def add(self, schema: Schema, param: str, *, strict: bool) -> Any:
-        """Accepts at least what `schema` does. If `strict`, exactly that, or this raises."""
+        """Returns a schema that may accept more than `schema`, or raises if `strict` forbids it."""
         self._root = schema
         self._inexact: list[Path] = []
         self._pending: list[tuple[str, Path, Schema]] = []
@@ -33,7 +33,7 @@ class PortableSchemas:
             name, path, target = self._pending.pop()
             self.definitions[name] = self._rewrite(target, path)
         if strict and self._inexact:
-            raise not_strict(param, self._inexact[0])
+            raise strict_error(param, self._inexact[0])
         return rewritten
 
     def _rewrite(self, node: Any, path: Path) -> Any:
@@ -47,9 +47,9 @@ class PortableSchemas:
         if "$ref" in node:
             plain |= self._reference(node, path)
         exclusive = next((key for key in _EXCLUSIVE if key in plain), None)
-        beside = plain.keys() - {exclusive} - ({"type"} if exclusive in _EXACT else set())
-        if exclusive and beside:
-            self._inexact.append((*path, min(beside)))
+        siblings = plain.keys() - {exclusive} - ({"type"} if exclusive in _EXACT else set())
+        if exclusive and siblings:
+            self._inexact.append((*path, min(siblings)))
         return plain
 
     def _object(self, node: Schema, path: Path) -> Schema:
@@ -76,11 +76,11 @@ class PortableSchemas:
         }
 
     def _array(self, node: Schema, path: Path) -> Schema:
-        tupled = "prefixItems" if "prefixItems" in node else "items"
-        if isinstance(node.get(tupled), list):
-            self._inexact.append((*path, tupled))
-            first = [self._rewrite(each, (*path, tupled, i)) for i, each in enumerate(node[tupled])]
-            rest = node.get("items" if tupled == "prefixItems" else "additionalItems", True)
+        key = "prefixItems" if "prefixItems" in node else "items"
+        if isinstance(node.get(key), list):
+            self._inexact.append((*path, key))
+            first = [self._rewrite(item, (*path, key, i)) for i, item in enumerate(node[key])]
+            rest = node.get("items" if key == "prefixItems" else "additionalItems", True)
             return {"prefixItems": first, "items": self._rewrite(rest, (*path, "items"))}
         return {"items": self._rewrite(node["items"], (*path, "items"))} if "items" in node else {}
 
@@ -95,7 +95,7 @@ class PortableSchemas:
         return {"anyOf": [self._rewrite(branch, (*path, usable, i)) for i, branch in branches]}
 
     def _reference(self, node: Schema, path: Path) -> Schema:
-        if not (found := referent(self._root, node)):
+        if not (found := resolve_ref(self._root, node)):
             self._inexact.append((*path, "$ref"))
             return {}
         if id(found[1]) not in self._names:

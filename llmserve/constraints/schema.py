@@ -1,7 +1,8 @@
-"""Checking a client's JSON Schema, and checking output against the whole of it."""
+"""Validates a client's JSON Schema, and verifies output against the whole schema."""
 
 import math
 import re
+from itertools import chain
 from typing import Any
 
 import jsonschema_rs
@@ -14,17 +15,17 @@ from llmserve.constraints.subschemas import (
     Schema,
     children,
     json_path,
-    referent,
+    resolve_ref,
     walk,
 )
 from llmserve.protocol.errors import InvalidRequest, OutputRejected
 
 MAX_SCHEMA_LENGTH = 2 * 2**20
-_DEEPEST_SCHEMA = 100
-_MOST_CHECKS_PER_VALUE = 10**7
-_MOST_CHECKS_TO_EXPLAIN = 5000
-_QUOTED_CHARACTERS = 300
-# JavaScript reads `[\w-.]` as having a plain dash. Rust's regexes want it escaped.
+_MAX_DEPTH = 100
+_MAX_CHECKS_PER_VALUE = 10**7
+_MAX_CHECKS_TO_EXPLAIN = 5000
+_MAX_QUOTED_CHARS = 300
+# JavaScript reads `[\w-.]` as having a plain dash. Rust's regexes need it escaped.
 _DASH_AFTER_CLASS = re.compile(r"((?<!\\)\\[dsw])-")
 
 _DRAFTS = {
@@ -37,7 +38,7 @@ _DRAFTS = {
 
 
 class CheckedSchema:
-    """A schema that is valid, self-contained, and within the limits. Else `InvalidRequest`."""
+    """Raises `InvalidRequest` unless the schema is valid, self-contained and within the limits."""
 
     def __init__(self, text: str, param: str) -> None:
         self.param = param
@@ -49,7 +50,7 @@ class CheckedSchema:
         except (ValueError, jsonschema_rs.ReferencingError) as error:
             raise self._invalid(*self._locate(error)) from error
         try:
-            too_costly = _checks(self.schema, self.schema, math.inf, {}) > _MOST_CHECKS_PER_VALUE
+            too_costly = _checks(self.schema, self.schema, math.inf, {}) > _MAX_CHECKS_PER_VALUE
         except RecursionError:
             too_costly = True
         if too_costly:
@@ -67,12 +68,12 @@ class CheckedSchema:
 
     def _explain(self, value: Any) -> str:
         # Explaining visits every branch of every union, which in a recursive one is exponential.
-        if _checks(self.schema, self.schema, _depth(value), {}) > _MOST_CHECKS_TO_EXPLAIN:
+        if _checks(self.schema, self.schema, _depth(value), {}) > _MAX_CHECKS_TO_EXPLAIN:
             return "breaks the schema inside an 'anyOf' or 'oneOf', too deep to say where."
         error = next(self._validator.iter_errors(value))
         keyword = error.schema_path[-1] if error.schema_path else "false"
         where = json_path(tuple(error.instance_path))
-        return f"breaks the schema's '{keyword}' at {where}: {error.message[:_QUOTED_CHARACTERS]}"
+        return f"breaks the schema's '{keyword}' at {where}: {error.message[:_MAX_QUOTED_CHARS]}"
 
     def _parse(self, text: str) -> Schema:
         if len(text) > MAX_SCHEMA_LENGTH:
@@ -81,8 +82,8 @@ class CheckedSchema:
             schema: Schema = msgspec.json.decode(text, type=dict)
         except (msgspec.MsgspecError, RecursionError) as error:
             raise self._invalid((), f"it is not a JSON object: {error}") from error
-        if _depth(schema) > _DEEPEST_SCHEMA:
-            raise self._invalid((), f"it is nested more than {_DEEPEST_SCHEMA} deep")
+        if _depth(schema) > _MAX_DEPTH:
+            raise self._invalid((), f"it is nested more than {_MAX_DEPTH} levels deep")
         for _, node in walk(schema, unused=True):
             if isinstance(pattern := node.get("pattern"), str):
                 node["pattern"] = _DASH_AFTER_CLASS.sub(r"\1\\-", pattern)
@@ -90,7 +91,7 @@ class CheckedSchema:
 
     @staticmethod
     def _with_draft(schema: Schema) -> Schema:
-        """The draft that it names; else the newest that it is valid in, as most name none."""
+        """Sets `$schema` to the draft that it names, or else the newest in which it is valid."""
         named = [uri for name, uri in _DRAFTS.items() if name in str(schema.get("$schema"))]
         candidates = [schema | {"$schema": uri} for uri in named or _DRAFTS.values()]
         return next(filter(_is_valid_schema, candidates), candidates[0])
@@ -100,16 +101,14 @@ class CheckedSchema:
         if path := getattr(error, "instance_path", None):
             return tuple(path), reason
         for path, node in walk(self.schema, unused=True):
-            if isinstance(reference := node.get("$ref"), str) and not referent(self.schema, node):
-                why = "it points at nothing in this schema, and nothing is ever fetched"
-                return (*path, "$ref"), f"cannot resolve {reference[:_QUOTED_CHARACTERS]!r}: {why}"
+            if isinstance(ref := node.get("$ref"), str) and not resolve_ref(self.schema, node):
+                why = "it is not in this schema, and remote references are not fetched"
+                return (*path, "$ref"), f"cannot resolve {ref[:_MAX_QUOTED_CHARS]!r}: {why}"
         return (), reason
 
     def _invalid(self, path: Path, reason: str) -> InvalidRequest:
-        where = f"in '{self.param}' at {json_path(path)}"
-        return InvalidRequest(
-            f"Invalid schema {where}: {reason[: 2 * _QUOTED_CHARACTERS]}", param=self.param
-        )
+        message = f"Invalid schema in '{self.param}' at {json_path(path)}"
+        return InvalidRequest(f"{message}: {reason[: 2 * _MAX_QUOTED_CHARS]}", param=self.param)
 
 
 def _is_valid_schema(schema: Schema) -> bool:
@@ -121,25 +120,24 @@ def _is_valid_schema(schema: Schema) -> bool:
 
 def _depth(value: Any) -> int:
     depth, level = 0, [value]
-    while level := [each for each in level if isinstance(each, dict | list)]:
+    while level := [node for node in level if isinstance(node, dict | list)]:
         depth += 1
-        level = [
-            item for each in level for item in (each.values() if isinstance(each, dict) else each)
-        ]
+        members = (node.values() if isinstance(node, dict) else node for node in level)
+        level = list(chain.from_iterable(members))
     return depth
 
 
-def _checks(root: Schema, node: Schema, depth: float, known: dict[tuple[int, float], int]) -> int:
-    """How many subschemas a value `depth` levels down might be checked against.
+def _checks(root: Schema, node: Schema, depth: float, cache: dict[tuple[int, float], int]) -> int:
+    """Returns how many subschemas a value `depth` levels down might be checked against.
 
-    A few references can double it. At infinite depth, recursion counts once.
+    Each level of references can double the count. At infinite depth, recursion counts once.
     """
     key = id(node), depth
-    if key not in known:
-        known[key] = 1
-        here = [*children(node, IN_PLACE), *filter(None, [referent(root, node)])]
+    if key not in cache:
+        cache[key] = 1
+        here = [*children(node, IN_PLACE), *filter(None, [resolve_ref(root, node)])]
         below = children(node, NESTED) if depth else ()
-        known[key] += sum(_checks(root, child, depth, known) for _, child in here) + max(
-            (_checks(root, child, depth - 1, known) for _, child in below), default=0
+        cache[key] += sum(_checks(root, child, depth, cache) for _, child in here) + max(
+            (_checks(root, child, depth - 1, cache) for _, child in below), default=0
         )
-    return known[key]
+    return cache[key]

@@ -1,4 +1,4 @@
-"""As much of a schema as a grammar can enforce, and the name of what is left to verification."""
+"""Compiles as much of a JSON Schema as a grammar can enforce. Verification checks the rest."""
 
 import copy
 from collections.abc import Callable
@@ -12,24 +12,24 @@ from llmserve.constraints.subschemas import Path, Schema, json_path, walk
 from llmserve.protocol.errors import InvalidRequest
 from llmserve.tokenization.vocabulary import Vocabulary
 
-# No context-free grammar can express these, or llguidance has none for them.
-_BEYOND_GRAMMARS = (
+# No context-free grammar can express these keywords, or llguidance does not support them.
+_UNSUPPORTED = (
     *("uniqueItems", "contains", "minContains", "maxContains", "unevaluatedItems"),
     *("not", "if", "then", "else", "dependencies", "dependentRequired", "dependentSchemas"),
     *("propertyNames", "unevaluatedProperties", "$dynamicRef", "$recursiveRef"),
 )
-# These assert nothing, but llguidance refuses them or takes orders from them.
+# These keywords assert nothing, but llguidance refuses them or reads them as options.
 _ANNOTATIONS = (
     *("contentEncoding", "contentMediaType", "contentSchema", "deprecated", "x-guidance"),
     *("$dynamicAnchor", "$recursiveAnchor", "$vocabulary"),
 )
-# To an earlier draft these are unknown words, which assert nothing.
+# Drafts before 2019-09 do not know these keywords, so there they assert nothing.
 _SINCE_2019 = (
     *("dependentRequired", "dependentSchemas", "minContains", "maxContains"),
     *("unevaluatedItems", "unevaluatedProperties"),
 )
-# Enforceable only in some forms or combinations. Given up in this order, until the rest compiles.
-_FRAGILE = (
+# llguidance enforces these only in some forms. They are removed in order until the rest compiles.
+_PARTLY_SUPPORTED = (
     ("oneOf",),
     ("minProperties", "maxProperties"),
     ("patternProperties",),
@@ -39,46 +39,46 @@ _FRAGILE = (
     ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"),
 )
 
-# The formats that JSON Schema defines. Any other, such as `int32`, is only an annotation.
+# JSON Schema defines these formats. Any other, such as `int32`, is only an annotation.
 _KNOWN_FORMATS = (
     *("date", "date-time", "time", "duration", "email", "idn-email", "hostname", "idn-hostname"),
     *("ipv4", "ipv6", "uri", "uri-reference", "iri", "iri-reference", "uri-template", "uuid"),
     *("json-pointer", "relative-json-pointer", "regex"),
 )
 
-_Unwanted = Callable[[str, Any], bool]
+_Predicate = Callable[[str, Any], bool]
 
 
 def schema_rule(
     checked: CheckedSchema, vocabulary: Vocabulary, *, strict: bool
 ) -> tuple[str, Schema]:
-    """A rule that accepts at least what the schema does, and the wider schema that it enforces.
+    """Returns a rule that accepts at least what the schema does, and the schema that it enforces.
 
-    If `strict`, it accepts exactly that, or this raises.
+    If `strict` is set, raises `InvalidRequest` unless the rule enforces the whole schema.
     """
     schema = copy.deepcopy(checked.schema)
     _remove(schema, _asserts_nothing)
     if "draft-0" in schema["$schema"]:
         _remove(schema, _is_one_of(_SINCE_2019))
-    given_up = _remove(schema, _is_beyond_grammars)
+    unenforced = _remove(schema, _is_unsupported)
     rule = json_rule(schema)
-    fault = grammar_error(f"start: {rule}", vocabulary)
-    for keywords in _FRAGILE:
-        if not fault or fault.startswith("Unsatisfiable"):
+    error = grammar_error(f"start: {rule}", vocabulary)
+    for keywords in _PARTLY_SUPPORTED:
+        if not error or error.startswith("Unsatisfiable"):
             break
         if removed := _remove(schema, _is_one_of(keywords)):
-            given_up = removed  # The last to go is the one that was in the way.
+            unenforced = removed  # The last keywords removed are the ones that did not compile.
             rule = json_rule(schema, one_of_as_any_of=True)
-            fault = grammar_error(f"start: {rule}", vocabulary)
-    if fault:
-        message = f"The schema in '{checked.param}' cannot be used: {fault}"
+            error = grammar_error(f"start: {rule}", vocabulary)
+    if error:
+        message = f"The schema in '{checked.param}' cannot be used: {error}"
         raise InvalidRequest(message, param=checked.param)
-    if strict and given_up:
-        raise not_strict(checked.param, given_up[0])
+    if strict and unenforced:
+        raise strict_error(checked.param, unenforced[0])
     return rule, schema
 
 
-def _is_one_of(keywords: tuple[str, ...]) -> _Unwanted:
+def _is_one_of(keywords: tuple[str, ...]) -> _Predicate:
     return lambda keyword, _: keyword in keywords
 
 
@@ -90,29 +90,29 @@ def _asserts_nothing(keyword: str, value: Any) -> bool:
     )
 
 
-def _is_beyond_grammars(keyword: str, value: Any) -> bool:
-    if keyword in ("pattern", "format"):  # Such as a look-ahead, or `json-pointer`.
+def _is_unsupported(keyword: str, value: Any) -> bool:
+    if keyword in ("pattern", "format"):  # llguidance has no look-ahead or `json-pointer`.
         grammar = LLMatcher.grammar_from_lark(
             f"start: {json_rule({'type': 'string', keyword: value})}"
         )
         return LLMatcher.validate_grammar_with_warnings(grammar)[0]
-    return keyword in _BEYOND_GRAMMARS
+    return keyword in _UNSUPPORTED
 
 
-def _remove(schema: Schema, unwanted: _Unwanted) -> list[Path]:
-    """Widen the schema in place, and return where."""
+def _remove(schema: Schema, matches: _Predicate) -> list[Path]:
+    """Removes matching keywords from the schema in place, and returns their paths."""
     removed = []
     for path, node in walk(schema):
-        for keyword in [keyword for keyword, value in node.items() if unwanted(keyword, value)]:
+        for keyword in [keyword for keyword, value in node.items() if matches(keyword, value)]:
             removed.append((*path, keyword))
-            if keyword != "oneOf":  # That stays, as references may lead through it.
+            if keyword != "oneOf":  # `oneOf` stays, as references may lead through it.
                 del node[keyword]
             if keyword == "patternProperties":
-                node.pop("additionalProperties", None)  # It would now apply to those names too.
+                node.pop("additionalProperties", None)  # It would apply to the patterns' names too.
     return removed
 
 
-def not_strict(param: str, path: Path) -> InvalidRequest:
+def strict_error(param: str, path: Path) -> InvalidRequest:
     return InvalidRequest(
         f"In '{param}', '{path[-1]}' at {json_path(path[:-1])} cannot be enforced during"
         " decoding. Remove it, or set 'strict' to false to have it checked afterwards.",

@@ -1,4 +1,4 @@
-"""Finding one's way around a JSON Schema."""
+"""Walks a JSON Schema's subschemas, and resolves its references."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,17 +7,10 @@ from urllib.parse import unquote
 Schema = dict[str, Any]
 Path = tuple[str | int, ...]
 
-# Keywords that hold schemas, by whether those apply to the same value or to its parts.
+# Subschemas under IN_PLACE keywords apply to the same value, and those under NESTED to its parts.
 IN_PLACE = (
-    "allOf",
-    "anyOf",
-    "oneOf",
-    "not",
-    "if",
-    "then",
-    "else",
-    "dependencies",
-    "dependentSchemas",
+    *("allOf", "anyOf", "oneOf", "not", "if", "then", "else"),
+    *("dependencies", "dependentSchemas"),
 )
 NESTED = (
     *("properties", "patternProperties", "additionalProperties", "unevaluatedProperties"),
@@ -33,16 +26,16 @@ def children(node: Schema, keywords: tuple[str, ...]) -> Iterator[tuple[Path, Sc
         if keyword not in keywords:
             continue
         if isinstance(value, list):
-            found = [((keyword, index), each) for index, each in enumerate(value)]
+            found = [((keyword, index), child) for index, child in enumerate(value)]
         elif keyword in _BY_NAME and isinstance(value, dict):
-            found = [((keyword, name), each) for name, each in value.items()]
+            found = [((keyword, name), child) for name, child in value.items()]
         else:
             found = [((keyword,), value)]
         yield from ((path, child) for path, child in found if isinstance(child, dict))
 
 
-def referent(root: Schema, node: Schema) -> tuple[Path, Schema] | None:
-    """What the node's `$ref` points at, if it is a JSON pointer into `root`."""
+def resolve_ref(root: Schema, node: Schema) -> tuple[Path, Schema] | None:
+    """Returns the path and target of the node's `$ref`, if that is a JSON pointer into `root`."""
     reference = node.get("$ref")
     if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
         return None
@@ -59,7 +52,7 @@ def referent(root: Schema, node: Schema) -> tuple[Path, Schema] | None:
 
 
 def walk(root: Schema, *, unused: bool = False) -> Iterator[tuple[Path, Schema]]:
-    """Each subschema that can apply, once. What the caller removes from a node is not visited."""
+    """Yields child subschema that can apply, once. It skips what the caller removes from a node."""
     pending: list[tuple[Path, Schema]] = [((), root)]
     seen: set[int] = set()
     while pending:
@@ -70,14 +63,14 @@ def walk(root: Schema, *, unused: bool = False) -> Iterator[tuple[Path, Schema]]
         yield path, node
         keywords = (*IN_PLACE, *NESTED, *(_DEFINITIONS if unused else ()))
         pending += reversed([(path + step, child) for step, child in children(node, keywords)])
-        if target := referent(root, node):
+        if target := resolve_ref(root, node):
             pending.append(target)
-        elif "$ref" in node:  # By anchor or id, so it could be any of them.
+        elif "$ref" in node:  # A reference by anchor or id could name any definition.
             pending += children(root, _DEFINITIONS)
 
 
 def json_path(path: Path) -> str:
-    def spell(step: str | int) -> str:
+    def render(step: str | int) -> str:
         return f".{step}" if str(step).lstrip("$").isidentifier() else f"[{step!r}]"
 
-    return "$" + "".join(map(spell, path))
+    return "$" + "".join(map(render, path))

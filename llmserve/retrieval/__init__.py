@@ -1,1 +1,1 @@
-"""Beam search, and generative retrieval from a catalogue of items."""
+"""Runs beam search, and generative retrieval from a catalogue of items."""

@@ -1,4 +1,4 @@
-"""Beam search over any way of scoring next tokens. Its rules are those of transformers."""
+"""Runs beam search by the rules of transformers, over any function that scores next tokens."""
 
 import asyncio
 import math
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from llmserve.protocol.delta import Beam
 
 Expand = Callable[[list[int]], Awaitable[Sequence[tuple[int, float]]]]
-"""From a beam's tokens to those that may follow, each with its raw log probability."""
+"""Maps a beam's tokens to the tokens that may follow, each with its raw log probability."""
 
 
 @dataclass(frozen=True)
@@ -19,44 +19,46 @@ class Search:
     end_tokens: Collection[int]
     length_penalty: float = 0
     temperature: float = 0
-    """Above 0, which beams survive is drawn at random. Their scores are not changed."""
+    """Above 0, the beams to keep are sampled. Their scores are not changed."""
     seed: int | None = None
     keeps_every_ending: bool = False
-    """transformers drops an ending that is not among its step's best, even if it would win."""
+    """Keeps a finished beam that is outside its step's top `width`, which transformers drops."""
 
     def merit(self, beam: Beam) -> float:
         return beam.score / math.pow(max(1, len(beam.tokens)), self.length_penalty)
 
     async def run(self, expand: Expand) -> list[Beam]:
-        """Up to `width` beams, best first. One that has not been cut short has its end token."""
-        running, chance = [Beam([], 0)], random.Random(self.seed)
-        done: list[Beam] = []
+        """Returns up to `width` beams, best first. A finished beam includes its end token."""
+        running, rng = [Beam([], 0)], random.Random(self.seed)
+        finished: list[Beam] = []
 
-        def promise(step: tuple[float, Beam, int]) -> float:
-            gumbel = -math.log(chance.expovariate(1) or 1) if self.temperature else 0
-            return step[0] + self.temperature * gumbel
+        def sampling_key(candidate: tuple[float, Beam, int]) -> float:
+            gumbel = -math.log(rng.expovariate(1) or 1) if self.temperature else 0
+            return candidate[0] + self.temperature * gumbel
 
         for length in range(1, self.max_tokens + 1):
-            steps = [
+            expansions = await _expand_all(expand, running)
+            candidates = [
                 (beam.score + logprob, beam, token)
-                for beam, options in zip(running, await _all(expand, running), strict=True)
-                for token, logprob in options
+                for beam, next_tokens in zip(running, expansions, strict=True)
+                for token, logprob in next_tokens
             ]
             running = []
-            for rank, (score, beam, token) in enumerate(sorted(steps, key=promise, reverse=True)):
+            candidates.sort(key=sampling_key, reverse=True)
+            for rank, (score, beam, token) in enumerate(candidates):
                 if token not in self.end_tokens and length < self.max_tokens:
                     if len(running) < self.width:
                         running.append(Beam([*beam.tokens, token], score))
                 elif rank < self.width or self.keeps_every_ending:
-                    done.append(Beam([*beam.tokens, token], score))
-            done = sorted(done, key=self.merit, reverse=True)[: self.width]
-            best_hope = max(map(self.merit, running), default=None)
-            if best_hope is None or (len(done) == self.width and best_hope <= self.merit(done[-1])):
+                    finished.append(Beam([*beam.tokens, token], score))
+            finished = sorted(finished, key=self.merit, reverse=True)[: self.width]
+            best = max(map(self.merit, running), default=None)
+            if best is None or (len(finished) == self.width and best <= self.merit(finished[-1])):
                 break
-        return done
+        return finished
 
 
-async def _all(expand: Expand, beams: list[Beam]) -> list[Sequence[tuple[int, float]]]:
+async def _expand_all(expand: Expand, beams: list[Beam]) -> list[Sequence[tuple[int, float]]]:
     calls = [asyncio.ensure_future(expand(beam.tokens)) for beam in beams]
     try:
         return await asyncio.gather(*calls)

@@ -1,4 +1,4 @@
-"""A catalogue as a trie of tokens with a root for each partition, in flat arrays. No I/O."""
+"""Indexes a catalogue as a trie of tokens in flat arrays, with a root for each partition."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -16,13 +16,13 @@ class Item(NamedTuple):
 
 
 class _Level(NamedTuple):
-    """The nodes at one depth, ordered by parent and then by token."""
+    """Holds the trie's nodes at one depth, ordered by parent and then by token."""
 
     tokens: NDArray[np.int32]
     first_child: NDArray[np.int32]
-    """Here, of each node of the level above."""
+    """Gives, for each node of the level above, the index of its first child in this level."""
     rows: NDArray[np.int32]
-    """Those that end here, ordered by node."""
+    """Lists the catalogue rows whose IDs end at this level, ordered by node."""
     first_row: NDArray[np.int32]
 
 
@@ -43,17 +43,17 @@ class ItemIndex:
         self._end = vocabulary.end_tokens[0]
         try:
             tokens = encode_many(vocabulary, semantic_ids)
-        except Exception as error:  # tokenizers has no class of its own.
+        except Exception as error:  # tokenizers has no exception class of its own.
             raise ValueError(f"the model cannot spell every semantic_id: {error}") from error
         ends = np.flatnonzero(tokens == END)
         starts = np.concatenate([[0], ends[:-1] + 1])
-        barred = [each for each in (*vocabulary.end_tokens, vocabulary.unknown) if each is not None]
-        misspelt = np.searchsorted(ends, np.flatnonzero(np.isin(tokens, barred)))
-        for row in (*misspelt[:1], *np.flatnonzero(starts == ends)[:1]):
-            raise ValueError(f"the model cannot spell the semantic_id {semantic_ids[row]!r}")
+        banned = [t for t in (*vocabulary.end_tokens, vocabulary.unknown) if t is not None]
+        with_banned = np.searchsorted(ends, np.flatnonzero(np.isin(tokens, banned)))
+        if invalid := [*with_banned[:1], *np.flatnonzero(starts == ends)[:1]]:
+            raise ValueError(f"the model cannot spell the semantic_id {semantic_ids[invalid[0]]!r}")
         tokens[ends] = self._end
 
-        # A level at a time: rows that have one parent and one next token have one child.
+        # Each pass builds one level. Rows with the same parent and next token share a child.
         rows, parent_count, base = np.arange(len(ends)), len(self._roots), int(tokens.max()) + 1
         parents = np.fromiter(map(self._roots.__getitem__, partitions), np.int64, len(rows))
         while len(rows):
@@ -73,7 +73,7 @@ class ItemIndex:
         is_used = np.zeros(base, bool)
         is_used[tokens], is_used[self._end] = True, False
         self.vocabulary = vocabulary.without_escaping(np.flatnonzero(is_used).tolist())
-        """For features. They hold IDs, and some tokenizers flag an ID's tokens as special."""
+        """Encodes features, which hold IDs, without escaping an ID's special tokens."""
 
     def __len__(self) -> int:
         return len(self._item_ids)
@@ -84,7 +84,7 @@ class ItemIndex:
 
     @property
     def longest(self) -> int:
-        """In tokens, with the end token."""
+        """Returns the number of tokens in the longest ID, including its end token."""
         return len(self._levels)
 
     def next_tokens(self, partition: str, tokens: Sequence[int]) -> list[int]:
@@ -94,7 +94,7 @@ class ItemIndex:
         return list(level.tokens[level.first_child[node] : level.first_child[node + 1]].tolist())
 
     def items(self, partition: str, tokens: Sequence[int]) -> list[Item]:
-        """Those whose ID these spell, without the end token."""
+        """Returns the items whose ID is `tokens`, which must not include the end token."""
         if (node := self._find(partition, [*tokens, self._end])) is None:
             return []
         level = self._levels[len(tokens)]

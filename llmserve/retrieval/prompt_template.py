@@ -1,4 +1,4 @@
-"""A prompt from a request's features, by a template that is kept with the model."""
+"""Renders a request's features as a prompt, with a Jinja template that is kept with the model."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -18,7 +18,7 @@ _WITHOUT_GLOBALS.globals.clear()
 
 class FeatureTemplate:
     def __init__(self, source: str) -> None:
-        """Raises `ValueError`."""
+        """Raises `ValueError` if the template has a syntax error."""
         try:
             self._template = _SANDBOX.from_string(source)
             self._names = meta.find_undeclared_variables(_WITHOUT_GLOBALS.parse(source))
@@ -26,13 +26,14 @@ class FeatureTemplate:
             raise ValueError(f"line {error.lineno}: {error.message}") from error
 
     def render(self, features: Mapping[str, Any], vocabulary: Vocabulary) -> str:
-        """Control tokens in the template count as such, and those in features as text."""
-        for name in sorted(features.keys() - self._names):
-            raise Unsupported(f"features.{name[:100]}", "the model's template does not use it")
+        """Returns the prompt. Control tokens in the features are escaped, and so stay text."""
+        if unused := features.keys() - self._names:
+            param = f"features.{min(unused)[:100]}"
+            raise Unsupported(param, "the model's template does not use it")
         given = {name: value for name, value in features.items() if value is not None}
-        shielded = {name: vocabulary.escape_all(value) for name, value in given.items()}
+        escaped = {name: vocabulary.escape_all(value) for name, value in given.items()}
         try:
-            return self._template.render(shielded)
+            return self._template.render(escaped)
         except Exception as error:  # A template is a program, and can raise anything.
             message = f"The model's template refused these features: {unescape(str(error))[:300]}"
             raise InvalidRequest(message, param="features") from error

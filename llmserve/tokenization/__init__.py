@@ -1,1 +1,1 @@
-"""Text to token ids, and token ids back to text. Frontends and engines both use it."""
+"""Converts between text and token ids, for both frontends and engines."""

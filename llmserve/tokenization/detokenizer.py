@@ -1,4 +1,4 @@
-"""Tokens to text, as they arrive."""
+"""Converts token ids to text incrementally."""
 
 import codecs
 from collections.abc import Iterable
@@ -7,17 +7,17 @@ from llmserve.tokenization.vocabulary import Vocabulary
 
 
 class Detokenizer:
-    """Yields only whole characters, and no control token but the `markers` that a parser needs."""
+    """Returns only whole characters, and skips special tokens other than a parser's `markers`."""
 
     def __init__(self, vocabulary: Vocabulary, markers: Iterable[str] = ()) -> None:
         self._piece = vocabulary.piece
-        self._unspoken = vocabulary.skipped_tokens
-        if spoken := vocabulary.special_among(markers):
-            self._unspoken -= spoken
+        self._skipped = vocabulary.skipped_tokens
+        if kept := vocabulary.special_among(markers):
+            self._skipped -= kept
         self._partial = b""
 
     def feed(self, token: int) -> str:
-        if token in self._unspoken:
+        if token in self._skipped:
             return ""
         data = self._partial + self._piece(token)
         text, used = codecs.utf_8_decode(data, "replace", False)
@@ -25,6 +25,6 @@ class Detokenizer:
         return text
 
     def flush(self) -> str:
-        """A character that was cut short becomes U+FFFD."""
+        """Returns U+FFFD if the last character is incomplete, and otherwise an empty string."""
         partial, self._partial = self._partial, b""
         return partial.decode(errors="replace")

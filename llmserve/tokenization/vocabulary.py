@@ -1,4 +1,4 @@
-"""Text to token ids, and token ids to bytes."""
+"""Wraps a model's tokenizer, and keeps a client's text from being read as control tokens."""
 
 import copy
 import json
@@ -15,10 +15,10 @@ from llmserve.protocol.card import ModelCard, TextInput
 from llmserve.protocol.errors import ContextExceeded
 from llmserve.tokenization.turn_cache import TurnCache
 
-# Put inside a control token's text so that the tokenizer does not recognise it, then removed by
-# the tokenizer's normaliser, which runs later. Plain ASCII, so that a template's `tojson` keeps it.
-_BREAK = secrets.token_hex(12)
-_ALWAYS_ENCODED, _SLICE = 2**18, 2**15
+# `escape` puts this inside a control token's text, so that the tokenizer does not match the token.
+# The normaliser, which runs later, removes it. It is ASCII, so that a template's `tojson` keeps it.
+_ESCAPE = secrets.token_hex(12)
+_MAX_UNCHECKED_CHARS, _SLICE_CHARS = 2**18, 2**15
 
 
 class Vocabulary:
@@ -43,37 +43,37 @@ class Vocabulary:
             for token in self._added.values()
             if len(token.content.strip()) > 1 and (token.special or token.content in template)
         }
-        self._control_initial, self._control_start = _finders(self._controls)
-        marks = template + "".join(card.tokenizer.special_tokens.values())
-        self._turns = TurnCache(list(self._added.values()), marks)
+        self._control_initial, self._control_start = _control_regexes(self._controls)
+        template_text = template + "".join(card.tokenizer.special_tokens.values())
+        self._turns = TurnCache(list(self._added.values()), template_text)
 
     def without_escaping(self, tokens: Iterable[int]) -> Self:
-        """One whose `escape` lets these tokens be."""
-        spared = {self._added[token].content for token in tokens if token in self._added}
+        """Returns a copy whose `escape` leaves these tokens as they are."""
+        exempt = {self._added[token].content for token in tokens if token in self._added}
         other = copy.copy(self)
-        other._control_initial, other._control_start = _finders(self._controls - spared)
+        other._control_initial, other._control_start = _control_regexes(self._controls - exempt)
         return other
 
     def check_length(self, text: str) -> None:
-        """Encoding takes some 200 bytes a character, so a huge text is first counted in slices."""
-        if len(text) <= max(_ALWAYS_ENCODED, 4 * self._context_length):
+        """Counts a huge text in slices to refuse it: encoding takes about 200 bytes a character."""
+        if len(text) <= max(_MAX_UNCHECKED_CHARS, 4 * self._context_length):
             return
         tokens = 0
-        for start in range(0, len(text), _SLICE):
-            piece = unescape(text[start : start + _SLICE])
+        for start in range(0, len(text), _SLICE_CHARS):
+            piece = unescape(text[start : start + _SLICE_CHARS])
             tokens += len(_encode(self._tokenizer, piece, add_special_tokens=False))
-            if tokens > 1.1 * self._context_length + 100:  # Each cut can add a few.
+            if tokens > 1.1 * self._context_length + 100:  # Each cut can add a few tokens.
                 raise ContextExceeded(
                     f"This model's maximum context length is {self._context_length} tokens."
                     " However, the text that you sent is longer than that."
                 )
 
     def escape(self, text: str) -> str:
-        """Mark `text` so that `encode_rendered` spells any control token in it as plain text."""
+        """Marks `text` so that `encode_rendered` encodes any control token in it as plain text."""
         self.check_length(text)
-        if not self._control_initial.search(text):  # Many times quicker, and usually so.
+        if not self._control_initial.search(text):  # Most text passes this much faster test.
             return text
-        return self._control_start.sub(rf"\g<1>{_BREAK}", text)
+        return self._control_start.sub(rf"\g<1>{_ESCAPE}", text)
 
     def escape_all(self, value: Any) -> Any:
         match value:
@@ -86,41 +86,41 @@ class Vocabulary:
         return value
 
     def encode_rendered(self, text: str) -> list[int]:
-        """Encode a chat template's output, which has its own BOS if the model wants one."""
+        """Encodes a chat template's output, which has its own BOS if the model wants one."""
         encode_all = partial(_encode_all, self._tokenizer_for(text), add_special_tokens=False)
         return self._turns.encode(text, encode_all)
 
     def encode_raw(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        """Encode a prompt whose author may have written control tokens, a BOS included."""
+        """Encodes a prompt whose author may have written control tokens, a BOS included."""
         tokens = _encode(self._tokenizer_for(text), text, add_special_tokens=add_special_tokens)
         if add_special_tokens and tokens[:2] == [self.bos, self.bos] and self._adds_bos:
             return tokens[1:]
         return tokens
 
     def encode_batch(self, texts: list[str]) -> list[list[int]]:
-        """As a model would write them: with no BOS."""
+        """Encodes texts as a model would write them, with no BOS."""
         return _encode_all(self._tokenizer, texts, add_special_tokens=False)
 
-    def as_text(self, text: str, how: TextInput, *, raw: bool = False) -> tuple[str, list[int]]:
-        """What to send so that a backend's prompt has no second BOS, and the ids that it makes.
+    def as_text(self, text: str, backend: TextInput, *, raw: bool = False) -> tuple[str, list[int]]:
+        """Returns the text to send to a backend so that it has no second BOS, and the text's ids.
 
-        A `raw` prompt is owed the BOS that the tokenizer adds, whether or not the backend adds it.
+        A `raw` prompt gets the tokenizer's BOS, whether or not the backend adds one.
         """
         self.check_length(text)
         if self.bos is not None and self._adds_bos:
             bos = self._tokenizer.id_to_token(self.bos) or ""
-            if how.adds_special_tokens:
+            if backend.adds_special_tokens:
                 text = text.removeprefix(bos)
             elif raw:
                 text = bos + text.removeprefix(bos)
-        return text, _encode(self._tokenizer, text, add_special_tokens=how.adds_special_tokens)
+        return text, _encode(self._tokenizer, text, add_special_tokens=backend.adds_special_tokens)
 
     def truncate(self, text: str, tokens: int) -> str:
-        """As much of a longer `text` as this many tokens spell."""
+        """Returns the text of the first `tokens` tokens. `text` must have more than that."""
         return text[: self._tokenizer.encode(text, add_special_tokens=False).offsets[tokens][0]]
 
     def decode(self, tokens: list[int]) -> str:
-        """As the tokenizer itself would, control tokens included."""
+        """Returns the text of `tokens`, including any special tokens."""
         return str(self._tokenizer.decode(tokens, skip_special_tokens=False))
 
     def added_token(self, text: str) -> int | None:
@@ -128,7 +128,7 @@ class Vocabulary:
         return token if token in self._added else None
 
     def piece(self, token: int) -> bytes:
-        """The bytes that a token spells, which need not be whole characters."""
+        """Returns a token's bytes, which need not be whole characters."""
         piece = self._pieces.get(token)
         if piece is None:
             if token in self._added:
@@ -142,7 +142,7 @@ class Vocabulary:
 
     @cached_property
     def skipped_tokens(self) -> frozenset[int]:
-        """Tokens that are left out of a reply's text."""
+        """Returns the special tokens and end tokens, which are left out of a reply's text."""
         special = {token for token, added in self._added.items() if added.special}
         return frozenset(special.union(self.end_tokens))
 
@@ -150,11 +150,11 @@ class Vocabulary:
         return set(self.skipped_tokens.intersection(map(self.added_token, markers)))
 
     def strip_special_tokens(self, text: str, markers: Collection[str]) -> str:
-        """For text that was decoded with its special tokens, each of which arrives whole."""
-        return self._unspoken_text.sub(lambda found: found[0] * (found[0] in markers), text)
+        """Removes special tokens other than `markers` from text in which each arrives whole."""
+        return self._skipped_pattern.sub(lambda found: found[0] * (found[0] in markers), text)
 
     @cached_property
-    def _unspoken_text(self) -> re.Pattern[str]:
+    def _skipped_pattern(self) -> re.Pattern[str]:
         texts = (self.piece(token).decode(errors="replace") for token in self.skipped_tokens)
         longest_first = sorted(filter(None, texts), key=len, reverse=True)
         return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
@@ -162,35 +162,35 @@ class Vocabulary:
     @cached_property
     def llguidance_tokenizer(self) -> LLTokenizer:
         size = max(self.size, self._tokenizer.get_vocab_size())
-        # Like vLLM, it knows one end token. A grammar has to offer the others itself.
+        # As in vLLM, llguidance knows one end token. A grammar has to offer the others itself.
         end = self.end_tokens[0] if self.end_tokens else None
         return LLTokenizer(self._tokenizer.to_str(), n_vocab=size, eos_token=end)
 
     def _tokenizer_for(self, text: str) -> Tokenizer:
         self.check_length(text)
-        return self._unshielding_tokenizer if _BREAK in text else self._tokenizer
+        return self._unescaping_tokenizer if _ESCAPE in text else self._tokenizer
 
     @cached_property
     def _adds_bos(self) -> bool:
         return _encode(self._tokenizer, "", add_special_tokens=True)[:1] == [self.bos]
 
     @cached_property
-    def _unshielding_tokenizer(self) -> Tokenizer:
+    def _unescaping_tokenizer(self) -> Tokenizer:
         definition = json.loads(self._tokenizer.to_str())
-        steps = [{"type": "Replace", "pattern": {"String": _BREAK}, "content": ""}]
+        steps = [{"type": "Replace", "pattern": {"String": _ESCAPE}, "content": ""}]
         if definition["normalizer"]:
             steps.append(definition["normalizer"])
         definition["normalizer"] = {"type": "Sequence", "normalizers": steps}
         for token in definition["added_tokens"]:
             if token["content"] in self._controls:
-                token["normalized"] = False  # Or it would be matched after the break is gone.
+                token["normalized"] = False  # Otherwise it would match once it is unescaped.
         return Tokenizer.from_str(json.dumps(definition))
 
 
-def _finders(controls: Collection[str]) -> tuple[re.Pattern[str], re.Pattern[str]]:
-    """Of a character that may start a control token, and of one that does."""
-    # Looks ahead rather than consuming, so that overlapping control tokens are all found. The
-    # first test spares most characters the second, which can have thousands of alternatives.
+def _control_regexes(controls: Collection[str]) -> tuple[re.Pattern[str], re.Pattern[str]]:
+    """Returns patterns for a character that may start a control token, and for one that does."""
+    # Lookaheads consume nothing, so overlapping control tokens are all found. Most characters fail
+    # the first lookahead and skip the second, which can have thousands of alternatives.
     first = "".join({re.escape(control[0]) for control in controls})
     whole = "|".join(map(re.escape, controls))
     pattern = f"(?=[{first}])(?={whole})(.)" if controls else "((?!))"
@@ -198,7 +198,7 @@ def _finders(controls: Collection[str]) -> tuple[re.Pattern[str], re.Pattern[str
 
 
 def unescape(text: str) -> str:
-    return text.replace(_BREAK, "")
+    return text.replace(_ESCAPE, "")
 
 
 def _encode(tokenizer: Tokenizer, text: str, *, add_special_tokens: bool) -> list[int]:

@@ -1,4 +1,4 @@
-"""Constraints on a backend that takes only a plain schema, pattern, choice or GBNF."""
+"""Tests constraints on a backend that takes only a plain schema, regex, choice or GBNF."""
 
 import json
 
@@ -55,7 +55,7 @@ async def test_tools_keep_their_own_references_inside_one_schema():
     assert not allows([])
 
 
-async def test_beside_tools_a_reply_is_a_call_or_an_answer():
+async def test_with_tools_a_reply_is_a_call_or_an_answer():
     api = guided_api()
     api.backend.replies = ['{"name": "a", "arguments": {}}', '{"n": "x"}']
     fields = {"tools": [tool("a", TREE)], "response_format": json_schema(NAMED)}
@@ -80,7 +80,7 @@ async def test_what_a_guide_cannot_enforce_is_refused(fields, param):
     assert error_reply(await guided_api(THINKER).chat(**fields), 400).param == param
 
 
-async def test_thinking_that_nobody_asked_for_gives_way():
+async def test_a_guide_turns_off_reasoning_that_was_not_requested():
     api = guided_api(THINKER)
     api.backend.replies = ["<think>"]
     assert chat_reply(await api.chat(guided_regex="<.*")).choices[0].message.content == "<think>"
@@ -112,8 +112,8 @@ _VALUES += [{key: value} for key in "abc" for value in _ATOMS]
 
 @given(st.recursive(st.just({"type": "integer"}), _schemas, max_leaves=4))
 def test_a_portable_schema_is_never_narrower_and_under_strict_is_the_same(schema):
-    def accepted(each):
-        return [jsonschema_rs.is_valid(each, value) for value in _VALUES]
+    def accepted(candidate):
+        return [jsonschema_rs.is_valid(candidate, value) for value in _VALUES]
 
     original, rewritten = accepted(schema), accepted(portable(schema))
     assert all(wide or not narrow for narrow, wide in zip(original, rewritten, strict=True))

@@ -99,7 +99,7 @@ def test_late_instructions_move_to_the_front_when_the_template_would_drop_them()
     assert render(FIRST_SYSTEM_ONLY, *messages) == "[system:A\n\nB][user:q]"
 
 
-def test_a_template_of_strict_turns_gets_them():
+def test_roles_alternate_if_the_template_requires_it():
     assert render(ALTERNATING, Message("system", "A"), user("q"), user("r")) == "[user:A\n\nq\n\nr]"
     assert (
         render(ALTERNATING, Message("assistant", "hi"), user("q"))
@@ -107,7 +107,7 @@ def test_a_template_of_strict_turns_gets_them():
     )
 
 
-def test_a_template_that_wants_parts_gets_them():
+def test_content_becomes_parts_if_the_template_requires_it():
     assert render(PARTS, user("q")) == "[user:q]"
 
 

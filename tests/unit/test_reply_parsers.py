@@ -1,4 +1,4 @@
-"""Each stream parser gives one result, however its input is cut."""
+"""Each stream parser gives one result, however its input is chunked."""
 
 import json
 from itertools import groupby, pairwise
@@ -25,11 +25,11 @@ def cut(text, cuts):
     return [text[start:end] for start, end in pairwise([0, *sorted(cuts), None])]
 
 
-def parsed(form, pieces, *, after_text=True, truncated=False):
-    parser = CallParser(form, NAMES, after_text=after_text)
+def parsed(tool_format, pieces, *, after_text=True, truncated=False):
+    parser = CallParser(tool_format, NAMES, after_text=after_text)
     found = [found for piece in pieces for found in parser.feed(piece)]
     found += parser.finish(truncated=truncated)
-    return [(kind, "".join(each[0] for each in run)) for kind, run in groupby(found, type)]
+    return [(kind, "".join(piece[0] for piece in group)) for kind, group in groupby(found, type)]
 
 
 def outcome(*args, **kwargs):
@@ -42,33 +42,42 @@ def outcome(*args, **kwargs):
 @given(
     FORMATS, st.lists(st.tuples(st.sampled_from(NAMES), ARGUMENTS), min_size=1, max_size=3), CUTS
 )
-def test_calls_come_back_as_they_were_written(form, calls, cuts):
-    preamble = "Let me <see>. \n" if form.trigger else ""
+def test_calls_come_back_as_they_were_written(tool_format, calls, cuts):
+    preamble = "Let me <see>. \n" if tool_format.trigger else ""
     expected = [(Content, "Let me <see>.")] if preamble else []
     for name, arguments in calls:
         expected += [(CallName, name), (CallArguments, arguments)]
-    assert parsed(form, cut(preamble + form.spell(calls), cuts)) == expected
+    assert parsed(tool_format, cut(preamble + tool_format.spell(calls), cuts)) == expected
 
 
 @given(FORMATS, st.data(), CUTS, st.booleans(), st.booleans())
-def test_any_text_has_one_reading(form, data, cuts, after_text, truncated):
-    parts = [form.opening, form.opening[:4], form.middle, form.between, form.closing]
+def test_any_text_parses_the_same_in_any_chunks(tool_format, data, cuts, after_text, truncated):
+    parts = [
+        tool_format.opening,
+        tool_format.opening[:4],
+        tool_format.middle,
+        tool_format.between,
+        tool_format.closing,
+    ]
     words = st.sampled_from(
-        [*parts, form.opening + "f" + form.middle, "f", "{}", "{", '"', " ", "\\"]
+        [*parts, tool_format.opening + "f" + tool_format.middle, "f", "{}", "{", '"', " ", "\\"]
     )
     text = "".join(data.draw(st.lists(words, max_size=7)))
     options = {"after_text": after_text, "truncated": truncated}
-    assert outcome(form, cut(text, cuts), **options) == outcome(form, [text], **options)
+    assert outcome(tool_format, cut(text, cuts), **options) == outcome(
+        tool_format, [text], **options
+    )
 
 
 @pytest.mark.parametrize(
-    ("form", "text"), [(HERMES, "a <tool_cal \n"), (LLAMA3, '{"name": "Bob"}'), (LLAMA3, ' {"na')]
+    ("tool_format", "text"),
+    [(HERMES, "a <tool_cal \n"), (LLAMA3, '{"name": "Bob"}'), (LLAMA3, ' {"na')],
 )
-def test_what_only_looks_like_a_call_is_text(form, text):
-    assert parsed(form, text) == [(Content, text)]
+def test_what_only_looks_like_a_call_is_text(tool_format, text):
+    assert parsed(tool_format, text) == [(Content, text)]
 
 
-def test_whitespace_in_the_format_is_free():
+def test_whitespace_in_the_format_is_ignored():
     text = '<tool_call> { "name":"f",\n"arguments" : {"a": 1} }</tool_call>\n'
     assert parsed(HERMES, text) == [(CallName, "f"), (CallArguments, '{"a": 1}')]
 
@@ -79,9 +88,9 @@ def test_a_malformed_call_is_rejected(call):
 
 
 def split(pieces, begun):
-    splitter = ReasoningParser(Thinking("<think>", "</think>", begun))
-    thoughts, replies = zip(*map(splitter.feed, pieces), splitter.flush(), strict=True)
-    return "".join(thoughts), "".join(replies)
+    parser = ReasoningParser(Thinking("<think>", "</think>", begun))
+    reasoning, content = zip(*map(parser.feed, pieces), parser.flush(), strict=True)
+    return "".join(reasoning), "".join(content)
 
 
 @given(
@@ -89,7 +98,7 @@ def split(pieces, begun):
     CUTS,
     st.booleans(),
 )
-def test_any_text_splits_one_way(words, cuts, begun):
+def test_any_text_splits_the_same_in_any_chunks(words, cuts, begun):
     text = "".join(words)
     assert split(cut(text, cuts), begun) == split([text], begun)
 
@@ -103,5 +112,5 @@ def test_any_text_splits_one_way(words, cuts, begun):
         ("<think>a</thi", False, ("a</thi", "")),
     ],
 )
-def test_thought_and_reply(text, begun, expected):
+def test_reasoning_is_split_from_content(text, begun, expected):
     assert split(text, begun) == expected

@@ -32,7 +32,7 @@ def expected(text, stops):
     st.lists(st.text("abc", min_size=1, max_size=4), max_size=3),
     st.sets(st.integers(0, 20)),
 )
-def test_the_result_is_the_same_however_the_text_is_cut(text, stops, cuts):
+def test_the_result_is_the_same_however_the_text_is_chunked(text, stops, cuts):
     pieces = [text[start:end] for start, end in pairwise([0, *sorted(cuts), 20])]
     assert filtered(pieces, stops) == expected(text, stops)
 
@@ -49,11 +49,11 @@ def test_characters_split_across_tokens_survive(text):
     assert "".join(pieces) == text
 
 
-def test_a_character_cut_short_is_replaced():
+def test_an_incomplete_character_is_replaced():
     detokenizer = Detokenizer(VOCABULARY)
     pieces = [detokenizer.feed(token) for token in VOCABULARY.encode_rendered("a🦜")[:-1]]
     assert (pieces, detokenizer.flush()) == (["a", "", "", ""], "\ufffd")
 
 
-def test_control_tokens_are_not_spoken():
+def test_special_tokens_are_skipped():
     assert Detokenizer(VOCABULARY).feed(START) == ""

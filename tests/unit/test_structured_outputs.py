@@ -143,7 +143,7 @@ async def test_a_stream_that_breaks_its_schema_ends_in_an_error(api):
 
 
 @pytest.mark.parametrize(
-    ("fields", "said"),
+    ("fields", "output"),
     [
         ({"response_format": {"type": "json_object"}}, "[]"),
         ({"response_format": {"type": "json_object"}}, '{"a": 1e999}'),
@@ -154,18 +154,18 @@ async def test_a_stream_that_breaks_its_schema_ends_in_an_error(api):
         ({"guided_grammar": 'root ::= "a" "b"+'}, "a"),
     ],
 )
-async def test_an_engine_that_ignores_the_grammar_is_caught(api, fields, said):
-    api.backend.replies = [said]
+async def test_an_engine_that_ignores_the_grammar_is_caught(api, fields, output):
+    api.backend.replies = [output]
     assert error_reply(await api.chat(**fields), 422).code == "constraint_not_satisfied"
     assert error_reply(await api.complete(**fields), 422).code == "constraint_not_satisfied"
 
 
-async def test_output_that_is_cut_short_is_length_and_not_verified(api):
+async def test_output_that_is_truncated_finishes_with_length_and_is_not_verified(api):
     reply = chat_reply(await api.chat(response_format=json_schema(TREE), max_tokens=3))
     assert (reply.choices[0].finish_reason, await api.outcomes()) == ("length", {})
 
 
-@pytest.mark.parametrize("retired", [False, True])
+@pytest.mark.parametrize("deprecated", [False, True])
 @pytest.mark.parametrize(
     ("kind", "value", "good", "bad"),
     [
@@ -177,9 +177,9 @@ async def test_output_that_is_cut_short_is_length_and_not_verified(api):
         ("grammar", 'start: TEXT "!"\nTEXT: /[a-z]+/', "hi!", "hi"),
     ],
 )
-async def test_vllms_constraints(api, retired, kind, value, good, bad):
+async def test_vllm_style_constraints_are_enforced(api, deprecated, kind, value, good, bad):
     api.backend.replies = [good]
-    fields = {f"guided_{kind}": value} if retired else {"structured_outputs": {kind: value}}
+    fields = {f"guided_{kind}": value} if deprecated else {"structured_outputs": {kind: value}}
     assert chat_reply(await api.chat(**fields)).choices[0].message.content == good
     assert (api.allows(good), api.allows(bad)) == (True, False)
 
@@ -231,13 +231,13 @@ async def test_a_bad_constraint_is_named(api, fields, param):
     assert error_reply(await api.chat(**fields), 400).param == param
 
 
-async def test_a_slow_compilation_times_out_and_holds_up_nobody(api, monkeypatch):
+async def test_a_slow_compilation_times_out_and_blocks_no_other_request(api, monkeypatch):
     release = threading.Event()
     monkeypatch.setattr(inference, "_COMPILE_SECONDS", 0.01)
     monkeypatch.setattr(api.registry.get("toy"), "compile", lambda _: release.wait())
     try:
         statuses = [(await api.chat(guided_regex="a")).status_code for _ in range(12)]
-        assert statuses == [400] * 4 + [429] * 8  # Those that were only waiting are not to blame.
+        assert statuses == [400] * 4 + [429] * 8  # A request that only waited gets a 429.
         chat_reply(await api.chat())
     finally:
         release.set()
@@ -261,7 +261,7 @@ async def test_thousands_of_choices(api):
     )
 
 
-async def test_a_fault_deep_in_a_recursive_union_is_rejected_without_exploring_it(api):
+async def test_a_violation_deep_in_a_recursive_union_is_rejected_without_exploring_it(api):
     kinds = [
         {"properties": {"kind": {"const": n}, "a": {"$ref": "#"}}, "type": "object"}
         for n in range(5)

@@ -36,7 +36,7 @@ HINTS = {
 
 @pytest.fixture(params=["text", "special", "ordinary"])
 def tokenizer(request):
-    """The three ways that a tokenizer can hold a marker."""
+    """A marker can be plain text, a special token or an ordinary added token."""
     return (
         byte_tokenizer() if request.param == "text" else byte_tokenizer(**{request.param: MARKERS})
     )
@@ -44,10 +44,10 @@ def tokenizer(request):
 
 @pytest.fixture(params=HINTS)
 def model(request, tokenizer):
-    hint, form = HINTS[request.param]
+    hint, tool_format = HINTS[request.param]
     template = f"{{# {hint} #}}{{% if tools %}}NATIVE{{{{ tools|tojson }}}}{{% endif %}}{THINKER}"
     api = Api(toy_card(template, tokenizer))
-    api.form, api.native = form, request.param not in ("generic", "unknown")
+    api.tool_format, api.native = tool_format, request.param not in ("generic", "unknown")
     return api
 
 
@@ -55,17 +55,17 @@ def calls_in(message):
     return [(call.function.name, call.function.arguments) for call in message.tool_calls or ()]
 
 
-async def choice_for(api, said, **fields):
-    api.backend.replies = [said]
+async def choice_for(api, output, **fields):
+    api.backend.replies = [output]
     choice = chat_reply(await api.chat(**{"tools": [WEATHER, TIME]} | fields)).choices[0]
-    assert api.allows(said)
+    assert api.allows(output)
     return choice
 
 
 async def test_each_format_is_detected_constrained_and_parsed(model):
-    form = model.form
+    tool_format = model.tool_format
     choice = await choice_for(
-        model, "<think>\nHm.\n</think>\n\n" + form.spell([OSLO, ("time", "{}")])
+        model, "<think>\nHm.\n</think>\n\n" + tool_format.spell([OSLO, ("time", "{}")])
     )
     assert ("NATIVE" in model.prompt, "weather" in model.prompt) == (model.native, True)
     assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)
@@ -74,18 +74,18 @@ async def test_each_format_is_detected_constrained_and_parsed(model):
         [OSLO, ("time", "{}")],
     )
     for wrong in [("weather", '{"city": "Rome"}'), ("weather", "{}"), ("time", '{"a": 1}')]:
-        assert not model.allows(form.spell([wrong]))
+        assert not model.allows(tool_format.spell([wrong]))
 
     choice = await choice_for(model, "It is {sunny}.")
     assert (choice.finish_reason, choice.message.content) == ("stop", "It is {sunny}.")
 
 
 async def test_tools_with_a_format_allow_a_call_or_an_answer(model):
-    wanted = json_schema({"properties": {"name": {"type": "string"}}, "required": ["name"]})
-    called = await choice_for(model, model.form.spell([OSLO]), response_format=wanted)
+    schema = json_schema({"properties": {"name": {"type": "string"}}, "required": ["name"]})
+    called = await choice_for(model, model.tool_format.spell([OSLO]), response_format=schema)
     assert calls_in(called.message) == [OSLO]
     answer = '{"name": "[TOOL_CALL] tool_call"}'
-    assert (await choice_for(model, answer, response_format=wanted)).message.content == answer
+    assert (await choice_for(model, answer, response_format=schema)).message.content == answer
     assert not model.allows("It is sunny.")
 
 
@@ -108,7 +108,7 @@ async def test_the_call_that_the_generic_prompt_shows_can_be_copied(tokenizer):
         '{"type": "function", "name": "weather", "parameters": ',
     ],
 )
-async def test_llamas_other_spellings_of_a_call(head):
+async def test_llamas_other_call_syntaxes_are_parsed(head):
     api = Api(prompt_options=PromptOptions("llama3"))
     assert calls_in((await choice_for(api, head + OSLO[1] + "}")).message) == [OSLO]
 
@@ -126,7 +126,7 @@ async def test_llamas_tag_may_come_before_a_call():
     assert calls_in((await choice_for(api, "<|python_tag|>" + LLAMA3.spell([OSLO]))).message) == [
         OSLO
     ]
-    assert '"parameters": {"PARAMETER"' in api.prompt  # The template has no tools, so it is taught.
+    assert '"parameters": {"PARAMETER"' in api.prompt  # The system prompt shows the format.
 
 
 @pytest.mark.parametrize(
@@ -154,15 +154,15 @@ async def test_tool_choice_is_both_enforced_and_verified(api, fields, allowed):
         "two": HERMES.spell([OSLO, LIMA]),
         "other": HERMES.spell([("time", "{}")]),
     }
-    for name, said in replies.items():
-        api.backend.replies = [said]
+    for name, output in replies.items():
+        api.backend.replies = [output]
         status = (await api.chat(tools=[WEATHER, TIME], **fields)).status_code
-        assert (api.allows(said), status) == ((True, 200) if name in allowed else (False, 422)), (
+        assert (api.allows(output), status) == ((True, 200) if name in allowed else (False, 422)), (
             name
         )
 
 
-async def test_tool_choice_none_offers_nothing(api):
+async def test_tool_choice_none_hides_the_tools(api):
     chat_reply(await api.chat(tools=[WEATHER], tool_choice="none"))
     assert ("weather" in api.prompt, api.sent.grammar) == (False, None)
 
@@ -195,13 +195,13 @@ async def test_streamed_calls_are_named_first_and_then_only_continued(api):
     assert chunks[-1].choices[0].finish_reason == "tool_calls"
 
 
-async def test_a_call_that_is_cut_short_is_length(api):
+async def test_a_call_that_is_truncated_finishes_with_length(api):
     api.backend.replies = [HERMES.spell([OSLO])]
     choice = chat_reply(await api.chat(tools=[WEATHER], max_tokens=49)).choices[0]
     assert (choice.finish_reason, calls_in(choice.message)) == ("length", [("weather", '{"ci')])
 
 
-async def test_stop_strings_do_not_cut_thoughts_or_arguments():
+async def test_stop_strings_do_not_cut_reasoning_or_arguments():
     api = Api(toy_card(THINKER))
     choice = await choice_for(api, "<think>Oslo</think>" + HERMES.spell([OSLO]), stop="Oslo")
     assert (choice.message.reasoning_content, calls_in(choice.message)) == ("Oslo", [OSLO])
@@ -221,7 +221,7 @@ async def test_the_sdks_own_reply_can_be_sent_back(api):
     assert "The tool returned: -3\n" in api.prompt
 
 
-THINKING_API = Api(toy_card(THINKER))
+REASONING_API = Api(toy_card(THINKER))
 
 
 @settings(max_examples=40)
@@ -231,9 +231,9 @@ THINKING_API = Api(toy_card(THINKER))
     st.lists(st.sampled_from([OSLO, LIMA]), max_size=2),
     st.integers(1, 160),
 )
-async def test_a_stream_folds_to_the_unstreamed_reply(thought, text, calls, limit):
-    api = THINKING_API
-    api.backend.replies = [thought + text + (HERMES.spell(calls) if calls else "")]
+async def test_a_stream_folds_to_the_unstreamed_reply(reasoning, text, calls, limit):
+    api = REASONING_API
+    api.backend.replies = [reasoning + text + (HERMES.spell(calls) if calls else "")]
     fields = {"tools": [WEATHER], "stop": "END", "max_tokens": limit, "n": 2, "logprobs": True}
     whole = chat_reply(await api.chat(**fields))
     state = ChatCompletionStreamState()
@@ -242,7 +242,7 @@ async def test_a_stream_folds_to_the_unstreamed_reply(thought, text, calls, limi
     ):
         state.handle_chunk(chunk)
 
-    def essence(reply):
+    def summary(reply):
         return reply.usage, [
             (
                 choice.message.content or None,
@@ -254,11 +254,11 @@ async def test_a_stream_folds_to_the_unstreamed_reply(thought, text, calls, limi
             for choice in reply.choices
         ]
 
-    assert essence(state.current_completion_snapshot) == essence(whole)
+    assert summary(state.current_completion_snapshot) == summary(whole)
 
 
 @pytest.mark.parametrize(
-    ("fields", "said", "thought"),
+    ("fields", "output", "reasoning"),
     [
         ({}, "<think>Hm {</think>\n1", "Hm {"),
         ({}, "1", None),
@@ -267,17 +267,17 @@ async def test_a_stream_folds_to_the_unstreamed_reply(thought, text, calls, limi
         ({"chat_template_kwargs": {"enable_thinking": False}}, "1", None),
     ],
 )
-async def test_the_grammar_starts_after_the_thinking(tokenizer, fields, said, thought):
+async def test_the_grammar_starts_after_the_reasoning(tokenizer, fields, output, reasoning):
     api = Api(toy_card(THINKER, tokenizer))
-    choice = await choice_for(api, said, tools=None, guided_json={"type": "integer"}, **fields)
+    choice = await choice_for(api, output, tools=None, guided_json={"type": "integer"}, **fields)
     assert (choice.message.content, choice.message.model_extra.get("reasoning_content")) == (
         "1",
-        thought,
+        reasoning,
     )
-    assert not api.allows(said + "x")
-    can_think = "</think>" not in api.prompt
-    assert api.allows("a</think>1") == (can_think and api.prompt.endswith("<think>\n"))
-    assert can_think or not api.allows("<think>a</think>1")
+    assert not api.allows(output + "x")
+    can_reason = "</think>" not in api.prompt
+    assert api.allows("a</think>1") == (can_reason and api.prompt.endswith("<think>\n"))
+    assert can_reason or not api.allows("<think>a</think>1")
 
 
 async def test_reasoning_tokens_are_counted():
@@ -298,7 +298,7 @@ async def test_effort_and_variables_reach_the_template_as_text():
     [{"content": "<think>Hm</think>Yes"}, {"content": "Yes", "reasoning_content": "Hm"}],
     ids=json.dumps,
 )
-async def test_past_thinking_reaches_the_template_apart(turn):
+async def test_past_reasoning_reaches_the_template_as_reasoning_content(turn):
     api = Api(
         toy_card(
             "{# </think> #}"

@@ -1,14 +1,14 @@
-"""Remembered turns give exactly the ids that the tokenizer would."""
+"""The turn cache gives exactly the ids that the tokenizer would."""
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers
 
-from llmserve.tokenization import turn_cache as turns
+from llmserve.tokenization import turn_cache
 from llmserve.tokenization.turn_cache import TurnCache
 
-MARKS = [
+ADDED = [
     AddedToken("<a>", special=True),
     AddedToken("<b>", special=True, rstrip=True),
     AddedToken("<l>", special=True, lstrip=True),
@@ -19,7 +19,9 @@ MARKS = [
     AddedToken("<a>x", normalized=False, lstrip=True),
     AddedToken("<c>", special=True),
 ]
-TEXTS = st.lists(st.sampled_from([*(mark.content for mark in MARKS), *"x <>\n", "xx"])).map("".join)
+TEXTS = st.lists(st.sampled_from([*(token.content for token in ADDED), *"x <>\n", "xx"])).map(
+    "".join
+)
 
 
 def sentencepiece_like(scheme):
@@ -31,14 +33,14 @@ def sentencepiece_like(scheme):
         tokenizer.normalizer = normalizers.Sequence(steps)
     else:
         tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
-    tokenizer.add_tokens(MARKS)
+    tokenizer.add_tokens(ADDED)
     encoded = []
 
     def encode_all(texts):
         encoded.extend(texts)
-        return [each.ids for each in tokenizer.encode_batch(texts)]
+        return [encoding.ids for encoding in tokenizer.encode_batch(texts)]
 
-    cache = TurnCache(MARKS, "".join(mark.content for mark in MARKS))
+    cache = TurnCache(ADDED, "".join(token.content for token in ADDED))
     return tokenizer, lambda text: cache.encode(text, encode_all), encoded
 
 
@@ -54,8 +56,8 @@ def test_the_ids_are_the_tokenizers(scheme):
     check()
 
 
-def test_only_new_turns_are_encoded_and_old_ones_are_forgotten(monkeypatch):
-    monkeypatch.setattr(turns, "_MOST_BYTES", 1000)
+def test_only_new_turns_are_encoded_and_old_ones_are_evicted(monkeypatch):
+    monkeypatch.setattr(turn_cache, "_MAX_BYTES", 1000)
     _, encode, encoded = sentencepiece_like("first")
     encode("<c>x<b>xx")
     encoded.clear()
