@@ -1,1 +1,1 @@
-"""Speed, as ratios within one run. See docs/performance.md."""
+"""Measures speed, mostly as ratios within one run. See docs/performance.md."""

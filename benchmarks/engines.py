@@ -1,4 +1,4 @@
-"""Real models: llmserve beside `vllm serve`, and beside transformers' own `generate`."""
+"""Compares llmserve with `vllm serve` and with transformers' `generate`, on a real model."""
 
 import itertools
 import statistics
@@ -35,7 +35,7 @@ def vllm(bench: Bench) -> None:
     ours = [MODEL, "--served-model-name", "m", "--engine", "vllm"]
     ours += ["--engine-python", str(bench.vllm_python)]
     ours += [f"--engine-arg={key}={value}".replace("True", "true") for key, value in VLLM.items()]
-    # What `vllm serve` runs. The command itself looks for a distribution that a CPU build lacks.
+    # `vllm serve` runs this module, but first looks for a distribution that a CPU build lacks.
     theirs = [bench.vllm_python, "-m", "vllm.entrypoints.openai.api_server", "--model", MODEL]
     theirs += ["--served-model-name", "m", "--host", "127.0.0.1", "--port", "{port}"]
     theirs += [f"--{key}={value}".removesuffix("=True") for key, value in VLLM.items()]
@@ -94,7 +94,7 @@ def _rate(server: Running, clients: int) -> float:
 
 
 def _first_token(server: Running, clients: int) -> float:
-    """To the end of a one-token reply, because `vllm serve`'s first event holds no token."""
+    """Times a whole one-token reply, because `vllm serve`'s first event holds no token."""
     bursts = [
         uvloop.run(burst(server.url, partial(_request, 1), clients))
         for _ in range(max(1, 8 // clients))

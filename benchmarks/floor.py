@@ -1,4 +1,4 @@
-"""The floor: bare uvicorn writing events of the same size at the same pace, and nothing else."""
+"""Serves the baseline (the floor): bare uvicorn writing events of the same size and pace."""
 
 import asyncio
 import json

@@ -1,4 +1,4 @@
-"""A load generator that is cheap enough to share two cores with the server."""
+"""Generates load cheaply enough to share two cores with the server."""
 
 import asyncio
 import contextlib
@@ -20,7 +20,7 @@ Body = dict[str, Any]
 
 @dataclass
 class Traffic:
-    """What the clients have seen since the last `reset`."""
+    """Records what the clients have seen since the last `reset`."""
 
     events: int = 0
     gaps: list[float] = field(default_factory=list)
@@ -32,7 +32,7 @@ class Traffic:
 
 
 class Client(asyncio.Protocol):
-    """One keep-alive connection."""
+    """Sends requests over one keep-alive connection, and times their replies."""
 
     transport: asyncio.Transport
 
@@ -43,20 +43,20 @@ class Client(asyncio.Protocol):
 
     async def ask(self, request: bytes) -> None:
         self._done = asyncio.get_running_loop().create_future()
-        self._sent, self._heard = time.monotonic(), 0.0
+        self._sent, self._last_event = time.monotonic(), 0.0
         self.transport.write(request)
         await self._done
         self._traffic.durations.append(time.monotonic() - self._sent)
 
     def data_received(self, data: bytes) -> None:
         now, traffic = time.monotonic(), self._traffic
-        if self._heard:
-            traffic.gaps.append(now - self._heard)
+        if self._last_event:
+            traffic.gaps.append(now - self._last_event)
         elif b"data: {" in data:
             traffic.first_events.append(now - self._sent)
         if events := data.count(b"data: {"):
             traffic.events += events
-            self._heard = now
+            self._last_event = now
         if b'{"error"' in data:
             self._end(RuntimeError(data.decode(errors="replace")[-400:]))
         self._parser.feed_data(data)
@@ -124,14 +124,14 @@ async def sustained(
             task.cancel()
 
 
-async def burst(url: str, request: Callable[[int], bytes], clients: int, each: int = 1) -> Traffic:
-    """All clients start at once, and send `each` requests in turn."""
+async def burst(url: str, request: Callable[[int], bytes], clients: int, count: int = 1) -> Traffic:
+    """Starts all clients at once. Each sends `count` requests, one after another."""
     traffic = Traffic()
 
     async def send(number: int) -> None:
         async with connect(url, traffic) as client:
-            for turn in range(each):
-                await client.ask(request(number * each + turn))
+            for turn in range(count):
+                await client.ask(request(number * count + turn))
 
     await asyncio.gather(*map(send, range(clients)))
     return traffic

@@ -1,4 +1,4 @@
-"""How soon a fault is reported, what overload costs, and how well replicas' caches are used."""
+"""Measures how soon a crash is reported, what overload costs, and the prefix cache hit rate."""
 
 import asyncio
 import contextlib
@@ -21,11 +21,11 @@ from tests.e2e.crowd import Crowd
 from tests.e2e.harness import MODEL, alive, eventually, free_port, write_model
 from tests.replies import total
 
-_PARTS = {"engine": "llmserve.worker", "stub": "backend_stub", "Triton": "bin/tritonserver"}
+_PROCESSES = {"engine": "llmserve.worker", "stub": "backend_stub", "Triton": "bin/tritonserver"}
 
 
 def faults(bench: Bench) -> None:
-    """Behind a separate frontend, which has nothing but gRPC to tell it."""
+    """Kills each process of a replica whose frontend is separate, and so sees only gRPC."""
     port = free_port()
     with (
         servers.synthetic_repository(m={}) as repository,
@@ -34,7 +34,7 @@ def faults(bench: Bench) -> None:
         ) as replica,
         servers.llmserve("--triton-url", f"127.0.0.1:{port}") as server,
     ):
-        for part, word in _PARTS.items():
+        for part, word in _PROCESSES.items():
             reported = []
             for _ in range(min(bench.rounds, 3)):
                 with Crowd(server, 64) as crowd:
@@ -51,7 +51,7 @@ def faults(bench: Bench) -> None:
 
 
 def overload(bench: Bench) -> None:
-    async def knock(traffic: Traffic) -> None:
+    async def poll(traffic: Traffic) -> None:
         request = encode(chat(max_tokens=1))
         async with connect(server.url, traffic) as client:
             while True:
@@ -61,9 +61,9 @@ def overload(bench: Bench) -> None:
 
     async def gap() -> float:
         async with sustained(server.url, chat(stream=True), 64) as traffic:
-            knocking = [asyncio.create_task(knock(Traffic())) for _ in range(100)]
+            rejected = [asyncio.create_task(poll(Traffic())) for _ in range(100)]
             await asyncio.sleep(3)
-            for task in knocking:
+            for task in rejected:
                 task.cancel()
             return percentile(traffic.gaps, 99) / STEP_SECONDS
 
@@ -77,7 +77,7 @@ def overload(bench: Bench) -> None:
 
 
 def prefixes(bench: Bench) -> None:
-    """By vLLM's own count of the prompt tokens that it found in its cache."""
+    """Compares routing policies by vLLM's own count of prefix cache hits."""
     if not bench.vllm_python:
         print("| Prefix hit rate | not measured: give --vllm-python | |")
         return
@@ -95,7 +95,7 @@ def prefixes(bench: Bench) -> None:
         await asyncio.gather(*(converse(url, seed) for seed in seeds))
 
     def counts() -> list[float]:
-        texts = [httpx.get(f"{each.url}/metrics").text for each in replicas]
+        texts = [httpx.get(f"{replica.url}/metrics").text for replica in replicas]
         names = ("vllm:prefix_cache_hits_total", "vllm:prefix_cache_queries_total")
         return [sum(total(text, name) for text in texts) for name in names]
 

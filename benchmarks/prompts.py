@@ -1,4 +1,4 @@
-"""Preparing turn 50 of a conversation, from the request's bytes to what the engine is sent."""
+"""Times preparing turn 50 of a conversation, from the request's bytes to the engine's task."""
 
 import json
 import time
@@ -41,4 +41,4 @@ def _prepare(model: TextModel, messages: list[dict[str, str]]) -> tuple[float, l
     raw = json.dumps({"model": "m", "messages": messages}).encode()
     start = time.process_time()
     job, _ = parse(raw, ChatBody, ignore_unknown=False).prepare(model)
-    return time.process_time() - start, job.requests[0].prompt
+    return time.process_time() - start, job.tasks[0].prompt

@@ -1,4 +1,4 @@
-"""Figures with their spread, and whether they meet their targets."""
+"""Prints each figure with its range, and whether it meets its target."""
 
 import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -13,15 +13,15 @@ _Key = TypeVar("_Key")
 class Bench:
     rounds: int
     stock: Sequence[str]
-    """The command that runs Triton's own frontend, if there is one."""
+    """This command runs Triton's own frontend. If it is empty, that comparison is skipped."""
     vllm_python: Path | None
     plot: Path | None
     missed: list[str] = field(default_factory=list)
 
     def in_turns(self, trials: Mapping[_Key, Callable[[], float]]) -> dict[_Key, list[float]]:
-        """Each round tries everything once, so that a slow minute slows all of them."""
+        """Runs every trial once a round, so that a slow minute affects all of them alike."""
         rounds = [[trial() for trial in trials.values()] for _ in range(self.rounds)]
-        return {key: [each[at] for each in rounds] for at, key in enumerate(trials)}
+        return {key: [results[i] for results in rounds] for i, key in enumerate(trials)}
 
     def show(
         self,
@@ -31,7 +31,7 @@ class Bench:
         at_most: float | None = None,
         at_least: float | None = None,
     ) -> None:
-        """One row of a Markdown table: the median, the range, and the target."""
+        """Prints one row of a Markdown table: the median, the range, and the target."""
         median, target = statistics.median(samples), ""
         figure = _number(median)
         if len(samples) > 1:
@@ -44,8 +44,8 @@ class Bench:
         print(f"| {what} | {figure} | {target} |", flush=True)
 
 
-def ratios(above: Iterable[float], below: Iterable[float]) -> list[float]:
-    return [a / b for a, b in zip(above, below, strict=True)]
+def ratios(numerators: Iterable[float], denominators: Iterable[float]) -> list[float]:
+    return [a / b for a, b in zip(numerators, denominators, strict=True)]
 
 
 def percentile(samples: Sequence[float], percent: int) -> float:

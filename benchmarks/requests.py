@@ -1,4 +1,4 @@
-"""What a request costs, and what a heavy one costs the others."""
+"""Measures what a request costs, and how much a heavy one delays the others."""
 
 import asyncio
 import contextlib
@@ -47,20 +47,20 @@ def unstreamed(bench: Bench) -> None:
         starts = {"llmserve": servers.llmserve("--model-repository", repository)}
         if bench.stock:
             starts["stock frontend"] = servers.stock(bench.stock, repository)
-        rivals = {name: stack.enter_context(start) for name, start in starts.items()}
-        rates = bench.in_turns({name: partial(rate, each) for name, each in rivals.items()})
-        times = bench.in_turns({name: partial(latency, each) for name, each in rivals.items()})
-    for name in rivals:
+        frontends = {name: stack.enter_context(start) for name, start in starts.items()}
+        rates = bench.in_turns({name: partial(rate, s) for name, s in frontends.items()})
+        times = bench.in_turns({name: partial(latency, s) for name, s in frontends.items()})
+    for name in frontends:
         bench.show(f"Unstreamed requests per second, 32 clients: {name}", rates[name])
     if bench.stock:
         bench.show("llmserve ÷ stock frontend", ratios(*rates.values()), at_least=1)
-    for name in rivals:
-        most = 3 if name == "llmserve" else None
-        bench.show(f"One client's latency: {name}, ms", times[name], at_most=most)
+    for name in frontends:
+        limit = 3 if name == "llmserve" else None
+        bench.show(f"One client's latency: {name}, ms", times[name], at_most=limit)
 
 
 def interference(bench: Bench) -> None:
-    seeds = itertools.count()  # No cache may have seen it.
+    seeds = itertools.count()  # Each request is new, so no cache can serve it.
 
     def long_prompt() -> Body:
         return chat(prose(92_000, next(seeds)), max_tokens=1)
@@ -75,7 +75,7 @@ def interference(bench: Bench) -> None:
         return chat(max_tokens=1, response_format={"type": "json_schema", "json_schema": schema})
 
     async def gap(make: Callable[[], Body]) -> float:
-        """Counted only while the heavy request is in the server."""
+        """Returns the other streams' p99 gap while the heavy request is in the server."""
         request = encode(make())
         streaming = chat(stream=True, max_tokens=200, ignore_eos=True)
         async with (
@@ -121,7 +121,7 @@ def memory(bench: Bench) -> None:
     def megabytes() -> float:
         return float(server.process.memory_info().rss / 1e6)
 
-    def in_all() -> float:
+    def total_megabytes() -> float:
         return float(sum(process.memory_info().rss for process in server.family()) / 1e6)
 
     async def streaming() -> float:
@@ -138,10 +138,10 @@ def memory(bench: Bench) -> None:
     ):
         bench.show("The frontend with 512 streams, MB", [uvloop.run(streaming())], at_most=300)
         send(10_000)
-        before = megabytes(), in_all()
+        before = megabytes(), total_megabytes()
         send(100_000)
         bench.show("After 100,000 requests ÷ before", [megabytes() / before[0]], at_most=1.05)
-        bench.show("The same, for all processes", [in_all() / before[1]], at_most=1.05)
+        bench.show("The same, for all processes", [total_megabytes() / before[1]], at_most=1.05)
 
 
 def help_text(bench: Bench) -> None:

@@ -1,4 +1,4 @@
-"""Confined against filtered decoding, and a catalogue of a million items."""
+"""Compares constrained and filtered beam search, and times a catalogue of a million items."""
 
 import asyncio
 import csv
@@ -63,7 +63,7 @@ def confinement(bench: Bench) -> None:
             folder / "catalog.csv",
         )
         rows = zip(*read_catalogue(folder / "catalog.csv"), strict=True)
-        stock = {semantic_id for semantic_id, _, partition in rows if partition == "north"}
+        in_partition = {semantic_id for semantic_id, _, partition in rows if partition == "north"}
         valid, seconds = {"confined": [], "filtered": []}, {"confined": [], "filtered": []}
         with servers.llmserve(*where[2:]) as server:
             client = httpx.Client(base_url=server.url, headers={"authorization": f"Bearer {KEY}"})
@@ -74,7 +74,7 @@ def confinement(bench: Bench) -> None:
                 seconds["confined"].append(took)
                 reply, took = ask("/v1/completions", n=_WIDTH, length_penalty=0, max_tokens=6)
                 valid["filtered"].append(
-                    len(stock & {choice["text"] for choice in reply["choices"]})
+                    len(in_partition & {choice["text"] for choice in reply["choices"]})
                 )
                 seconds["filtered"].append(took)
             gaps = bench.in_turns(
@@ -82,7 +82,7 @@ def confinement(bench: Bench) -> None:
             )
     for how, counts in valid.items():
         bench.show(f"Valid items at width {_WIDTH}: {how}", counts)
-    bench.show("Latency, confined, ms", [each * 1000 for each in seconds["confined"]])
+    bench.show("Latency, confined, ms", [took * 1000 for took in seconds["confined"]])
     bench.show("Latency, confined ÷ filtered", ratios(*seconds.values()))
     bench.show("Streams' p99 gap alone, ms", gaps[False])
     bench.show("Streams' p99 gap beside a search of width 128, ms", gaps[True])
@@ -95,19 +95,19 @@ def catalogue(bench: Bench) -> None:
 
     with tempfile.TemporaryDirectory() as folder:
         for items in (1000, 10**6):
-            chance = random.Random(0)
+            rng = random.Random(0)
             with Path(folder, str(items)).open("w", newline="") as file:
                 rows = csv.writer(file)
                 rows.writerow(["semantic_id", "item_id", "partition"])
                 for n in range(items):
-                    semantic_id = "_".join(str(chance.randrange(256)) for _ in range(4))
+                    semantic_id = "_".join(str(rng.randrange(256)) for _ in range(4))
                     rows.writerow([semantic_id, f"item-{n:08}", f"retailer-{n % 20}"])
         small, large = ([measured(n) for _ in range(min(3, bench.rounds))] for n in (1000, 10**6))
     seconds, megabytes, lookups = zip(*large, strict=True)
     bench.show("Loading a million items, s", seconds, at_most=10)
     bench.show("Its peak memory, MB", megabytes, at_most=500)
-    bench.show("Looking an ID up among them, µs", [each * 1e6 for each in lookups])
-    bench.show("The same ÷ among a thousand", ratios(lookups, (each[2] for each in small)))
+    bench.show("Looking an ID up among them, µs", [took * 1e6 for took in lookups])
+    bench.show("The same ÷ among a thousand", ratios(lookups, (run[2] for run in small)))
 
 
 def _load(path: Path) -> tuple[float, float, float]:

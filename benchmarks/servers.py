@@ -1,4 +1,4 @@
-"""The servers under test, each on a loopback port, and what their processes use."""
+"""Starts the servers under test on loopback ports, and measures their processes."""
 
 import contextlib
 import json
@@ -33,7 +33,7 @@ class Running(NamedTuple):
         return [self.process, *self.process.children(recursive=True)]
 
     def cpu_seconds(self) -> float:
-        """Of every process: the frontend, Triton, its stubs and the engines."""
+        """Returns the CPU time of the frontend, Triton, its stubs and the engines."""
         return sum(sum(process.cpu_times()[:2]) for process in self.family())
 
 
@@ -41,7 +41,7 @@ class Running(NamedTuple):
 def running(
     command: Sequence[object], ready: str = "/health/ready", env: Mapping[str, str] = {}
 ) -> Iterator[Running]:
-    """`{port}` in the command becomes a free one."""
+    """Runs a server until the block ends. `{port}` in the command becomes a free port."""
     port = str(free_port())
     url, words = f"http://127.0.0.1:{port}", [str(w).replace("{port}", port) for w in command]
     with tempfile.TemporaryFile("w+") as log:
@@ -92,7 +92,7 @@ def synthetic_repository(**models: dict[str, Any]) -> Iterator[Path]:
 
 
 def per_token(repository: Path) -> Any:
-    """llmserve on the stock vLLM backend's tensors, which cost one Triton response a token."""
+    """Runs llmserve on the stock vLLM backend's tensors, at one Triton response a token."""
     profiles = json.dumps({"m": {"use_text_input": True}})
     return llmserve("--model-repository", repository, env={"LLMSERVE_PROFILES": profiles})
 

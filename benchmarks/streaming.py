@@ -1,4 +1,4 @@
-"""What a streamed token costs, on the synthetic engine."""
+"""Measures what a streamed token costs, on the synthetic engine."""
 
 import asyncio
 import contextlib
@@ -19,13 +19,13 @@ from benchmarks.servers import Running
 
 _TOKENS = 200
 _STREAMS = (32, 64, 96, 128, 256, 512, 768, 1024, 1536)
-_HELD = 0.9
+_MIN_PACE = 0.9
 _PLAIN = chat(stream=True, max_tokens=_TOKENS)
 _LONG = chat(stream=True, max_tokens=2 * _TOKENS)
 
 _ROW = {"type": "object", "properties": {"name": {"type": "string"}, "age": {"type": "integer"}}}
 _SCHEMA = {"type": "object", "properties": {"people": {"type": "array", "items": _ROW}}}
-_SHAPES: dict[str, Body] = {
+_OUTPUT_FORMATS: dict[str, Body] = {
     "text": {},
     "JSON schema": {
         "response_format": {"type": "json_schema", "json_schema": {"name": "s", "schema": _SCHEMA}}
@@ -42,7 +42,7 @@ class Window(NamedTuple):
 
 
 def watch(server: Running, streams: int, body: Body = _PLAIN) -> Window:
-    """For as long as a plain reply takes, so that each such stream starts and ends once."""
+    """Measures for the length of a plain reply, so that each stream starts and ends once."""
 
     async def measure() -> Window:
         seconds = _TOKENS * STEP_SECONDS
@@ -56,40 +56,40 @@ def watch(server: Running, streams: int, body: Body = _PLAIN) -> Window:
         return Window(cost, events / (streams * steps))
 
     window = uvloop.run(measure())
-    _settle(server)
+    _wait_until_idle(server)
     return window
 
 
 def cost(bench: Bench) -> None:
-    with _rivals(bench) as rivals:
-        trials = {name: partial(_cost, rivals[name], 256, _LONG) for name in ("llmserve", "floor")}
+    with _running_servers(bench) as running:
+        trials = {name: partial(_cost, running[name], 256, _LONG) for name in ("llmserve", "floor")}
         # The rest cannot hold 256 streams, and overload would make them look worse than they are.
-        trials |= {n: partial(_cost, s, 32, _LONG) for n, s in rivals.items() if n not in trials}
+        trials |= {n: partial(_cost, s, 32, _LONG) for n, s in running.items() if n not in trials}
         costs = bench.in_turns(trials)
-        whole = bench.in_turns({n: partial(_cost, rivals[n], 256) for n in ("llmserve", "floor")})
+        whole = bench.in_turns({n: partial(_cost, running[n], 256) for n in ("llmserve", "floor")})
     for name, samples in costs.items():
         bench.show(f"CPU per event in mid-stream: {name}, µs", samples)
-    for name, most in (("floor", 1.5), ("per token", None), ("stock frontend", 0.1)):
+    for name, limit in (("floor", 1.5), ("per token", None), ("stock frontend", 0.1)):
         if name in costs:
-            bench.show(f"llmserve ÷ {name}", ratios(costs["llmserve"], costs[name]), at_most=most)
+            bench.show(f"llmserve ÷ {name}", ratios(costs["llmserve"], costs[name]), at_most=limit)
     bench.show(f"With a new request every {_TOKENS} tokens: llmserve, µs", whole["llmserve"])
     bench.show("The same ÷ floor", ratios(*whole.values()), at_most=1.5)
 
 
 def capacity(bench: Bench) -> None:
     paces: dict[str, dict[int, float]] = {}
-    with _rivals(bench) as rivals:
-        for name, server in rivals.items():
+    with _running_servers(bench) as running:
+        for name, server in running.items():
             pace = paces[name] = {}
             for streams in _STREAMS[4:] if name in ("llmserve", "floor") else _STREAMS:
                 pace[streams] = watch(server, streams).share_of_pace
-                if pace[streams] < _HELD:
+                if pace[streams] < _MIN_PACE:
                     break
-            held = max((streams for streams, share in pace.items() if share >= _HELD), default=0)
-            least = 512 if name == "llmserve" else None
-            bench.show(f"Streams held at 90% of the pace: {name}", [held], at_least=least)
-        shares = [watch(rivals["llmserve"], 512).share_of_pace for _ in range(bench.rounds)]
-        bench.show("Share of the pace at 512 streams", shares, at_least=_HELD)
+            held = max((count for count, share in pace.items() if share >= _MIN_PACE), default=0)
+            target = 512 if name == "llmserve" else None
+            bench.show(f"Streams held at 90% of the pace: {name}", [held], at_least=target)
+        shares = [watch(running["llmserve"], 512).share_of_pace for _ in range(bench.rounds)]
+        bench.show("Share of the pace at 512 streams", shares, at_least=_MIN_PACE)
     if bench.plot:
         _draw(paces, bench.plot)
 
@@ -97,7 +97,7 @@ def capacity(bench: Bench) -> None:
 def structured(bench: Bench) -> None:
     with _replaying(rows=14, step_ms=20) as (server, bodies):
         costs = bench.in_turns({n: partial(_cost, server, 256, b) for n, b in bodies.items()})
-    for name in list(_SHAPES)[1:]:
+    for name in list(_OUTPUT_FORMATS)[1:]:
         bench.show(f"CPU per event, {name} ÷ text", ratios(costs[name], costs["text"]), at_most=1.3)
     with (
         _replaying(rows=50, step_ms=1) as (short, bodies),
@@ -114,14 +114,14 @@ def _cost(server: Running, streams: int, body: Body = _PLAIN) -> float:
     return watch(server, streams, body).microseconds_per_event
 
 
-def _whole(server: Running, body: Body, each: int) -> float:
+def _whole(server: Running, body: Body, count: int) -> float:
     cpu, request = server.cpu_seconds(), encode(body)
-    traffic = uvloop.run(burst(server.url, lambda _: request, 8, each))
+    traffic = uvloop.run(burst(server.url, lambda _: request, 8, count))
     return (server.cpu_seconds() - cpu) / traffic.events
 
 
-def _settle(server: Running) -> None:
-    """Some servers go on generating for clients that have left."""
+def _wait_until_idle(server: Running) -> None:
+    """Waits for the server to go idle, as some go on generating for clients that have left."""
     for _ in range(200):
         before = server.cpu_seconds()
         time.sleep(0.3)
@@ -130,7 +130,7 @@ def _settle(server: Running) -> None:
 
 
 @contextlib.contextmanager
-def _rivals(bench: Bench) -> Iterator[dict[str, Running]]:
+def _running_servers(bench: Bench) -> Iterator[dict[str, Running]]:
     with servers.synthetic_repository(m={}) as repository, contextlib.ExitStack() as stack:
         starts = {
             "llmserve": servers.llmserve("--model-repository", repository),
@@ -151,7 +151,7 @@ def _replaying(rows: int, step_ms: int) -> Iterator[tuple[Running, dict[str, Bod
     }
     bodies = {
         name: chat(model="caller" if "tools" in fields else "m", stream=True, **fields)
-        for name, fields in _SHAPES.items()
+        for name, fields in _OUTPUT_FORMATS.items()
     }
     with (
         servers.synthetic_repository(**models) as repository,

@@ -1,4 +1,4 @@
-"""What dynamic batching gains, and what an ensemble costs against one BLS model."""
+"""Measures what dynamic batching gains, and compares an ensemble with one BLS model."""
 
 import tempfile
 import time
@@ -19,7 +19,7 @@ from tests.networks import package, write_perceptron, write_vision
 
 
 def batching(bench: Bench) -> None:
-    """On a perceptron with 17 MB of weights, which take longer to read than to use on one row."""
+    """Uses a perceptron whose 17 MB of weights take longer to read than to apply to one row."""
     flags = {"with": (), "without": ("--no-dynamic-batching",)}
     with tempfile.TemporaryDirectory() as folder:
         source = write_perceptron(Path(folder, "m.onnx"), 256, 16384, 10)
@@ -47,10 +47,10 @@ def pipelines(bench: Bench) -> None:
                 bench.show("BLS ÷ ensemble", ratios(*rates.values()))
 
 
-def _rate(server: Running, clients: int, each: int, model: str, **arrays: np.ndarray) -> float:
+def _rate(server: Running, clients: int, count: int, model: str, **arrays: np.ndarray) -> float:
     body, length = InferenceServerClient.generate_request_body(tensors(**arrays))
     request = post(f"/v2/models/{model}/infer", body, f"inference-header-content-length: {length}")
     uvloop.run(burst(server.url, lambda _: request, clients))
     start = time.monotonic()
-    uvloop.run(burst(server.url, lambda _: request, clients, each))
-    return clients * each / (time.monotonic() - start)
+    uvloop.run(burst(server.url, lambda _: request, clients, count))
+    return clients * count / (time.monotonic() - start)

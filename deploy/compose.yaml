@@ -1,4 +1,4 @@
-# One model on the CPU, with Prometheus and Grafana. See docs/deployment.md.
+# Serves one model on the CPU, with Prometheus and Grafana. See docs/deployment.md.
 name: llmserve
 
 services:
@@ -18,7 +18,7 @@ services:
     ports: ["127.0.0.1:9000:9000"]
     volumes: ["cache:/home/llmserve/.cache"]
     shm_size: 1gb # Triton's Python backend talks to its stub through /dev/shm.
-    stop_grace_period: 45s # Above the drain.
+    stop_grace_period: 45s # This must be longer than the drain timeout.
     init: true
     cap_drop: [ALL]
     security_opt: ["no-new-privileges:true"]
@@ -46,7 +46,7 @@ services:
     depends_on: [prometheus]
     restart: unless-stopped
 
-# From variables: a file would keep its owner and mode, which the containers' users cannot read.
+# Secrets come from variables. A file keeps its owner and mode, so containers could not read it.
 secrets:
   api_key:
     environment: LLMSERVE_API_KEY

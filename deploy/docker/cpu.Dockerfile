@@ -1,4 +1,4 @@
-# The frontend, the bundled Triton and the transformers engine.
+# This image has the frontend, the bundled Triton and the transformers engine.
 # The bundled Triton needs glibc 2.35 and libpython, which this base has.
 FROM python:3.12-slim-bookworm
 
@@ -8,14 +8,14 @@ RUN python3 -m venv /opt/llmserve \
     && /opt/llmserve/bin/pip install --no-cache-dir \
         ${TORCH_INDEX_URL:+--index-url "$TORCH_INDEX_URL"} "torch>=2.13,<2.14"
 
-# Outside the home folder, which a volume may hide.
+# The cache is outside the home folder, which a volume may hide.
 ENV LLMSERVE_CACHE_DIR=/opt/llmserve/cache
 RUN --mount=target=/src /opt/llmserve/bin/pip install --no-cache-dir "/src[cpu,otel]" \
     && PIP_NO_CACHE_DIR=1 /opt/llmserve/bin/llmserve install-triton
 
 RUN useradd --uid 10001 --user-group --create-home llmserve \
     && install -d -o llmserve -g llmserve /models /home/llmserve/.cache
-# A number, so that Kubernetes can verify runAsNonRoot.
+# The user is numeric, so that Kubernetes can verify runAsNonRoot.
 USER 10001:10001
 WORKDIR /home/llmserve
 

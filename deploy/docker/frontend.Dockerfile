@@ -1,4 +1,4 @@
-# The frontend alone, with no Triton and no torch.
+# This image has the frontend alone, with no Triton and no torch.
 FROM python:3.12-slim-bookworm
 
 RUN --mount=target=/src python3 -m venv /opt/llmserve \
@@ -6,11 +6,11 @@ RUN --mount=target=/src python3 -m venv /opt/llmserve \
 
 RUN useradd --uid 10001 --user-group --create-home llmserve \
     && install -d -o llmserve -g llmserve /models /home/llmserve/.cache
-# A number, so that Kubernetes can verify runAsNonRoot.
+# The user is numeric, so that Kubernetes can verify runAsNonRoot.
 USER 10001:10001
 WORKDIR /home/llmserve
 
-# A variable, so that a deployment can name its Triton and keep the command.
+# The address is a variable, so that a deployment can set it without replacing the command.
 ENV TRITON_URL=triton:8001
 EXPOSE 9000
 HEALTHCHECK --start-period=10m CMD ["/opt/llmserve/bin/python", "-c", "import urllib.request as r; r.urlopen('http://127.0.0.1:9000/health/ready', timeout=5)"]

@@ -1,19 +1,19 @@
-# NVIDIA's Triton with vLLM. Change the two versions together.
+# This image adds llmserve to NVIDIA's Triton with vLLM. Change the two versions together.
 ARG TRITON_RELEASE=26.08
 FROM nvcr.io/nvidia/tritonserver:${TRITON_RELEASE}-vllm-python-py3
 ARG VLLM_VERSION=0.27.1
 
-# Never on PATH: Triton's Python backend takes its packages from the first python3 there.
+# Keep this environment off PATH: Triton's Python backend uses the first python3 there.
 RUN --mount=target=/src python3 -m venv /opt/llmserve \
     && /opt/llmserve/bin/pip install --no-cache-dir "/src[otel]"
 
-# Fails the build if the base holds another version, or one that its backend cannot use.
+# The build fails if the base holds another version, or one that its backend cannot use.
 RUN report=$(/opt/llmserve/bin/llmserve doctor); status=$?; echo "$report"; [ $status = 0 ] \
     && echo "$report" | grep -qF "vLLM of the stock backend: ${VLLM_VERSION}"
 
 RUN useradd --uid 10001 --user-group --create-home llmserve \
     && install -d -o llmserve -g llmserve /models /home/llmserve/.cache
-# A number, so that Kubernetes can verify runAsNonRoot.
+# The user is numeric, so that Kubernetes can verify runAsNonRoot.
 USER 10001:10001
 WORKDIR /home/llmserve
 

@@ -1,4 +1,4 @@
-"""Prints the dashboard.
+"""Prints the Grafana dashboard as JSON.
 
 python deploy/grafana/build_dashboard.py > deploy/grafana/dashboards/llmserve.json
 """
@@ -14,7 +14,7 @@ from grafana_foundation_sdk.models.dashboard import (
 
 SOURCE = DataSourceRef(type_val="prometheus", uid="${datasource}")
 JOB = 'job=~"$job"'
-# The public name. On an engine's series `model` is Triton's folder, which may differ.
+# Both match the served name. On an engine's series, `model` is Triton's name, which may differ.
 MODEL = 'model=~"$model"'
 ENGINE = 'model_name=~"$model"'
 
@@ -34,12 +34,12 @@ def total(by: str, name: str, *matchers: str, per_second: bool = False) -> str:
     return f"sum by ({by}) (max without (instance, pod) ({shared}) or {own})"
 
 
-def panel(title: str, unit: str, about: str, queries: dict[str, str]) -> timeseries.Panel:
-    """`queries` has each expression under its legend."""
+def panel(title: str, unit: str, description: str, queries: dict[str, str]) -> timeseries.Panel:
+    """Builds a time series panel. `queries` maps each legend to its PromQL expression."""
     built = (
         timeseries.Panel()
         .title(title)
-        .description(about)
+        .description(description)
         .datasource(SOURCE)
         .unit(unit)
         .min(0)
@@ -55,13 +55,13 @@ def panel(title: str, unit: str, about: str, queries: dict[str, str]) -> timeser
     return built
 
 
-def latency(title: str, about: str, histogram: str) -> timeseries.Panel:
+def latency(title: str, description: str, histogram: str) -> timeseries.Panel:
     buckets = f"sum by (model, le) ({rate(f'{histogram}_bucket', MODEL)})"
     queries = {
         f"{{{{model}}}} p{percent}": f"histogram_quantile({percent / 100}, {buckets})"
         for percent in (50, 95, 99)
     }
-    return panel(title, "s", about, queries)
+    return panel(title, "s", description, queries)
 
 
 def traffic() -> list[timeseries.Panel]:
@@ -78,7 +78,7 @@ def traffic() -> list[timeseries.Panel]:
         panel(
             "Requests",
             "reqps",
-            "Counted when they end. One that named no served model has only a route.",
+            "Requests are counted when they end. One that named no served model has only a route.",
             {"{{model}} {{route}}": requests("model, route")},
         ),
         panel(
@@ -90,14 +90,14 @@ def traffic() -> list[timeseries.Panel]:
         panel(
             "Error rate",
             "percentunit",
-            "Failed requests, among those that succeeded or failed.",
+            "This is the share of failures among the requests that succeeded or failed.",
             # There is no series of failures until the first one.
             {"{{model}}": f"({failed} or 0 * {attempted}) / {attempted}"},
         ),
         panel(
             "Token throughput",
             "suffix: tok/s",
-            "As in `usage`, added when a request ends.",
+            "Tokens are counted as in `usage`, when a request ends.",
             {
                 "{{model}} prompt": f"sum by (model) ({prompts})",
                 "{{model}} completion": f"sum by (model) ({completions})",
@@ -106,13 +106,13 @@ def traffic() -> list[timeseries.Panel]:
         panel(
             "Structured outputs",
             "ops",
-            "Constrained choices, by the result of verifying them.",
+            "Constrained choices are counted by the result of verifying them.",
             {"{{model}} {{outcome}}": f"sum by (model, outcome) ({checked})"},
         ),
         panel(
             "Availability",
             "percentunit",
-            "The share of frontends that have a replica of the model in service.",
+            "This is the share of frontends that have a replica of the model in service.",
             {"{{model}}": f"avg by (model) ({available})"},
         ),
     ]
@@ -122,17 +122,17 @@ def latencies() -> list[timeseries.Panel]:
     return [
         latency(
             "Time to first token",
-            "From a request's arrival, so with its time in queues.",
+            "It is measured from a request's arrival, so it includes time in queues.",
             "llmserve_time_to_first_token_seconds",
         ),
         latency(
             "Inter-token latency",
-            "Between the tokens of one choice.",
+            "It is measured between the tokens of one choice.",
             "llmserve_inter_token_latency_seconds",
         ),
         latency(
             "Request duration",
-            "From a successful request's arrival to its end.",
+            "It is measured from a successful request's arrival to its end.",
             "llmserve_request_duration_seconds",
         ),
     ]
@@ -144,7 +144,7 @@ def frontends() -> list[timeseries.Panel]:
         panel(
             "Frontend queue",
             "short",
-            "Of all models. Queued requests wait for --max-concurrent-requests.",
+            "The counts cover all models. Queued requests wait for --max-concurrent-requests.",
             {
                 state: f"sum({series(f'llmserve_requests_{state}')})"
                 for state in ("running", "queued")
@@ -153,13 +153,13 @@ def frontends() -> list[timeseries.Panel]:
         panel(
             "Frontend CPU",
             "percentunit",
-            "The busiest process. Near 100%, add --workers or frontends.",
+            "This shows the busiest process. Near 100%, add --workers or frontends.",
             {"{{instance}}": f"max by (instance) ({rate('process_cpu_seconds_total')})"},
         ),
         panel(
             "Frontend memory",
             "bytes",
-            "The largest process's resident memory.",
+            "This shows the largest process's resident memory.",
             {"{{instance}}": f"max by (instance) ({memory})"},
         ),
     ]
@@ -169,17 +169,17 @@ def vllm() -> list[timeseries.Panel]:
     def now(name: str) -> str:
         return total("model_name", f"vllm:{name}", ENGINE)
 
-    def each_second(name: str) -> str:
+    def per_second(name: str) -> str:
         return total("model_name", f"vllm:{name}_total", ENGINE, per_second=True)
 
     usage = series("vllm:kv_cache_usage_perc", ENGINE)
     waits = rate("vllm:request_queue_time_seconds_bucket", ENGINE)
-    hits, lookups = each_second("prefix_cache_hits"), each_second("prefix_cache_queries")
+    hits, lookups = per_second("prefix_cache_hits"), per_second("prefix_cache_queries")
     return [
         panel(
             "Engine queue",
             "short",
-            "Requests in the batch, and those that wait for a place in it.",
+            "Running requests are in the batch, and waiting ones are queued for it.",
             {
                 "{{model_name}} running": now("num_requests_running"),
                 "{{model_name}} waiting": now("num_requests_waiting"),
@@ -188,49 +188,49 @@ def vllm() -> list[timeseries.Panel]:
         panel(
             "KV cache",
             "percentunit",
-            "In use, in the fullest engine.",
+            "This is the share of the cache in use, in the fullest engine.",
             {"{{model_name}}": f"max by (model_name) ({usage})"},
         ),
         panel(
             "Prefix cache hits",
             "percentunit",
-            "The share of prompt tokens that were found in the cache.",
+            "This is the share of prompt tokens that were found in the cache.",
             {"{{model_name}}": f"{hits} / {lookups}"},
         ),
         panel(
             "Engine throughput",
             "suffix: tok/s",
-            "Counted as the engine works, with tokens that no client received.",
+            "Tokens are counted as the engine works, including those that no client received.",
             {
-                "{{model_name}} prompt": each_second("prompt_tokens"),
-                "{{model_name}} generation": each_second("generation_tokens"),
+                "{{model_name}} prompt": per_second("prompt_tokens"),
+                "{{model_name}} generation": per_second("generation_tokens"),
             },
         ),
         panel(
             "Time in the engine's queue",
             "s",
-            "Before a request is first scheduled.",
+            "It is measured until a request is first scheduled.",
             {"{{model_name}} p95": f"histogram_quantile(0.95, sum by (model_name, le) ({waits}))"},
         ),
         panel(
             "Preemptions",
             "ops",
-            "Requests taken out of the batch because the KV cache was full.",
-            {"{{model_name}}": each_second("num_preemptions")},
+            "A request is preempted (taken out of the batch) when the KV cache is full.",
+            {"{{model_name}}": per_second("num_preemptions")},
         ),
     ]
 
 
 def tensorrt_llm() -> list[timeseries.Panel]:
-    """These have only Triton's name for a model, so $model does not apply."""
+    """These series have only Triton's name for a model, so $model does not apply."""
     blocks = "nv_trt_llm_kv_cache_block_metrics"
-    used, most = (series(blocks, f'kv_cache_block_type="{kind}"') for kind in ("used", "max"))
+    used, capacity = (series(blocks, f'kv_cache_block_type="{kind}"') for kind in ("used", "max"))
     reused = total("model", blocks, 'kv_cache_block_type="reused"', per_second=True)
     return [
         panel(
             "TensorRT-LLM queue",
             "short",
-            "Requests in the executor, those in its current batch, and those that wait.",
+            "Active requests are in the executor, and scheduled ones are in its current batch.",
             {
                 f"{{{{model}}}} {kind}": total(
                     "model", "nv_trt_llm_request_metrics", f'request_type="{kind}"'
@@ -241,8 +241,8 @@ def tensorrt_llm() -> list[timeseries.Panel]:
         panel(
             "TensorRT-LLM KV cache",
             "percentunit",
-            "Blocks in use, in the fullest engine.",
-            {"{{model}}": f"max by (model) ({used} / ignoring (kv_cache_block_type) {most})"},
+            "This is the share of blocks in use, in the fullest engine.",
+            {"{{model}}": f"max by (model) ({used} / ignoring (kv_cache_block_type) {capacity})"},
         ),
         panel(
             "TensorRT-LLM prefix reuse",
@@ -261,7 +261,7 @@ def gpus() -> list[timeseries.Panel]:
         panel(
             "GPU utilization",
             "percentunit",
-            "The share of time in which a kernel ran.",
+            "This is the share of time in which a kernel ran.",
             {"{{gpu_uuid}}": of("utilization")},
         ),
         panel(
@@ -303,9 +303,9 @@ def build() -> dashboard.Dashboard:
         .with_variable(
             dashboard.DatasourceVariable("datasource").label("Source").type("prometheus")
         )
-        # All is only the jobs listed, as other programs have `process_*` too.
+        # "All" means only the jobs listed, as other programs have `process_*` too.
         .with_variable(choice("job", "llmserve_metrics_source_up"))
-        # All takes in the requests that named no served model.
+        # "All" includes the requests that named no served model.
         .with_variable(choice("model", series("llmserve_model_available")).all_value(".*"))
     )
     rows = {
@@ -318,14 +318,14 @@ def build() -> dashboard.Dashboard:
     }
     for title, panels in rows.items():
         board.with_row(dashboard.Row(title))
-        for each in panels:
-            board.with_panel(each)
+        for graph in panels:
+            board.with_panel(graph)
     return board
 
 
 if __name__ == "__main__":
     built = build().build()
     # The SDK leaves ids unset, and links to a panel need them.
-    for number, each in enumerate(built.panels, start=1):
-        each.id_val = number
+    for number, graph in enumerate(built.panels, start=1):
+        graph.id_val = number
     print(JSONEncoder(sort_keys=True, indent=2).encode(built))

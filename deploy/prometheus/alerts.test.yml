@@ -1,5 +1,5 @@
-# promtool test rules alerts.test.yml
-# Each alert is silent before its time, and then fires for the sick series and not the healthy.
+# Run these with: promtool test rules alerts.test.yml
+# Each alert is silent before its time, and then fires only for the unhealthy series.
 rule_files: [alerts.yml]
 evaluation_interval: 1m
 
@@ -21,7 +21,7 @@ tests:
           - exp_labels: {severity: critical, job: llmserve, instance: dead}
             exp_annotations:
               summary: dead cannot be scraped.
-              description: It is down, or Prometheus has the wrong API key.
+              description: The target is down, or Prometheus has the wrong API key.
 
   - name: A model is unavailable only if no frontend has it
     interval: 1m
@@ -42,7 +42,7 @@ tests:
           - exp_labels: {severity: critical, model: gone}
             exp_annotations:
               summary: No frontend can serve gone.
-              description: The log says why it did not load, or why its replicas left service.
+              description: The log says why the model did not load, or its replicas left service.
 
   - name: Clients' errors neither count as failures nor hide them
     interval: 1m
@@ -88,7 +88,7 @@ tests:
           - exp_labels: {severity: warning, job: busy}
             exp_annotations:
               summary: Over 10% of requests are throttled.
-              description: Clients are meeting a limit. The request log says which.
+              description: Clients are hitting a limit. The request log says which.
 
   - name: A tenth of first tokens are slow, against a hundredth
     interval: 1m
@@ -182,7 +182,7 @@ tests:
           - exp_labels: {severity: warning, instance: full}
             exp_annotations:
               summary: Requests keep waiting at full.
-              description: It is at --max-concurrent-requests.
+              description: The frontend has reached --max-concurrent-requests.
 
   - name: Either engine's queue, which two frontends do not double
     interval: 1m

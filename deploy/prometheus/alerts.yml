@@ -8,7 +8,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.instance }} cannot be scraped."
-          description: It is down, or Prometheus has the wrong API key.
+          description: The target is down, or Prometheus has the wrong API key.
 
       - alert: LlmserveModelUnavailable
         expr: max by (namespace, job, model) (llmserve_model_available) == 0
@@ -16,7 +16,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "No frontend can serve {{ $labels.model }}."
-          description: The log says why it did not load, or why its replicas left service.
+          description: The log says why the model did not load, or its replicas left service.
 
       - alert: LlmserveHighErrorRate
         expr: |
@@ -38,7 +38,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Over 10% of requests are throttled."
-          description: Clients are meeting a limit. The request log says which.
+          description: Clients are hitting a limit. The request log says which.
 
       - alert: LlmserveSlowFirstToken
         expr: |
@@ -79,7 +79,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Requests keep waiting at {{ $labels.instance }}."
-          description: It is at --max-concurrent-requests.
+          description: The frontend has reached --max-concurrent-requests.
 
       # TensorRT-LLM has no `model_name`, so Triton's name stands in.
       - alert: LlmserveEngineQueue

@@ -1,4 +1,4 @@
-# One GPU to a replica, on vLLM.
+# These values run vLLM with one GPU for each replica.
 triton:
   image: llmserve-vllm
   sharedMemory: 8Gi

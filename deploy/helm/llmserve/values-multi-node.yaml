@@ -1,10 +1,10 @@
-# One model over two nodes of eight GPUs. Needs the LeaderWorkerSet controller.
+# These values run one model on two nodes of eight GPUs. They need the LeaderWorkerSet controller.
 multiNode:
   enabled: true
   nodes: 2
-  model: meta-llama/Llama-3.1-405B-Instruct-FP8 # Or a folder under /models, to download it once.
+  model: meta-llama/Llama-3.1-405B-Instruct-FP8 # A folder under /models saves downloads.
   name: llama
-  engineArgs: # vLLM's, for the leader's model.json and the workers' flags alike.
+  engineArgs: # These vLLM arguments go to both the leader's model.json and the workers' flags.
     tensor_parallel_size: 8
     pipeline_parallel_size: 2
     max_model_len: 32768

@@ -1,9 +1,10 @@
-# An existing Secret. Its fields: api-keys; admin-keys for rollouts; metrics-key for the monitor.
+# Names an existing Secret with the field api-keys. Rollouts also need admin-keys, and the
+# ServiceMonitor needs metrics-key.
 keysSecret: llmserve-keys
 
-# The model repository, which every pod mounts at /models.
+# Every pod mounts the model repository at /models.
 models:
-  existingClaim: "" # Otherwise a ReadWriteMany claim is made, and kept on uninstall.
+  existingClaim: "" # If it is empty, a ReadWriteMany claim is made, and kept on uninstall.
   storageClass: ""
   size: 100Gi
 
@@ -16,12 +17,12 @@ service:
   port: 9000
 
 frontend:
-  image: llmserve-frontend # Without a tag, the chart's appVersion.
+  image: llmserve-frontend # The default tag is the chart's appVersion.
   replicas: 2
   drainSeconds: 30
-  preStopSeconds: 10 # For load balancers to stop sending, since SIGTERM refuses new requests.
+  preStopSeconds: 10 # Load balancers get this long to stop sending, before SIGTERM.
   startupSeconds: 120
-  maxUnavailable: 1 # The disruption budget.
+  maxUnavailable: 1 # This sets the PodDisruptionBudget.
   strategy:
     rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   autoscaling:
@@ -29,7 +30,7 @@ frontend:
     minReplicas: 2
     maxReplicas: 8
     scaleDownSeconds: 300
-    targets: # Each metric's average over the pods.
+    targets: # Each target is the metric's average over the pods.
       llmserve_requests_running: 256
       llmserve_requests_queued: 1
   extraArgs: []
@@ -45,15 +46,15 @@ triton:
   replicas: 1
   drainSeconds: 30
   preStopSeconds: 0 # Frontends retry what a draining replica refuses.
-  startupSeconds: 1800 # To download and load every model.
+  startupSeconds: 1800 # A replica gets this long to download and load every model.
   maxUnavailable: 1
-  strategy: # With no spare GPU for the new pod, swap these numbers.
+  strategy: # If there is no spare GPU for the new pod, swap these numbers.
     rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   autoscaling:
     enabled: false
     minReplicas: 1
     maxReplicas: 4
-    scaleDownSeconds: 900 # A replica is slow to get back.
+    scaleDownSeconds: 900 # This is long because a replica is slow to start again.
     targets:
       vllm:num_requests_waiting: 4
   sharedMemory: 1Gi
@@ -75,7 +76,7 @@ multiNode:
 
 networkPolicy:
   enabled: true
-  metricsFrom: # Who may read the replicas' keyless metrics.
+  metricsFrom: # These peers may read the replicas' metrics, which need no key.
     - namespaceSelector:
         matchLabels: {kubernetes.io/metadata.name: monitoring}
 

@@ -1,4 +1,4 @@
-"""An image in and JSON out. The network is another of Triton's models, which this one calls."""
+"""Takes an image and returns JSON. It calls the network, another Triton model, through BLS."""
 
 import itertools
 import json
@@ -28,9 +28,9 @@ class TritonPythonModel:
         return list(map(self._respond, requests))
 
     def _respond(self, request: Any) -> Any:
-        given = {each.name(): each.as_numpy().item() for each in request.inputs()}
+        given = {tensor.name(): tensor.as_numpy().item() for tensor in request.inputs()}
         try:
-            result = self._look(given["image"], self._task(given.get("task")))
+            result = self._analyse(given["image"], self._task(given.get("task")))
         except BadRequest as error:
             refusal = triton.TritonError(str(error), triton.TritonError.INVALID_ARG)
             return triton.InferenceResponse(error=refusal)
@@ -46,19 +46,19 @@ class TritonPythonModel:
             raise BadRequest(f"The input 'task' must be one of: {', '.join(self._tasks)}.")
         return self._tasks[key]
 
-    def _look(self, encoded: bytes, task: Task) -> dict[str, Any]:
+    def _analyse(self, encoded: bytes, task: Task) -> dict[str, Any]:
         times = [time.monotonic()]
         image = decode(encoded)
         times.append(time.monotonic())
-        pixels, place = prepare(image, task)
+        pixels, geometry = prepare(image, task)
         times.append(time.monotonic())
         outputs = _run(task, pixels)
         times.append(time.monotonic())
-        result = interpret(outputs, place, task, labels_of(self._repository / task.network))
+        result = interpret(outputs, geometry, task, labels_of(self._repository / task.network))
         times.append(time.monotonic())
         stages = (round((end - start) * 1000, 2) for start, end in itertools.pairwise(times))
         timings = dict(zip(_STAGES, stages, strict=True))
-        return {"width": place.width, "height": place.height, **result, "timings": timings}
+        return {"width": geometry.width, "height": geometry.height, **result, "timings": timings}
 
 
 def _run(task: Task, pixels: Array) -> list[Array]:
@@ -66,7 +66,7 @@ def _run(task: Task, pixels: Array) -> list[Array]:
         model_name=task.network,
         inputs=[triton.Tensor(task.input, pixels)],
         requested_output_names=task.outputs,
-        # A network on a GPU would otherwise leave them there.
+        # A network on a GPU would otherwise leave its outputs there.
         preferred_memory=triton.PreferredMemory(triton.TRITONSERVER_MEMORY_CPU, 0),
     ).exec()
     if response.has_error():

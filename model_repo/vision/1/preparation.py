@@ -1,4 +1,4 @@
-"""From an encoded image to a network's input, and the way back for what is found in it."""
+"""Converts an encoded image to a network's input, and maps points back to the image."""
 
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ class BadRequest(Exception):
 
 
 class Geometry(NamedTuple):
-    """Where an image lies on the network's square canvas."""
+    """Records where the scaled image lies in the network's square, padded input."""
 
     width: int
     height: int
@@ -30,7 +30,7 @@ class Geometry(NamedTuple):
         return cls(width, height, (size - across) // 2, (size - down) // 2, across, down)
 
     def in_image(self, points: Array) -> Array:
-        """The last axis is x and y."""
+        """Maps (x, y) points from the network's input to the original image."""
         sides = np.array([self.width, self.height])
         scale = sides / (self.scaled_width, self.scaled_height)
         return np.clip((points - (self.left, self.top)) * scale, 0, sides)
@@ -47,11 +47,12 @@ def decode(encoded: bytes) -> NDArray[np.uint8]:
 
 
 def prepare(image: NDArray[np.uint8], task: Task) -> tuple[Array, Geometry]:
-    """A batch of one, channels first."""
-    place = Geometry.of(image.shape[1], image.shape[0], task.size)
-    method = cv2.INTER_AREA if place.scaled_width < place.width else cv2.INTER_LINEAR
-    scaled = cv2.resize(image, (place.scaled_width, place.scaled_height), interpolation=method)
+    """Returns the image as a normalised NCHW batch of one, and where it lies in that input."""
+    geometry = Geometry.of(image.shape[1], image.shape[0], task.size)
+    width, height = geometry.scaled_width, geometry.scaled_height
+    method = cv2.INTER_AREA if width < geometry.width else cv2.INTER_LINEAR
+    scaled = cv2.resize(image, (width, height), interpolation=method)
     canvas = np.full((task.size, task.size, 3), task.padding, np.uint8)
-    canvas[place.top :, place.left :][: place.scaled_height, : place.scaled_width] = scaled
+    canvas[geometry.top :, geometry.left :][:height, :width] = scaled
     normalised = (canvas / np.float32(255) - np.float32(task.mean)) / np.float32(task.std)
-    return np.ascontiguousarray(normalised.transpose(2, 0, 1)[None]), place
+    return np.ascontiguousarray(normalised.transpose(2, 0, 1)[None]), geometry

@@ -1,4 +1,4 @@
-"""The entries of tasks.json, and the names of their networks' classes."""
+"""Reads the tasks in tasks.json, and their networks' class labels."""
 
 import json
 from dataclasses import dataclass
@@ -11,20 +11,20 @@ from typing import Literal
 class Task:
     network: str
     head: Literal["classifier", "detr", "yolo"]
-    """How to read the network's outputs. A `yolo` with a second output segments too."""
+    """Says how to read the network's outputs. A `yolo` with a second output also segments."""
     size: int
     input: str = "pixel_values"
     outputs: tuple[str, ...] = ("logits",)
     mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
     std: tuple[float, float, float] = (0.229, 0.224, 0.225)
     padding: int = 0
-    """A grey level. Near the mean, DETR takes it for masked padding and stretches its boxes."""
+    """This is the padding's grey level. Near the mean, it makes DETR stretch its boxes."""
     top_k: int = 5
     confidence: float = 0.25
     overlap: float = 0.7
-    """Of two boxes of one class that overlap by more than this, the likelier is kept."""
+    """If two boxes of one class have a higher IoU than this, only the likelier is kept."""
     tolerance: float = 1.5
-    """How far a polygon may stray from its mask, in the network's pixels."""
+    """A polygon may deviate from its mask by this many pixels of the network's input."""
 
 
 def read_tasks() -> dict[str, Task]:

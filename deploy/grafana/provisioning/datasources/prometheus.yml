@@ -7,5 +7,5 @@ datasources:
     url: http://prometheus:9090
     isDefault: true
     jsonData:
-      # Prometheus's scrape_interval, from which Grafana works out $__rate_interval.
+      # This is Prometheus's scrape_interval, from which Grafana works out $__rate_interval.
       timeInterval: 15s

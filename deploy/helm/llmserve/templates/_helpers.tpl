@@ -1,4 +1,4 @@
-{{/* Short enough for the suffixes that this chart and LeaderWorkerSet add. */}}
+{{/* The name is cut short enough for the suffixes that this chart and LeaderWorkerSet add. */}}
 {{- define "llmserve.name" -}}
 {{- ternary .Release.Name (printf "%s-llmserve" .Release.Name) (contains "llmserve" .Release.Name) | trunc 38 | trimSuffix "-" -}}
 {{- end }}
@@ -17,7 +17,7 @@ namespace: {{ (first .).Release.Namespace | quote }}
 labels: {{- include "llmserve.labels" . | nindent 2 }}
 {{- end }}
 
-{{/* What all pods share, ending in their volumes. Takes (list $ COMPONENT_VALUES). */}}
+{{/* Renders what all pods share, with volumes last. Takes (list $ COMPONENT_VALUES). */}}
 {{- define "llmserve.pod" -}}
 {{- $root := first . }}{{ $own := last . -}}
 # A Service named llmserve would inject LLMSERVE_PORT=tcp://..., which is read as --port.
@@ -42,7 +42,7 @@ volumes:
   {{- end }}
 {{- end }}
 
-{{/* What all containers share, ending in their mounts. Takes (list $ COMPONENT_VALUES). */}}
+{{/* Renders what all containers share, with mounts last. Takes (list $ COMPONENT_VALUES). */}}
 {{- define "llmserve.container" -}}
 {{- $root := first . }}{{ $own := last . -}}
 image: {{ ternary $own.image (printf "%s:%s" $own.image $root.Chart.AppVersion) (contains ":" (base $own.image)) | quote }}
@@ -82,7 +82,7 @@ lifecycle:
 {{- end }}
 {{- end }}
 
-{{/* A replica's container, after its mounts and variables. Takes (list $ REPOSITORY). */}}
+{{/* Renders a replica's container after its mounts and variables. Takes (list $ REPOSITORY). */}}
 {{- define "llmserve.replica" -}}
 {{- $values := (first .).Values -}}
 args:

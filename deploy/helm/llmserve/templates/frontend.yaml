@@ -24,7 +24,7 @@ spec:
           {{- include "llmserve.container" (list $ $own) | nindent 10 }}
             - {name: models, mountPath: /models}
             - {name: keys, mountPath: /etc/llmserve/keys, readOnly: true}
-          # No --triton-metrics-url: every frontend would export every replica's series again.
+          # With --triton-metrics-url, every frontend would export every replica's series again.
           args:
             - serve
             - --triton-url={{ $name }}-triton.{{ .Release.Namespace }}.svc:8001

@@ -21,7 +21,7 @@ spec:
       {{- else }}
       port: metrics
       {{- end }}
-      # The labels that these series have when one frontend exports them all.
+      # These series get the same labels as when one frontend exports them all.
       relabelings:
         - {targetLabel: job, replacement: llmserve}
         {{- if eq $component "triton" }}

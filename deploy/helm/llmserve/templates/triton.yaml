@@ -26,7 +26,7 @@ spec:
 apiVersion: v1
 kind: Service
 metadata:
-  # Not the LeaderWorkerSet's name, which its controller takes for a Service of its own.
+  # This name differs from the LeaderWorkerSet's, which its controller uses for its own Service.
   {{- include "llmserve.metadata" (list $ "triton") | nindent 2 }}
 spec:
   clusterIP: None # Frontends resolve every replica, and route by prefix themselves.
