@@ -1,5 +1,5 @@
-# Every model in the example repository. The path is relative to this file.
+# Serves every model in the example repository. The path is relative to this file.
 model_repository: ../model_repo
 port: 9000
-# With a key in LLMSERVE_API_KEY, Prometheus can still scrape without one.
+# Prometheus can scrape /metrics without a key, even when LLMSERVE_API_KEY is set.
 public_metrics: true

@@ -1,4 +1,4 @@
-# One small chat model, on whichever engine this machine can run.
+# Serves one small chat model, on whichever engine this machine can run.
 models: HuggingFaceTB/SmolLM2-360M-Instruct
 served_model_name: smollm2
 engine_args:
