@@ -1,8 +1,7 @@
-"""Laying out llmserve's backends where Triton will look for them."""
+"""Lays out llmserve's backends where Triton will look for them."""
 
 import json
 import os
-import shutil
 import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -37,11 +36,10 @@ def stage_backends(
     stall_seconds: float = 300,
     default_parameters: Mapping[str, str] = {},
 ) -> None:
-    """Fill `backends_dir` with Triton's `installed` backends, and ours.
+    """Fills `backends_dir` with Triton's `installed` backends and llmserve's own.
 
-    Ours is a copy, so that the stub and the engine can import llmserve without seeing the rest of
-    this environment. `stub_only` names the variables that are changed for Triton's sake, and which
-    engines get back as they are now.
+    `stub_only` names the variables that are changed for Triton's sake. Engines get them back with
+    their present values.
     """
     host = {
         "python": sys.executable,
@@ -56,7 +54,7 @@ def stage_backends(
     for backend in installed.iterdir():
         if backend.name != "llmserve":
             (backends_dir / backend.name).symlink_to(backend)
-    # Where Triton has no stock vLLM backend, ours serves the models that name it.
+    # Where Triton has no stock vLLM backend, llmserve's serves the models that name it.
     for backend in (backends_dir / "llmserve", backends_dir / "vllm"):
         if not backend.exists():
             _write(backend, "relay")
@@ -68,5 +66,8 @@ def stage_backends(
 
 
 def _write(backend: Path, module: str) -> None:
-    shutil.copytree(_PACKAGE, backend / "llmserve")
+    # The link lets stubs and engines import llmserve, with its cached bytecode, without seeing the
+    # rest of this environment.
+    backend.mkdir()
+    (backend / "llmserve").symlink_to(_PACKAGE)
     (backend / "model.py").write_text(_ENTRY.format(module))
