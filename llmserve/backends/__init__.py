@@ -1,1 +1,1 @@
-"""One module per tensor contract: a request goes in, deltas come out."""
+"""Runs tasks on Triton's models, with one module for each tensor contract."""

@@ -1,4 +1,4 @@
-"""A model on somebody else's backend: one Triton stream for each request."""
+"""Runs tasks through a tensor contract, with one Triton stream for each request."""
 
 import asyncio
 import contextlib
@@ -7,7 +7,7 @@ import secrets
 from collections.abc import AsyncGenerator
 
 from llmserve.backends.contract import Contract, Values
-from llmserve.backends.widths import OneWidthAtATime
+from llmserve.backends.tensorrt_llm.beam_width import BeamWidthGate
 from llmserve.protocol.card import ModelCard
 from llmserve.protocol.delta import Cancel, Delta, Emit, failed
 from llmserve.protocol.errors import InvalidRequest
@@ -30,7 +30,7 @@ class CallBackend:
         self.card = card
         self._triton = triton
         self._contract = contract
-        self._widths = OneWidthAtATime()
+        self._beam_widths = BeamWidthGate()
         self._running: set[asyncio.Task[None]] = set()
         self._live: dict[str, tuple[asyncio.Task[None], Emit]] = {}
 
@@ -68,7 +68,7 @@ class CallBackend:
         name = self._contract.model.name
         try:
             async with (
-                self._widths.turn(task.width if isinstance(task, BeamSearch) else 1),
+                self._beam_widths.admit(task.width if isinstance(task, BeamSearch) else 1),
                 asyncio.timeout(None) as deadline,
                 contextlib.aclosing(call(self._triton, self._contract, task, request_id)) as out,
             ):
@@ -102,11 +102,11 @@ async def call(
     task: Task,
     request_id: str,
     error_level: int = logging.ERROR,
-    more: Values | None = None,
+    extra_inputs: Values | None = None,
 ) -> AsyncGenerator[Delta]:
-    """Whatever follows the first last delta is to be ignored."""
+    """Yields one request's deltas. The caller must ignore any after the first that `is_last`."""
     (values, reader), answered = contract.translate(task), False
-    inputs = contract.signature.tensors({**values, **(more or {})})
+    inputs = contract.signature.tensors({**values, **(extra_inputs or {})})
     stream = triton.stream(contract.model)
     stream.send(
         request_id, inputs, [n for n in contract.outputs if n in contract.signature.outputs]
@@ -120,7 +120,7 @@ async def call(
                 break
             if response.outputs:
                 answered = True
-                yield reader.feed({name: each.values() for name, each in response.outputs.items()})
+                yield reader.feed({name: t.values() for name, t in response.outputs.items()})
         else:
             yield reader.end()
             return
@@ -130,7 +130,7 @@ async def call(
         raise
     finally:
         stream.cancel()
-    if answered or more or not (extra := contract.retry(task, response.error)):
+    if answered or extra_inputs or not (extra := contract.retry(task, response.error)):
         log.log(error_level, "%s: a request failed: %r", contract.model.name, response.error)
         yield contract.failure(response.error)
         return
@@ -141,7 +141,7 @@ async def call(
 
 
 async def _stop(triton: Triton, contract: Contract, request_id: str) -> None:
-    if stopper := contract.stopper():
+    if stop_request := contract.stop_request():
         with contextlib.suppress(TritonError, TimeoutError):
             async with asyncio.timeout(_STOP_SECONDS):
-                await infer(triton, *stopper, request_id)
+                await infer(triton, *stop_request, request_id)

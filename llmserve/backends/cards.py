@@ -1,4 +1,4 @@
-"""The card of a model whose backend cannot describe it, from a tokenizer's files."""
+"""Builds a model card from a tokenizer's files, for a backend that cannot describe its model."""
 
 import logging
 
@@ -12,7 +12,7 @@ from llmserve.worker.checkpoint import CheckpointOptions, make_card
 log = logging.getLogger("llmserve")
 
 # transformers gives a tokenizer without a limit one of 10**30.
-_LONGEST_CONTEXT = 10**8
+_MAX_CONTEXT_LENGTH = 10**8
 
 
 def card_from_files(profile: Profile, engine: str) -> ModelCard:
@@ -33,7 +33,7 @@ def card_from_files(profile: Profile, engine: str) -> ModelCard:
         or config.get("max_position_embeddings")
         or tokenizer.model_max_length
     )
-    if length > _LONGEST_CONTEXT:
+    if length > _MAX_CONTEXT_LENGTH:
         raise CannotServe("it needs a context_length, as its tokenizer's files give none")
     return make_card(
         engine=engine,

@@ -1,4 +1,7 @@
-"""A tensor contract that is not ours: how a request is spelled in it, and how to read the reply."""
+"""Defines a tensor contract: how to encode a task for another backend, and to read its reply.
+
+To add a contract, subclass `Contract` in a module of its own and list it in `recognition.py`.
+"""
 
 import re
 from abc import ABC, abstractmethod
@@ -6,6 +9,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol, Self
 
+from llmserve.backends.base import CannotServe
+from llmserve.backends.loaded import PipelineParts
 from llmserve.protocol.card import Feature, TextInput
 from llmserve.protocol.delta import Delta, failed
 from llmserve.protocol.tasks import Generate, Task
@@ -14,34 +19,44 @@ from llmserve.triton.base import ModelVersion
 from llmserve.triton.tensors import Signature, Tensor
 
 Values = Mapping[str, Any]
-"""Tensors by name, as Python values. An output is a flat list."""
+"""Maps tensor names to Python values. An output is a flat list."""
 
 _TOO_LONG = re.compile(r"maximum (model|context|input) length|exceed max_(num_tokens|seq_len)")
-_GONE = re.compile(r"unknown model|not at ready state|is not ready|unhealthy|maximum queue size")
+_UNAVAILABLE = re.compile(
+    r"unknown model|not at ready state|is not ready|unhealthy|maximum queue size"
+)
 
 
 class Reader(Protocol):
-    """Made for one request."""
+    """Turns the responses to one request into deltas."""
 
     def feed(self, outputs: Values) -> Delta: ...
 
     def end(self) -> Delta:
-        """The last delta, if `feed` has returned none that was."""
+        """Returns the last delta, for a reply that ended before `feed` returned one."""
 
 
 @dataclass(frozen=True)
 class Contract(ABC):
-    """No I/O. What tensors cannot tell is found by trying variants: see `probing.py`."""
+    """A contract never calls Triton. `probing.py` tries its variants to learn the rest."""
 
     engine: ClassVar[str]
+    """Errors and the model card use this name."""
     outputs: ClassVar[tuple[str, ...]] = ()
+    """Requests ask for these output tensors, or for all if none is listed."""
+    on_gpu: ClassVar[bool] = True
     needs_context_length: ClassVar[bool] = False
-    """The engine cuts a reply at its own limit without saying so."""
+    """Set this if the engine cuts a reply at its own limit without saying so."""
 
     model: ModelVersion
     signature: Signature
     vocabulary: Vocabulary
     adapters: Mapping[str, str]
+
+    @staticmethod
+    @abstractmethod
+    def fits(signature: Signature) -> bool:
+        """Says whether a model with these tensors follows this contract."""
 
     @property
     @abstractmethod
@@ -55,6 +70,23 @@ class Contract(ABC):
     def text_input(self) -> TextInput | None:
         return TextInput()
 
+    @property
+    def may_embed(self) -> bool:
+        """Says whether `translate` takes `Embed`. A probe finds out whether the model does."""
+        return False
+
+    def with_parts(self, parts: PipelineParts) -> Self:
+        """Returns the contract, adjusted to the other models that this model calls."""
+        return self
+
+    def with_adapters(self) -> Self:
+        """Returns the contract, ready to send its `adapters`, or raises `CannotServe`."""
+        if not any(map(self.signature.takes, ("lora_task_id", "lora_path"))):
+            raise CannotServe("it is given adapters, but has no input for one")
+        if not all(self.adapters.values()):
+            raise CannotServe("on TensorRT-LLM, each of its adapters needs a folder")
+        return self
+
     def translate(self, task: Task) -> tuple[Values, Reader]:
         """Returns a task's inputs and its reader. A contract with other tasks extends this."""
         assert isinstance(task, Generate)
@@ -62,32 +94,32 @@ class Contract(ABC):
 
     @abstractmethod
     def inputs(self, task: Generate) -> Values:
-        """Only those that the model declares are sent. May raise `InvalidRequest`."""
+        """Returns the inputs, or raises `InvalidRequest`. Only declared inputs are sent."""
 
     @abstractmethod
     def reader(self, task: Generate) -> Reader: ...
 
     def working_variants(self) -> Iterator[Self]:
-        """If there are several, the first that answers is used."""
+        """Yields the variants to try. The first that answers a request is used."""
         yield self
 
     def guided_variants(self) -> Iterator[Self]:
-        """Ways in which it might enforce a guide."""
+        """Yields the variants that might enforce a guide."""
         return iter(())
 
     def retry(self, task: Task, error: str) -> Values | None:
-        """More inputs, with which a request that failed before its first token would work."""
+        """Returns extra inputs with which to retry a request that failed before any output."""
         return None
 
-    def stopper(self) -> tuple[ModelVersion, Mapping[str, Tensor]] | None:
-        """What to send under a request's id to stop it, if cancelling the call does not."""
+    def stop_request(self) -> tuple[ModelVersion, Mapping[str, Tensor]] | None:
+        """Returns what to send under a request's id to stop it, if cancelling is not enough."""
         return None
 
     def failure(self, error: str) -> Delta:
-        """A backend's errors can hold tracebacks and paths, so clients never get their text."""
+        """Classifies an error. Its text can hold tracebacks and paths, so no client gets it."""
         if _TOO_LONG.search(error):
             return failed("too_long", "The prompt is above the engine's maximum context length.")
-        if _GONE.search(error):
+        if _UNAVAILABLE.search(error):
             return failed("unavailable", "Triton could not run the model.")
         return failed("failed", "The engine failed to generate.")
 

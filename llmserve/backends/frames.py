@@ -1,4 +1,4 @@
-"""Putting step frames back in order. No I/O."""
+"""Puts the step protocol's frames back in order."""
 
 from llmserve.protocol.messages import Frame
 
@@ -9,7 +9,7 @@ class FrameSorter:
         self._early: dict[tuple[int, int], Frame] = {}
 
     def add(self, frame: Frame) -> list[Frame]:
-        """The frames that are now due, oldest first."""
+        """Returns the frames that can now be delivered, oldest first."""
         series = frame.series
         self._early[series, frame.number] = frame
         number = self._next.pop(series, 0)

@@ -1,4 +1,4 @@
-"""Finding out by trying what neither tensors nor version numbers tell about a backend."""
+"""Sends test requests to learn what neither tensors nor version numbers say about a backend."""
 
 import asyncio
 import contextlib
@@ -19,21 +19,25 @@ from llmserve.triton.base import Triton
 log = logging.getLogger("llmserve")
 
 # An engine compiles its first grammar slowly, and may have a queue.
-_SECONDS = 120
+_TIMEOUT_SECONDS = 120
 # No model writes this unless it is made to.
 _CHOICE = "qz7Xv"
 _GRAMMAR = f"start: {json_rule({'const': _CHOICE})}"
-_MOST_TOKENS = 16
+_MAX_TOKENS = 16
 
 
-class Findings(NamedTuple):
+class ProbeResult(NamedTuple):
     contract: Contract
     features: frozenset[Feature] = frozenset()
     embedding_size: int | None = None
 
 
-async def probe(triton: Triton, contract: Contract, *, reads_grammars: bool) -> Findings:
-    """`reads_grammars` is only confirmed: on the wrong backend, one of ours can end an engine."""
+async def probe(triton: Triton, contract: Contract, *, reads_grammars: bool) -> ProbeResult:
+    """Finds a variant of the contract that works, and which constraints it enforces.
+
+    A Lark grammar can crash an engine that cannot read it, so one is tried only if the operator
+    has said that the engine `reads_grammars`.
+    """
     variants = list(contract.working_variants())
     if len(variants) > 1:
         contract = await _first_working(triton, variants)
@@ -42,14 +46,14 @@ async def probe(triton: Triton, contract: Contract, *, reads_grammars: bool) -> 
             continue
         if reads_grammars:
             if await _reply(triton, guided, grammar=_GRAMMAR) == json.dumps(_CHOICE):
-                return Findings(guided, frozenset({"guide", "grammar"}))
+                return ProbeResult(guided, frozenset({"guide", "grammar"}))
             log.warning("%s: its grammar_backend is not guidance after all", contract.model.name)
-        return Findings(guided, frozenset({"guide"}))
-    if contract.signature.takes("embedding_request"):
+        return ProbeResult(guided, frozenset({"guide"}))
+    if contract.may_embed:
         *_, last = await _ask(triton, contract, Embed(_hello(contract).prompt))
         if last.prefill and last.prefill.embedding:
-            return Findings(contract, embedding_size=len(last.prefill.embedding) // 4)
-    return Findings(contract)
+            return ProbeResult(contract, embedding_size=len(last.prefill.embedding) // 4)
+    return ProbeResult(contract)
 
 
 async def _first_working(triton: Triton, variants: list[Contract]) -> Contract:
@@ -59,7 +63,7 @@ async def _first_working(triton: Triton, variants: list[Contract]) -> Contract:
     raise CannotServe("it fails a plain request; Triton's log says why")
 
 
-def _hello(contract: Contract, max_tokens: int = _MOST_TOKENS, **fields: Any) -> Generate:
+def _hello(contract: Contract, max_tokens: int = _MAX_TOKENS, **fields: Any) -> Generate:
     tokens = contract.vocabulary.encode_raw("Hello")
     return Generate(tokens, max_tokens, Sampling(temperature=0), text="Hello", **fields)
 
@@ -67,21 +71,20 @@ def _hello(contract: Contract, max_tokens: int = _MOST_TOKENS, **fields: Any) ->
 async def _ask(triton: Triton, contract: Contract, task: Task) -> list[Delta]:
     replies = call(triton, contract, task, secrets.token_hex(12), logging.DEBUG)
     try:
-        async with asyncio.timeout(_SECONDS), contextlib.aclosing(replies):
+        async with asyncio.timeout(_TIMEOUT_SECONDS), contextlib.aclosing(replies):
             deltas = [delta async for delta in replies]
     except TimeoutError as error:
-        raise CannotServe(f"it did not answer a trial request in {_SECONDS} seconds") from error
+        reason = f"it did not answer a test request in {_TIMEOUT_SECONDS} seconds"
+        raise CannotServe(reason) from error
     deltas = deltas[: next(i for i, delta in enumerate(deltas, 1) if delta.is_last)]
     if (failure := deltas[-1].failure) and failure.kind == "unavailable":
-        raise CannotServe("Triton could not run a trial request")  # That says nothing of the model.
+        raise CannotServe("Triton could not run a test request")  # That says nothing of the model.
     return deltas
 
 
 async def _reply(triton: Triton, contract: Contract, **fields: Any) -> str:
-    deltas, vocabulary = (
-        await _ask(triton, contract, _hello(contract, **fields)),
-        contract.vocabulary,
-    )
+    deltas = await _ask(triton, contract, _hello(contract, **fields))
+    vocabulary = contract.vocabulary
     tokens = [t for delta in deltas for t in delta.tokens if t not in vocabulary.skipped_tokens]
-    passages = "".join(delta.chunk.text for delta in deltas if delta.chunk)
-    return (passages + vocabulary.decode(tokens)).strip()
+    text = "".join(delta.chunk.text for delta in deltas if delta.chunk)
+    return (text + vocabulary.decode(tokens)).strip()

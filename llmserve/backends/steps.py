@@ -1,4 +1,4 @@
-"""The llmserve backend: the frontend's half of the step protocol (see `worker/steps.py`)."""
+"""Runs tasks on llmserve's own backend, over the step protocol (see `worker/steps.py`)."""
 
 import asyncio
 import contextlib
@@ -35,8 +35,8 @@ log = logging.getLogger("llmserve")
 # An open stream blocks an unload even when it is idle, so each takes requests only this long.
 _STREAM_SECONDS = 1.0
 # When Triton's stub is killed its requests get no error, and only a new one does, after a second.
-_PING_AFTER_ROLL_CALLS = 3
-_GIVE_UP_AFTER_ROLL_CALLS = 10 / HEARTBEAT_SECONDS
+_PING_AFTER_MISSED_HEARTBEATS = 3
+_GIVE_UP_AFTER_MISSED_HEARTBEATS = 10 / HEARTBEAT_SECONDS
 _PING_ID = "ping"
 _PING_SECONDS = 3
 
@@ -46,7 +46,7 @@ _frames = msgspec.msgpack.Decoder(Frame)
 @dataclass(slots=True)
 class _Generation:
     emit: Emit | None
-    """None once cancelled. The entry stays until the engine confirms that it has stopped."""
+    """This is None once cancelled. The entry stays until the engine confirms the abort."""
     missed_heartbeats: int = 0
 
 
@@ -68,7 +68,7 @@ class StepBackend:
 
     @staticmethod
     async def answers(triton: Triton, model: ModelVersion) -> bool:
-        """Triton goes on calling a model ready after its engine or its stub has died."""
+        """Pings the engine, since Triton still reports a model as ready once that has died."""
         with contextlib.suppress(TritonError, TimeoutError):
             async with asyncio.timeout(_PING_SECONDS):
                 await infer(triton, model, _tensors(Ping()))
@@ -95,7 +95,7 @@ class StepBackend:
         def cancel() -> None:
             if generation.emit and id_ in self._generations:
                 generation.emit = None
-                # By message: cancelling through gRPC would lose the frames that ride on it.
+                # Cancelling through gRPC would lose the frames that this request carries.
                 self._send("", Abort(self._channel, [id_]))
 
         return cancel
@@ -115,7 +115,7 @@ class StepBackend:
         self._is_pinging = False
 
     def fail_all(self, reason: str) -> None:
-        """After a lost frame no later one can be trusted, so everything on the channel fails."""
+        """Fails every generation and starts a new channel, since a frame may have been lost."""
         generations, readers = self._generations, self._readers
         self._readers = {}
         self._open_channel()
@@ -189,15 +189,15 @@ class StepBackend:
             generations = self._generations
             for generation in generations.values():
                 generation.missed_heartbeats += 1
-            missed = max((each.missed_heartbeats for each in generations.values()), default=0)
-            if missed >= _PING_AFTER_ROLL_CALLS and not self._is_pinging:
+            missed = max((g.missed_heartbeats for g in generations.values()), default=0)
+            if missed >= _PING_AFTER_MISSED_HEARTBEATS and not self._is_pinging:
                 self._is_pinging = True
                 self._send(_PING_ID, Ping())
-            if missed > _GIVE_UP_AFTER_ROLL_CALLS:
+            if missed > _GIVE_UP_AFTER_MISSED_HEARTBEATS:
                 log.error("%s: the engine has stopped answering", self._model.name)
                 self.fail_all("The model's engine has stopped answering.")
             # An abort can overtake its request, on another stream or through another instance.
-            elif cancelled := [id_ for id_, each in generations.items() if not each.emit]:
+            elif cancelled := [id_ for id_, g in generations.items() if not g.emit]:
                 self._send("", Abort(self._channel, cancelled))
 
 

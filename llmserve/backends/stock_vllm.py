@@ -1,4 +1,4 @@
-"""Triton's stock vLLM backend, in all its generations."""
+"""Serves every release of Triton's stock vLLM backend."""
 
 import json
 from collections.abc import Iterator
@@ -32,10 +32,17 @@ class StockVllm(Contract):
     def features(self) -> frozenset[Feature]:
         # The backend leaves the keys of `logit_bias` as strings, which vLLM cannot use.
         sampling = SAMPLING_FEATURES - {"logit_bias"}
-        scores = self._features_by_tensor(
+        logprobs = self._features_by_tensor(
             logprobs="return_logprobs", top_logprobs="return_logprobs"
         )
-        return sampling | scores | {"tools", "special_tokens"}
+        return sampling | logprobs | {"tools", "special_tokens"}
+
+    @property
+    def may_embed(self) -> bool:
+        return self.signature.takes("embedding_request")
+
+    def with_adapters(self) -> Self:
+        return self  # The backend loads them itself, and a request names one.
 
     def guided_variants(self) -> Iterator[Self]:
         return (replace(self, constraint_key=key) for key in _CONSTRAINT_KEYS)
@@ -49,7 +56,7 @@ class StockVllm(Contract):
     def inputs(self, task: Generate) -> Values:
         return {
             "text_input": task.text,
-            # Always streamed: unstreamed, a cancelled request passes for a finished one.
+            # Without streaming, a cancelled request would look like a finished one.
             "stream": self.signature.decoupled,
             "exclude_input_in_output": True,
             "sampling_parameters": json.dumps(self._parameters(task)),
@@ -60,11 +67,11 @@ class StockVllm(Contract):
         }
 
     def reader(self, task: Generate) -> Reader:
-        passages = TextReader(task, self.vocabulary)
-        return passages if task.logprobs is None else _ScoredReader(passages, task.logprobs)
+        text = TextReader(task, self.vocabulary)
+        return text if task.logprobs is None else _LogprobsReader(text, task.logprobs)
 
     def failure(self, error: str) -> Delta:
-        # All that the backend says of any parameter that it could not parse.
+        # The backend says only this about any parameter that it could not parse.
         if "has no attribute 'lora_name'" in error:
             message = "vLLM refused a sampling parameter or the constraint. Triton's log says why."
             return failed("invalid", message)
@@ -73,7 +80,7 @@ class StockVllm(Contract):
         return super().failure(error)
 
     def _parameters(self, task: Generate) -> dict[str, Any]:
-        """Unset keys are left out, as the backend cannot cast `null`."""
+        """Returns `sampling_parameters` without unset keys, as the backend cannot cast `null`."""
         parameters: dict[str, Any] = msgspec.to_builtins(task.sampling)
         if task.sampling.greedy:
             parameters |= {"temperature": 0.0, "top_p": 1.0}
@@ -85,7 +92,7 @@ class StockVllm(Contract):
         if task.special_tokens:
             parameters |= {"skip_special_tokens": False, "spaces_between_special_tokens": False}
         if self.constraint_key and task.is_constrained:
-            parameters[self.constraint_key] = json.dumps(_constraint(task))  # JSON in JSON.
+            parameters[self.constraint_key] = json.dumps(_constraint(task))  # It is nested JSON.
         return {key: value for key, value in parameters.items() if value is not None}
 
 
@@ -95,16 +102,16 @@ def _constraint(task: Generate) -> dict[str, Any]:
     return {guide.kind: json.loads(guide.source) if guide.kind == "choice" else guide.source}
 
 
-class _ScoredReader:
+class _LogprobsReader:
     """Log probabilities name their tokens, so this reply is read as ids rather than as text."""
 
-    def __init__(self, passages: TextReader, alternatives: int) -> None:
-        self._passages = passages
+    def __init__(self, text: TextReader, alternatives: int) -> None:
+        self._text = text
         self._alternatives = alternatives
-        self.end = passages.end
+        self.end = text.end
 
     def feed(self, outputs: Values) -> Delta:
-        delta = self._passages.feed(outputs)
+        delta = self._text.feed(outputs)
         delta.chunk, delta.logprobs = None, []
         for position in json.loads(outputs["logprobs"][0]):
             token, sampled = next(iter(position.items()))  # Rank 1 is merely the likeliest.

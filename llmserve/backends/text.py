@@ -1,4 +1,4 @@
-"""Any model with `text_input` and `text_output`, and a tensor for each setting that it has."""
+"""Serves any model with `text_input`, `text_output` and a tensor for each of its settings."""
 
 import secrets
 from dataclasses import dataclass
@@ -16,6 +16,7 @@ _SETTINGS = SAMPLING_FEATURES - {"logit_bias"}
 @dataclass(frozen=True)
 class PlainText(Contract):
     engine: ClassVar = "text"
+    on_gpu: ClassVar = False
 
     @staticmethod
     def fits(signature: Signature) -> bool:
@@ -44,5 +45,5 @@ class PlainText(Contract):
 
 
 def seed_for(sampling: Sampling, bits: int = 63) -> int:
-    """Left unset, a seed is 0 on many backends, and every request would get the same reply."""
+    """Returns the seed, or a random one: many backends default to 0 and repeat their replies."""
     return secrets.randbits(bits) if sampling.seed is None else sampling.seed % 2**bits

@@ -1,4 +1,4 @@
-"""Reading a reply that comes as `text_output`, with or without counts and a finish reason."""
+"""Reads a reply that comes as `text_output`, with or without counts and a finish reason."""
 
 import codecs
 
@@ -26,26 +26,26 @@ class TextReader:
         *,
         cumulative: bool = False,
         obeys_limit: bool = True,
-        endings: tuple[str, ...] = (),
+        stop_words: tuple[str, ...] = (),
     ) -> None:
-        """`cumulative` responses each hold all text so far. `endings` are stop words to trim."""
+        """If `cumulative`, each response holds all the text so far. `stop_words` are trimmed."""
         self._limit = task.max_tokens
         self._vocabulary = vocabulary
         self._cumulative = cumulative
         self._obeys_limit = obeys_limit
-        self._endings = endings
+        self._stop_words = stop_words
         self._tokens = 0
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._whole = self._sent = self._uncounted = ""
         self._counted = 0
-        self._has_reasons = self._met_ending = False
+        self._has_reasons = self._saw_stop_word = False
 
     def feed(self, outputs: Values) -> Delta:
         content = b"".join(outputs.get("text_output", ()))
         text = content.decode(errors="replace") if self._cumulative else self._utf8.decode(content)
-        for ending in self._endings:
-            if text.endswith(ending):
-                text, self._met_ending = text.removesuffix(ending), True
+        for word in self._stop_words:
+            if text.endswith(word):
+                text, self._saw_stop_word = text.removesuffix(word), True
         reason = outputs["finish_reason"][0].decode() if "finish_reason" in outputs else "None"
         self._has_reasons = self._has_reasons or "finish_reason" in outputs
         if reason not in _REASONS:
@@ -66,7 +66,7 @@ class TextReader:
         if self._has_reasons:
             return failed("failed", "The engine's reply ended without a finish reason.")
         delta = self._delta(self._advance(self._whole) + self._utf8.decode(b"", True), None, None)
-        is_cut = self._tokens >= self._limit and not self._met_ending
+        is_cut = self._tokens >= self._limit and not self._saw_stop_word
         delta.finish = delta.finish or ("length" if is_cut else "stop")
         return delta
 
@@ -89,7 +89,7 @@ class TextReader:
         return Delta([], finish, chunk=TextChunk(text, count))
 
     def _recount(self, text: str) -> int:
-        """A token can span responses, so the last words are counted again each time."""
+        """Returns the tokens so far. A token can span responses, so the tail is counted again."""
 
         def count(part: str) -> int:
             return len(self._vocabulary.encode_raw(part, add_special_tokens=False)) if part else 0

@@ -55,6 +55,7 @@ class Signature:
         self.required = {declared.name for declared in config.input if not declared.optional}
         self.outputs = {declared.name for declared in config.output}
         self.decoupled: bool = config.model_transaction_policy.decoupled
+        self.is_ensemble: bool = config.HasField("ensemble_scheduling")
         self.parameters = parameters_of(config)
         self._batch_rank = int(config.max_batch_size > 0)
 

@@ -1,1 +1,1 @@
-"""TensorRT-LLM's contracts: its core model, the text models around that, and its LLM API."""
+"""Holds TensorRT-LLM's contracts: its core model, its ensemble and BLS model, and its LLM API."""

@@ -1,4 +1,4 @@
-"""LoRA adapters, as TensorRT-LLM's `hf_lora_convert.py` writes them."""
+"""Reads LoRA adapters as TensorRT-LLM's `hf_lora_convert.py` writes them."""
 
 import hashlib
 from pathlib import Path
@@ -22,5 +22,5 @@ class Adapter(NamedTuple):
 
 
 def task_id_for(content: bytes) -> int:
-    """The engine caches adapters by id, for all its clients. By position, two could disagree."""
+    """Derives an id from the content, since the engine caches adapters by id for all clients."""
     return int.from_bytes(hashlib.sha256(content).digest()[:6])

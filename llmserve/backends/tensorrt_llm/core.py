@@ -1,4 +1,4 @@
-"""The core model: the only way into an engine with token ids and direct cancellation."""
+"""Serves the core `tensorrt_llm` model, which alone takes token ids and can be cancelled."""
 
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from llmserve.backends.contract import Reader, Values
-from llmserve.backends.tensorrt_llm.engine import EngineContract, temperature_k_p
+from llmserve.backends.tensorrt_llm.inflight_batcher import InflightBatcher, sampling_inputs
 from llmserve.protocol.card import Feature
 from llmserve.protocol.delta import Beam, Delta, Logprobs, failed
 from llmserve.protocol.tasks import BeamSearch, Generate, Task
@@ -14,7 +14,7 @@ from llmserve.triton.tensors import Signature
 
 
 @dataclass(frozen=True)
-class Core(EngineContract):
+class CoreModel(InflightBatcher):
     outputs: ClassVar = ("output_ids", "sequence_length", "output_log_probs", "cum_log_probs")
 
     @staticmethod
@@ -25,7 +25,7 @@ class Core(EngineContract):
     @property
     def features(self) -> frozenset[Feature]:
         optional = self._features_by_tensor(logit_bias="embedding_bias")
-        # By default they are normalised over the top k, which makes every greedy token certain.
+        # By default, logprobs are normalised over the top k, so every greedy token looks certain.
         if self.signature.parameters.get("normalize_log_probs", "").lower() in ("false", "0"):
             optional |= self._features_by_tensor(logprobs="return_log_probs")
         return super().features | optional | {"ignore_eos", "special_tokens"}
@@ -53,12 +53,12 @@ class Core(EngineContract):
             "return_log_probs": True,
             **dict.fromkeys(["runtime_top_k", "runtime_top_p"]),
         }
-        return inputs, _BeamReader(plain, self._ends(plain))
+        return inputs, _BeamReader(plain, self._end_tokens(plain))
 
     def inputs(self, task: Generate) -> Values:
-        temperature, top_k, top_p = temperature_k_p(task.sampling)
+        temperature, top_k, top_p = sampling_inputs(task.sampling)
         # There is one `end_id`. A model's other end tokens go as stop words of one token each.
-        end, *others = self._ends(task) or [-1]
+        end, *others = self._end_tokens(task) or [-1]
         return {
             **self._shared_inputs(task),
             "input_ids": task.prompt,
@@ -75,9 +75,9 @@ class Core(EngineContract):
         }
 
     def reader(self, task: Generate) -> Reader:
-        return _TokenReader(task, self._ends(task))
+        return _TokenReader(task, self._end_tokens(task))
 
-    def _ends(self, task: Generate) -> list[int]:
+    def _end_tokens(self, task: Generate) -> list[int]:
         return [] if task.sampling.ignore_eos else self.vocabulary.end_tokens
 
     def _bias(self, task: Generate) -> Any:
@@ -89,26 +89,26 @@ class Core(EngineContract):
 
 
 class _TokenReader:
-    def __init__(self, task: Generate, ends: list[int]) -> None:
+    def __init__(self, task: Generate, end_tokens: list[int]) -> None:
         self._task = task
-        self._ends = ends
+        self._end_tokens = end_tokens
         self._count = 0
 
     def feed(self, outputs: Values) -> Delta:
         tokens = outputs["output_ids"][: outputs["sequence_length"][0]]
-        delta = Delta(tokens, "stop" if tokens and tokens[-1] in self._ends else None)
+        delta = Delta(tokens, "stop" if tokens and tokens[-1] in self._end_tokens else None)
         start, self._count = self._count, self._count + len(tokens)
         if self._task.logprobs is not None:
             # Unlike the ids, these come from the reply's start every time.
-            scores = outputs["output_log_probs"] if tokens else ()
-            delta.logprobs = [Logprobs(scores[at], []) for at in range(start, self._count)]
+            logprobs = outputs["output_log_probs"] if tokens else ()
+            delta.logprobs = [Logprobs(logprobs[at], []) for at in range(start, self._count)]
         return delta
 
     def end(self) -> Delta:
-        """There is no finish reason, and the engine leaves `end_id` out of its reply."""
-        if self._count >= self._task.max_tokens or not self._ends:
+        """Infers the finish reason: the engine sends none, and leaves `end_id` out of a reply."""
+        if self._count >= self._task.max_tokens or not self._end_tokens:
             return Delta([], "length")
-        return Delta(self._ends[:1], "stop")
+        return Delta(self._end_tokens[:1], "stop")
 
 
 class _BeamReader(_TokenReader):
@@ -117,8 +117,9 @@ class _BeamReader(_TokenReader):
         rows = np.reshape(padded, (len(lengths), -1)).tolist()
         for row, length, score in zip(rows, lengths, outputs["cum_log_probs"], strict=True):
             tokens = row[:length]
-            has_end = length >= self._task.max_tokens or (tokens and tokens[-1] in self._ends)
-            beams.append(Beam(tokens if has_end else tokens + self._ends[:1], score))
+            has_end = tokens and tokens[-1] in self._end_tokens
+            is_whole = has_end or length >= self._task.max_tokens
+            beams.append(Beam(tokens if is_whole else tokens + self._end_tokens[:1], score))
         return Delta([], "stop", beams=beams)
 
     def end(self) -> Delta:

@@ -1,4 +1,4 @@
-"""The Python model over TensorRT-LLM's LLM API: the only flavour from release 1.3 on."""
+"""Serves the Python model over TensorRT-LLM's LLM API, the only kind from release 1.3 on."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -6,7 +6,7 @@ from typing import ClassVar, Self
 
 from llmserve.backends.contract import Contract, Reader, Values
 from llmserve.backends.tensorrt_llm.adapters import task_id_for
-from llmserve.backends.tensorrt_llm.engine import temperature_k_p
+from llmserve.backends.tensorrt_llm.inflight_batcher import sampling_inputs
 from llmserve.backends.text import seed_for
 from llmserve.backends.text_reader import TextReader
 from llmserve.protocol.card import Feature
@@ -32,14 +32,14 @@ class LlmApi(Contract):
         return self._features_by_tensor(**tensors) | {"tools"}
 
     def working_variants(self) -> Iterator[Self]:
-        """Some releases fail every streamed request."""
+        """Tries streaming first, but some releases fail every streamed request."""
         if self.signature.decoupled:
             yield replace(self, streams=True)
         yield self
 
     def inputs(self, task: Generate) -> Values:
         sampling = task.sampling
-        temperature, top_k, top_p = temperature_k_p(sampling)
+        temperature, top_k, top_p = sampling_inputs(sampling)
         settings = {
             "max_tokens": task.max_tokens,
             "temperature": temperature,

@@ -1,4 +1,4 @@
-"""What the core model and the text models around it have in common."""
+"""Holds what the core model, ensemble and BLS model of `inflight_batcher_llm` have in common."""
 
 import json
 import re
@@ -14,13 +14,13 @@ from llmserve.protocol.card import Feature
 from llmserve.protocol.errors import Unsupported
 from llmserve.protocol.tasks import Generate, Guide, Sampling, Task
 
-_HIGHEST_TOP_K = 1024
+_MAX_TOP_K = 1024
 _PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
 _REGEX_SYNTAX = re.compile(r"[\\^$.|?*+()\[\]{}]")
 
 
 @dataclass(frozen=True)
-class EngineContract(Contract, ABC):
+class InflightBatcher(Contract, ABC):
     engine: ClassVar = "TensorRT-LLM"
     needs_context_length: ClassVar = True
 
@@ -35,11 +35,12 @@ class EngineContract(Contract, ABC):
         if self.signature.takes("guided_decoding_guide"):
             yield self
 
-    def with_adapters_read(self) -> Self:
-        return replace(self, loras={name: Adapter.read(at) for name, at in self.adapters.items()})
+    def with_adapters(self) -> Self:
+        folders = super().with_adapters().adapters
+        return replace(self, loras={name: Adapter.read(path) for name, path in folders.items()})
 
     def retry(self, task: Task, error: str) -> Values | None:
-        """Weights are sent only when the engine lacks them: at first, or once evicted."""
+        """Returns an adapter's weights if the engine lacks them: at first, or once evicted."""
         if not (task.adapter and "not found in cache" in error):
             return None
         adapter = self.loras[task.adapter]
@@ -47,7 +48,7 @@ class EngineContract(Contract, ABC):
 
     def _shared_inputs(self, task: Generate) -> Values:
         sampling, seed = task.sampling, seed_for(task.sampling)
-        kind, guide = _spell(task.guide) if task.guide else (None, None)
+        kind, guide = _guide_inputs(task.guide) if task.guide else (None, None)
         return {
             **{name: getattr(sampling, name) for name in _PENALTIES},
             # The second of each pair is its name up to release 0.19.
@@ -60,17 +61,17 @@ class EngineContract(Contract, ABC):
         }
 
 
-def temperature_k_p(sampling: Sampling) -> tuple[float, int | None, float | None]:
-    """With neither `top_k` nor `top_p`, TensorRT-LLM is greedy whatever the temperature."""
+def sampling_inputs(sampling: Sampling) -> tuple[float, int | None, float | None]:
+    """Returns the temperature, `top_k` and `top_p`. With neither, TensorRT-LLM is greedy."""
     if sampling.greedy:
         return 1.0, 1, None
-    if sampling.top_k > _HIGHEST_TOP_K:
-        raise Unsupported("top_k", f"TensorRT-LLM takes at most {_HIGHEST_TOP_K}")
+    if sampling.top_k > _MAX_TOP_K:
+        raise Unsupported("top_k", f"TensorRT-LLM takes at most {_MAX_TOP_K}")
     return sampling.temperature, sampling.top_k if sampling.top_k > 0 else None, sampling.top_p
 
 
-def _spell(guide: Guide) -> tuple[str, str]:
-    """The engine ignores a type that it does not know, and has none for a choice."""
+def _guide_inputs(guide: Guide) -> tuple[str, str]:
+    """Returns a guide's type and source. The engine has no type for a choice, so it is a regex."""
     if guide.kind == "choice":
         choices = (_REGEX_SYNTAX.sub(r"\\\g<0>", choice) for choice in json.loads(guide.source))
         return "regex", f"({'|'.join(choices)})"

@@ -1,11 +1,12 @@
-"""`ensemble` and `tensorrt_llm_bls`, for when their core model cannot be called instead."""
+"""Serves `ensemble` and `tensorrt_llm_bls`, when their core model cannot be called instead."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
 
 from llmserve.backends.contract import Reader, Values
-from llmserve.backends.tensorrt_llm.engine import EngineContract, temperature_k_p
+from llmserve.backends.loaded import LoadedModel, PipelineParts
+from llmserve.backends.tensorrt_llm.inflight_batcher import InflightBatcher, sampling_inputs
 from llmserve.backends.text_reader import TextReader
 from llmserve.protocol.card import TextInput
 from llmserve.protocol.tasks import Generate
@@ -16,12 +17,12 @@ _DRAFT_TOKENS = 4
 
 
 @dataclass(frozen=True)
-class Pipeline(EngineContract):
+class EnsembleOrBls(InflightBatcher):
     outputs: ClassVar = ("text_output", "num_input_tokens", "num_output_tokens")
 
     adds_special_tokens: bool = True
-    core: tuple[ModelVersion, Signature] | None = None
-    """An ensemble's. It passes on a request's id but not its cancellation. BLS passes neither."""
+    core: LoadedModel | None = None
+    """An ensemble passes a request's id to this model, but no cancellation. BLS passes neither."""
 
     @staticmethod
     def fits(signature: Signature) -> bool:
@@ -31,15 +32,19 @@ class Pipeline(EngineContract):
     def text_input(self) -> TextInput:
         return TextInput(self.adds_special_tokens)
 
+    def with_parts(self, parts: PipelineParts) -> Self:
+        core = parts.cores[0] if parts.cores and self.signature.is_ensemble else None
+        return replace(self, adds_special_tokens=parts.adds_special_tokens, core=core)
+
     def inputs(self, task: Generate) -> Values:
-        temperature, top_k, top_p = temperature_k_p(task.sampling)
+        temperature, top_k, top_p = sampling_inputs(task.sampling)
         return {
             **self._shared_inputs(task),
             "text_input": task.text,
             "max_tokens": task.max_tokens,
             "stream": self._streams,
             "end_id": next(iter(self.vocabulary.end_tokens), None),
-            "stop_words": list(self._endings[1:]) or None,
+            "stop_words": list(self._end_words[1:]) or None,
             "temperature": temperature,
             "top_k": top_k,
             "top_p": top_p,
@@ -49,14 +54,15 @@ class Pipeline(EngineContract):
         }
 
     def reader(self, task: Generate) -> Reader:
-        return TextReader(task, self.vocabulary, cumulative=self._streams, endings=self._endings)
+        return TextReader(
+            task, self.vocabulary, cumulative=self._streams, stop_words=self._end_words
+        )
 
-    def stopper(self) -> tuple[ModelVersion, Mapping[str, Tensor]] | None:
+    def stop_request(self) -> tuple[ModelVersion, Mapping[str, Tensor]] | None:
         if not self.core:
             return None
-        model, signature = self.core
         stop = {"input_ids": [0], "input_lengths": 0, "request_output_len": 0, "stop": True}
-        return model, signature.tensors(stop)
+        return self.core.model, self.core.signature.tensors(stop)
 
     @property
     def _streams(self) -> bool:
@@ -69,5 +75,5 @@ class Pipeline(EngineContract):
         return "tensorrt_llm_draft_model_name" in self.signature.parameters
 
     @property
-    def _endings(self) -> tuple[str, ...]:
+    def _end_words(self) -> tuple[str, ...]:
         return tuple(self.vocabulary.decode([token]) for token in self.vocabulary.end_tokens)
