@@ -6,8 +6,8 @@ import tarfile
 
 import pytest
 
-from tests.release.upgrade.repository import write_sources
-from tests.release.upgrade.versions import HERE, Version
+from tests.release.upgrade.repository import package_all, write_sources
+from tests.release.upgrade.versions import HERE, REPLICA_HOSTS, Version
 
 
 @pytest.fixture(scope="package")
@@ -39,6 +39,38 @@ def sources(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sources")
     write_sources(folder)
     return folder
+
+
+@pytest.fixture(scope="package")
+def folder(released, sources, tmp_path_factory):
+    """A deployment's folder, with a repository called `models` that the release has packaged."""
+    folder = tmp_path_factory.mktemp("deployment")
+    package_all(released, sources, folder / "models")
+    return folder
+
+
+@pytest.fixture(scope="package")
+def replicas(released, present, folder):
+    """Each version's `llmserve triton` on its default ports. They may still be loading."""
+
+    def start(version, host):
+        command = ("triton", "--host", host, "--model-control-mode", "explicit")
+        env = {"TRITON_MODEL_REPOSITORY": folder / "models", "LLMSERVE_LOAD_MODEL": "*"}
+        return version.server(f"http://{host}:8002", *command, env=env)
+
+    with (
+        start(released, REPLICA_HOSTS["released"]) as old,
+        start(present, REPLICA_HOSTS["present"]) as new,
+    ):
+        yield old, new
+
+
+@pytest.fixture(scope="package", autouse=True)
+def _start_replicas_early(request):
+    """The replicas load their models while the tests that need no server run."""
+    here = (test for test in request.session.items if test.path.parent == HERE)
+    if any("replicas" in test.fixturenames for test in here):
+        request.getfixturevalue("replicas")
 
 
 @pytest.fixture(scope="package")

@@ -26,6 +26,9 @@ def loopback_address(number):
     return f"127.{os.getpid() // 256 % 254 + 1}.{os.getpid() % 256}.{number}"
 
 
+REPLICA_HOSTS = {"released": loopback_address(2), "present": loopback_address(3)}
+
+
 class Version:
     def __init__(self, source):
         self.source = source

@@ -19,7 +19,7 @@ from prometheus_client.mmap_dict import MmapedDict, mmap_key
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.e2e.harness import eventually
-from tests.release.upgrade.repository import CONTEXT_LENGTH, ITEMS, package_all
+from tests.release.upgrade.repository import CONTEXT_LENGTH, ITEMS
 from tests.release.upgrade.requests import (
     ADMIN_KEY,
     KEY,
@@ -31,7 +31,7 @@ from tests.release.upgrade.requests import (
     infer,
     post,
 )
-from tests.release.upgrade.versions import loopback_address
+from tests.release.upgrade.versions import REPLICA_HOSTS, loopback_address
 from tests.replies import total
 
 # The version of each frontend, and of its replica.
@@ -41,7 +41,6 @@ PAIRS = {
     "new replica": ("released", "present"),
 }
 MIXED = pytest.mark.parametrize("pair", ["new frontend", "new replica"])
-REPLICA_HOSTS = {"released": loopback_address(2), "present": loopback_address(3)}
 ONE_FOR_EACH_MODEL = [
     *(get(f"/v1/models/{name}") for name in ("chat", "embedder", "scripted")),
     *(get(f"/v2/models/{name}/ready") for name in ("add", "double", "pipeline")),
@@ -59,29 +58,14 @@ profiles:
 
 
 @pytest.fixture(scope="module")
-def folder(released, sources, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("deployment")
-    package_all(released, sources, folder / "models")
-    language_models = shutil.ignore_patterns("chat*", "embedder", "scripted")
-    shutil.copytree(folder / "models", folder / "tensor-models", ignore=language_models)
+def frontends(released, present, folder, replicas):
+    """Each listens on the default port, and has settings from every source."""
     keys = f"{KEY}\r\n{LIMITED_KEY} requests_per_minute=1 tokens_per_minute=9000  # Équipe\r\n"
     (folder / "keys.txt").write_bytes(keys.encode("utf-16"))
     (folder / "settings.yaml").write_text(SETTINGS)
-    return folder
-
-
-@pytest.fixture(scope="module")
-def frontends(released, present, folder):
-    """Each server listens on its default ports, and has settings from several sources."""
-    versions = {"released": released, "present": present}
+    versions, frontends = {"released": released, "present": present}, {}
     with contextlib.ExitStack() as stack:
-        replicas, frontends = {}, {}
-        for name, host in REPLICA_HOSTS.items():
-            command = ("triton", "--host", host, "--model-control-mode", "explicit")
-            env = {"TRITON_MODEL_REPOSITORY": folder / "models", "LLMSERVE_LOAD_MODEL": "*"}
-            server = versions[name].server(f"http://{host}:8002", *command, env=env)
-            replicas[name] = stack.enter_context(server)
-        for replica in replicas.values():
+        for replica in replicas:
             replica.wait_until_ready()
         for number, (name, (frontend, replica)) in enumerate(PAIRS.items(), 4):
             host, triton = loopback_address(number), REPLICA_HOSTS[replica]
@@ -99,7 +83,7 @@ def frontends(released, present, folder):
             frontend.wait_until_ready()
             eventually(lambda f=frontend: all(send(f, r).is_success for r in ONE_FOR_EACH_MODEL))
         yield frontends
-        for server in (*frontends.values(), *replicas.values()):
+        for server in (*frontends.values(), *replicas):
             server.process.terminate()  # All at once, as each takes seconds to stop.
 
 
@@ -319,6 +303,8 @@ def test_the_released_metrics_of_metrics_proxy(released, present, tmp_path):
 
 
 def test_serve_runs_a_released_repository_on_its_own_triton(present, folder, replies):
+    language_models = shutil.ignore_patterns("chat*", "embedder", "scripted")
+    shutil.copytree(folder / "models", folder / "tensor-models", ignore=language_models)
     host = loopback_address(9)
     command = ("serve", "--host", host, "--enable-kserve-frontends")
     env = {"TRITON_MODEL_REPOSITORY": folder / "tensor-models", "TRITON_HTTP_URL": f"{host}:8100"}
