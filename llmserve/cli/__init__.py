@@ -1,1 +1,1 @@
-"""The command line, which wires the rest together from the settings."""
+"""The command line. Each command parses its arguments, calls something, and prints."""

@@ -1,4 +1,4 @@
-"""Calling a server's admin routes, and showing what they say."""
+"""Calls a server's admin routes, and formats their replies."""
 
 import contextlib
 import ssl
@@ -20,7 +20,7 @@ _Model = dict[str, Any]
 class AdminClient:
     def __init__(self, url: str, key: str | None, authority: Path | None) -> None:
         self._url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
-        if key and not (key.isascii() and key.isprintable()):  # Or httpx's error would quote it.
+        if key and not (key.isascii() and key.isprintable()):  # httpx's error would quote the key.
             raise UsageError("a key must be printable ASCII")
         try:
             self._http = httpx.Client(
@@ -35,22 +35,23 @@ class AdminClient:
     def models(self) -> list[_Model]:
         return list(self._call("GET", "/models")["data"])
 
-    def order(
-        self, verb: str, name: str, body: dict[str, Any], on_progress: Callable[[str], None]
+    def control(
+        self, action: str, name: str, body: dict[str, Any], on_progress: Callable[[str], None]
     ) -> None:
+        """Sends a control request, and reports on promotions until the server has answered."""
         done = threading.Event()
 
         def watch() -> None:
             seen: set[str] = set()
             while not done.wait(_PROGRESS_SECONDS):
                 with contextlib.suppress(UsageError):
-                    for news in {_progress(m) for m in self.models() if m["candidate"]} - seen:
-                        seen.add(news)
-                        on_progress(news)
+                    for line in {_progress(m) for m in self.models() if m["candidate"]} - seen:
+                        seen.add(line)
+                        on_progress(line)
 
         threading.Thread(target=watch, daemon=True).start()
         try:
-            reply = self._call("POST", f"/models/{quote(name, safe='')}/{verb}", body)
+            reply = self._call("POST", f"/models/{quote(name, safe='')}/{action}", body)
         finally:
             done.set()
         for replica in reply.get("unreachable", ()):
@@ -74,8 +75,8 @@ def table(models: list[_Model]) -> str:
     rows = [("MODEL", "VERSION", "TRAFFIC", "STATE")]
     for model in models:
         shares = {model["live"]: 1 - model["share"], model["candidate"]: model["share"]}
-        for each in model["versions"] or [{"version": "-", "replicas": {}}]:
-            version, states = each["version"], list(each["replicas"].values())
+        for entry in model["versions"] or [{"version": "-", "replicas": {}}]:
+            version, states = entry["version"], list(entry["replicas"].values())
             traffic = f"{shares[version]:.0%}" if version in shares and states else "-"
             counts = (f"{state} on {states.count(state)}" for state in sorted(set(states)))
             state = ", ".join(counts) if len(states) > 1 else "".join(states) or "not loaded"

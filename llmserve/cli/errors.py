@@ -1,4 +1,4 @@
-"""Failures as one line that says what to do."""
+"""Reports an error that the user can mend as one line, and exits with status 1."""
 
 import contextlib
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""The `llmserve` command. Commands import what they need when they run, so that help is instant."""
+"""Builds the `llmserve` command. Its subcommands import lazily, so that help is quick."""
 
 from typing import Annotated
 

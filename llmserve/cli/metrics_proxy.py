@@ -1,4 +1,4 @@
-"""`llmserve metrics-proxy`: its flags."""
+"""The `llmserve metrics-proxy` command."""
 
 from pathlib import Path
 from typing import Annotated
@@ -13,22 +13,26 @@ from llmserve.runtime.logs import configure_logging
 def metrics_proxy(
     triton_metrics_url: Annotated[
         list[str],
-        Option(metavar="URL", envvar="LLMSERVE_TRITON_METRICS_URL", help="Repeat for replicas."),
+        Option(
+            metavar="URL",
+            envvar="LLMSERVE_TRITON_METRICS_URL",
+            help="Scrape Triton's metrics here. Repeat the flag for each replica.",
+        ),
     ],
     multiproc_dir: Annotated[
         Path | None,
         Option(
             metavar="DIR",
             envvar=["LLMSERVE_MULTIPROC_DIR", "PROMETHEUS_MULTIPROC_DIR"],
-            help="That Triton's PROMETHEUS_MULTIPROC_DIR.",
+            help="Read vLLM's metrics from this folder, Triton's PROMETHEUS_MULTIPROC_DIR.",
         ),
     ] = None,
     model_name: Annotated[
-        Texts, valued("MODEL[:VERSION]=NAME", "vLLM's name for a Triton model. Repeatable.")
+        Texts, valued("MODEL[:VERSION]=NAME", "vLLM's metrics call this Triton model NAME.")
     ] = None,
     model_repository: Annotated[
         Path | None,
-        Option(metavar="DIR", exists=True, file_okay=False, help="To read those names from."),
+        Option(metavar="DIR", exists=True, file_okay=False, help="Read those names from here."),
     ] = None,
     host: Annotated[str, Option(metavar="ADDRESS", envvar="LLMSERVE_HOST")] = "127.0.0.1",
     port: Annotated[int, Option(metavar="NUMBER", envvar="LLMSERVE_PORT", min=0, max=65535)] = 9002,

@@ -1,4 +1,4 @@
-"""`llmserve models`: managing the models of a running server."""
+"""The `llmserve models` commands, which manage the models of a running server."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -7,7 +7,7 @@ import typer
 from typer import Argument, Option
 
 from llmserve.cli.errors import reported
-from llmserve.cli.flags import valued
+from llmserve.cli.flags import Number, Text, valued
 
 models = typer.Typer(
     help="List, load, unload, promote and roll back the models of a running server.",
@@ -16,19 +16,19 @@ models = typer.Typer(
 )
 
 _Name = Annotated[str, Argument(metavar="NAME")]
-_Version = Annotated[int | None, valued("N", "One version, as `list` numbers them.")]
-_Url = Annotated[str, Option("--url", metavar="URL", envvar="LLMSERVE_URL", help="Any frontend.")]
+_Version = Annotated[Number, valued("N", "Act on this version only.")]
+_Url = Annotated[str, Option("--url", metavar="URL", envvar="LLMSERVE_URL", help="Call this URL.")]
 _Key = Annotated[
-    str | None,
+    Text,
     Option(
         "--admin-key",
         "--api-key",
         metavar="KEY",
         envvar=["LLMSERVE_ADMIN_KEY", "LLMSERVE_API_KEY"],
-        help="The admin key. If the server has none, an API key.",
+        help="Send this admin key, or an API key if the server has no admin key.",
     ),
 ]
-_Ca = Annotated[Path | None, Option(metavar="FILE", exists=True, help="The authority to trust.")]
+_Ca = Annotated[Path | None, Option(metavar="FILE", exists=True, help="Trust this CA certificate.")]
 _URL = "http://127.0.0.1:9000"
 
 
@@ -46,45 +46,50 @@ def load(
     name: _Name, version: _Version = None, url: _Url = _URL, key: _Key = None, ca: _Ca = None
 ) -> None:
     """Load a model, or another version beside the live one."""
-    _order("load", name, url, key, ca, version=version)
+    _control("load", name, url, key, ca, version=version)
 
 
 @models.command()
 def unload(
     name: _Name, version: _Version = None, url: _Url = _URL, key: _Key = None, ca: _Ca = None
 ) -> None:
-    """Unload a model or one version, once its replies have ended."""
-    _order("unload", name, url, key, ca, version=version)
+    """Unload a model or one version, once its running requests have ended."""
+    _control("unload", name, url, key, ca, version=version)
 
 
 @models.command()
 def promote(
     name: _Name,
-    version: Annotated[int | None, valued("N", "[default: the newest]")] = None,
-    step: Annotated[list[float] | None, valued("PERCENT", "[default: 10, 50, 100]")] = None,
-    step_seconds: Annotated[float | None, valued("SECONDS", "At each. [default: 10]")] = None,
+    version: Annotated[Number, valued("N", "Promote this one. [default: the newest]")] = None,
+    step: Annotated[
+        list[float] | None,
+        valued("PERCENT", "Step through these shares. [default: 10, 50, 100]"),
+    ] = None,
+    step_seconds: Annotated[
+        float | None, valued("SECONDS", "Stay this long at each step. [default: 10]")
+    ] = None,
     strategy: Annotated[
-        str | None, valued("NAME", "auto (default), side-by-side or rolling.")
+        Text, valued("NAME", "Use auto (default), side-by-side or rolling.")
     ] = None,
     url: _Url = _URL,
     key: _Key = None,
     ca: _Ca = None,
 ) -> None:
-    """Load a version, prove it, and move the traffic to it in steps. Rolls back on errors."""
-    pace = {"steps": step or None, "step_seconds": step_seconds, "strategy": strategy}
-    _order("promote", name, url, key, ca, version=version, **pace)
+    """Load a version, smoke-test it, and move the traffic to it in steps. Roll back on errors."""
+    schedule = {"steps": step or None, "step_seconds": step_seconds, "strategy": strategy}
+    _control("promote", name, url, key, ca, version=version, **schedule)
 
 
 @models.command()
 def rollback(name: _Name, url: _Url = _URL, key: _Key = None, ca: _Ca = None) -> None:
-    """Call off a promotion that is under way, or else go back to the previous version."""
-    _order("rollback", name, url, key, ca)
+    """Cancel a promotion that is under way, or else go back to the previous version."""
+    _control("rollback", name, url, key, ca)
 
 
-def _order(verb: str, name: str, url: str, key: str | None, ca: Path | None, **body: Any) -> None:
+def _control(action: str, name: str, url: str, key: Text, ca: Path | None, **body: Any) -> None:
     from llmserve.cli.admin_client import AdminClient, table
 
     with reported():
         client = AdminClient(url, key, ca)
-        client.order(verb, name, body, on_progress=typer.echo)
+        client.control(action, name, body, on_progress=typer.echo)
         typer.echo(table(client.models()))

@@ -1,26 +1,26 @@
-"""What start-up ends with: the URL, and a request to paste."""
+"""Writes the message that ends start-up: the server's URL, and a request to try."""
 
 import json
 import shlex
 from typing import Any
 
-from llmserve.routing.registry import ModelRegistry
+from llmserve.routing.table import RoutingTable
 from llmserve.routing.text_model import TextModel
 
 
-def welcome(url: str, registry: ModelRegistry, *, keyed: bool) -> str:
+def banner(url: str, table: RoutingTable, *, needs_key: bool) -> str:
     # The key itself is never printed: this output may be a log.
-    advice = " With your key in LLMSERVE_API_KEY:" if keyed else ""
-    key = ' -H "Authorization: Bearer $LLMSERVE_API_KEY"' if keyed else ""
-    tensor_models, lines = list(registry.table.tensor), []
+    advice = " With your key in LLMSERVE_API_KEY:" if needs_key else ""
+    key = ' -H "Authorization: Bearer $LLMSERVE_API_KEY"' if needs_key else ""
+    tensor_models, lines = list(table.tensor), []
     path, request = "v1/models", ""
     if tensor_models:
         lines.append(f"Serving {', '.join(tensor_models)} at {url}/v2")
         path = f"v2/models/{tensor_models[0]}"
-    if registry.table.listed or not tensor_models:
-        lines.append(f"Serving {', '.join(registry.table.listed) or 'no model yet'} at {url}/v1")
-    if registry.table.listed:
-        path, request = _example(*next(iter(registry.table.listed.items())))
+    if table.listed or not tensor_models:
+        lines.append(f"Serving {', '.join(table.listed) or 'no model yet'} at {url}/v1")
+    if table.listed:
+        path, request = _example(*next(iter(table.listed.items())))
     return "\n".join(
         ["", *lines, "", f"Try it.{advice}", "", f"  curl {url}/{path}{key}{request}", ""]
     )

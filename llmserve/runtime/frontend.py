@@ -1,9 +1,9 @@
-"""One frontend process, wired together from the settings."""
+"""Wires one frontend process together from the settings."""
 
 import contextlib
 import socket
 from collections.abc import AsyncIterator, Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 
 from llmserve.api.app import create_app
@@ -34,16 +34,14 @@ from llmserve.runtime.signals import Shutdown
 from llmserve.runtime.tuning import tune
 from llmserve.triton.launch import Launch
 
-_LARGEST_BODIES_AT_ONCE = 4
-_PROMPTING = {
-    *("tool_call_parser", "reasoning_parser", "schema_in_prompt"),
-    *("default_max_tokens", "max_tool_call_parse_bytes"),
-}
+# At start-up, a frontend waits this long for the models of a remote Triton.
+REMOTE_STARTUP_SECONDS = 15
+_MAX_SIZE_BODIES_AT_ONCE = 4
 
 
 @dataclass(frozen=True)
 class Frontend:
-    """All that a worker needs to know, and so what the first one sends to the others."""
+    """Holds a frontend's configuration. The first process pickles it for the other workers."""
 
     settings: Settings
     keys: Keys
@@ -54,41 +52,41 @@ class Frontend:
     worker: int = 0
 
     @contextlib.asynccontextmanager
-    async def fleet(self, own: Replica | None) -> AsyncIterator[Fleet]:
+    async def fleet(self, local: Replica | None) -> AsyncIterator[Fleet]:
         settings = self.settings
-        prompt_options = PromptOptions(**settings.model_dump(include=_PROMPTING))
+        prompting = settings.model_dump(include={field.name for field in fields(PromptOptions)})
         balancing = BalancerOptions(settings.routing, settings.engine_timeout)
-        registry = ModelRegistry(settings.required_model)
-        fleet = Fleet(
-            registry, ModelLoader(self.profiles, prompt_options, balancing), settings.lora_separator
-        )
-        if own:
-            fleet.join(own)
+        loader = ModelLoader(self.profiles, PromptOptions(**prompting), balancing)
+        fleet = Fleet(ModelRegistry(settings.required_model), loader, settings.lora_separator)
+        if local:
+            fleet.join(local)
         async with RemoteReplicas(settings, fleet).followed():
             yield fleet
 
     @contextlib.asynccontextmanager
-    async def answering(
+    async def serving(
         self, fleet: Fleet, listener: socket.socket, shutdown: Shutdown
     ) -> AsyncIterator[None]:
-        settings, admission, has_team = self.settings, self.admission(), self.settings.workers > 1
-        metrics = FrontendMetrics({"worker": str(self.worker)} if has_team else {})
+        """Serves HTTP. On the way out, it refuses new requests and drains the running ones."""
+        settings, admission = self.settings, self.admission()
+        metrics = FrontendMetrics({"worker": str(self.worker)} if settings.workers > 1 else {})
         metrics.watch_load(lambda: admission.running, lambda: admission.queued)
         metrics.watch_models(fleet.registry.states)
-        outlet = self.scratch / f"worker{self.worker}.prom"
+        own_socket = self.scratch / f"worker{self.worker}.prom"
         body_options = BodyOptions(settings.ignore_unknown_fields, settings.http_max_input_size)
         engine_feeds: Callable[[], list[Feed]] = EngineFeeds(self.launch) if self.launch else list
         tracer = Tracer(settings.otlp_endpoint) if settings.otlp_endpoint else None
+        scraper = Scraper(lambda: self._feeds(fleet, own_socket, engine_feeds()), metrics.expose)
         app = create_app(
             AppState(fleet.registry, metrics, admission, body_options),
-            Scraper(lambda: self._feeds(fleet, outlet, engine_feeds()), metrics.expose).scrape,
+            scraper.scrape,
             self._access(listener),
             ModelControl(fleet, self.preflight.faults) if self.preflight else ModelControl(fleet),
             lambda: not (self.launch and self.launch.unrecoverable_marker.exists()),
             LogOptions(settings.log_requests, settings.log_prompts, tracer),
         )
         tune()
-        with contextlib.closing(await serve_metrics(outlet, metrics.expose)):
+        with contextlib.closing(await serve_metrics(own_socket, metrics.expose)):
             async with self.http.answering(app, listener):
                 try:
                     yield
@@ -109,15 +107,15 @@ class Frontend:
         capacity = Capacity(
             settings.max_concurrent_requests,
             settings.max_concurrent_requests if queued is None else queued,
-            max(Capacity.body_bytes, _LARGEST_BODIES_AT_ONCE * settings.http_max_input_size),
+            max(Capacity.body_bytes, _MAX_SIZE_BODIES_AT_ONCE * settings.http_max_input_size),
         )
         if settings.workers == 1:
             return Admission(self.keys.key_limits, capacity)
-        shared = self.scratch / "ledger", settings.workers, self.worker
+        shared = self.scratch / "counters", settings.workers, self.worker
         return Admission(self.keys.key_limits, capacity, shared)
 
-    def _feeds(self, fleet: Fleet, outlet: Path, engines: list[Feed]) -> Iterator[Feed]:
-        yield from socket_feeds("workers", self.scratch, but=outlet)
+    def _feeds(self, fleet: Fleet, own_socket: Path, engines: list[Feed]) -> Iterator[Feed]:
+        yield from socket_feeds("workers", self.scratch, but=own_socket)
         yield from engines
         for name, watcher in fleet.replicas.items():
             if read := watcher.replica.metrics:

@@ -1,4 +1,4 @@
-"""The HTTP server and its socket."""
+"""Opens the listening socket, and runs uvicorn on it."""
 
 import asyncio
 import contextlib
@@ -20,11 +20,11 @@ from llmserve.errors import UsageError
 _BACKLOG = 2048
 # Longer than OpenAI's SDKs keep an idle connection, so they never reuse one as it is being closed.
 _KEEP_ALIVE_SECONDS = 75
-_LAST_WORDS_SECONDS = 2
+_CLOSE_TIMEOUT_SECONDS = 2
 
 
 def listen(host: str, port: int, flag: str = "--port") -> socket.socket:
-    """Called before anything slow, so that a taken port is reported at once."""
+    """Opens a listening socket. Call it before anything slow, to report a taken port at once."""
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         return socket.create_server(address, family=family, backlog=_BACKLOG)
@@ -35,8 +35,8 @@ def listen(host: str, port: int, flag: str = "--port") -> socket.socket:
         raise UsageError(f"cannot listen on {host}:{port} ({error}): check --host") from error
 
 
-def listen_with_others(address: tuple[Any, ...]) -> socket.socket:
-    """The kernel deals connections out evenly. On one shared socket, a burst goes to one worker."""
+def listen_shared(address: tuple[Any, ...]) -> socket.socket:
+    """Opens one worker's own socket on a shared port, so that the kernel spreads connections."""
     family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
     return socket.create_server(address, family=family, backlog=_BACKLOG, reuse_port=True)
 
@@ -83,7 +83,7 @@ class Http:
             server_header=False,
             backlog=_BACKLOG,
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=_LAST_WORDS_SECONDS,
+            timeout_graceful_shutdown=_CLOSE_TIMEOUT_SECONDS,
             ssl_certfile=self.certificate,
             ssl_keyfile=self.key,
         )
@@ -99,5 +99,5 @@ class Http:
 class _Server(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """Signals are the caller's: it has Triton to stop as well, and in the right order."""
+        """Leaves signals to the caller, which has to stop Triton too, and in the right order."""
         yield

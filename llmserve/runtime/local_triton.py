@@ -1,4 +1,4 @@
-"""Starting a Triton of our own, as a child or in this process."""
+"""Starts llmserve's own Triton, as a child process or embedded in this one."""
 
 import contextlib
 import logging
@@ -33,13 +33,12 @@ from llmserve.worker.staging import stage_backends
 
 log = logging.getLogger("llmserve")
 
-
-OWN = "Triton"
+LOCAL_REPLICA = "Triton"
 _MULTIPROCESS = "PROMETHEUS_MULTIPROC_DIR"
 
 
 class LocalTriton:
-    """Making one checks the repository, and is slow enough to do before the event loop starts."""
+    """The constructor checks the repository. That is slow, so call it before the event loop."""
 
     def __init__(
         self,
@@ -54,28 +53,26 @@ class LocalTriton:
         machine = Machine.detect(installation).but(gpus=0 if settings.gpu is False else None)
         if settings.gpu and not machine.gpus:
             raise UsageError("a GPU is required (--gpu, TRITON_GPU_ENABLED), and none is visible")
-        if ports:
+        if ports:  # Triton itself would report a taken port only after loading its models.
             for port in filter(None, (ports.grpc, ports.http)):
-                listen(
-                    ports.host, port, "its flag"
-                ).close()  # Or Triton says so only after loading.
+                listen(ports.host, port, "its flag").close()
 
         is_explicit = settings.model_control_mode == "explicit"
         self._repository = repository
         self.preflight = Preflight(
             repository, machine, settings.default_parameters, profiles, installation.private_python
         )
-        wanted, self._unloadable = _wanted(settings, repository)
-        self._unloadable |= self.preflight.faults(wanted)
-        self.plan = {name: each for name, each in wanted.items() if name not in self._unloadable}
+        requested, self._unloadable = _plan_loads(settings, repository)
+        self._unloadable |= self.preflight.faults(requested)
+        self.plan = {name: requested[name] for name in requested if name not in self._unloadable}
         if self._unloadable and not self.plan:
-            raise UsageError(listing(self._unloadable))
+            raise UsageError(join_errors(self._unloadable))
 
-        # Whoever reaches the ports of a Triton that takes orders to load can make it run code.
+        # Whoever reaches the ports of a Triton that accepts load requests can make it run code.
         controlled = is_explicit or not ports
         engines = current_models(repository) if is_explicit else self.plan
         self.launch = launch = Launch(
-            _plainly_named(repository, scratch, None if controlled else self.plan),
+            _repository_view(repository, scratch, None if controlled else self.plan),
             scratch / "backends",
             scratch,
             controlled=controlled,
@@ -110,20 +107,21 @@ class LocalTriton:
         if in_process:
             async with embed(self._installation, launch) as embedded:
                 supervisor = Supervisor(embedded, None, launch, repository)
-                yield Replica(OWN, embedded, embedded.metrics), supervisor
+                yield Replica(LOCAL_REPLICA, embedded, embedded.metrics), supervisor
             return
         process = TritonProcess(self._installation, launch)
         async with process.run() as client, http_source(launch.metrics_socket) as metrics:
-            yield Replica(OWN, client, metrics), Supervisor(client, process, launch, repository)
+            supervisor = Supervisor(client, process, launch, repository)
+            yield Replica(LOCAL_REPLICA, client, metrics), supervisor
 
     async def load(self, triton: Triton) -> dict[str, str]:
-        """Returns why each model that failed did."""
+        """Loads the planned models, and returns the error of each one that is not served."""
         plan = self.plan if self.launch.controlled else {}
         return self._unloadable | await load_all(triton, plan, self._repository)
 
 
 class EngineFeeds:
-    """The metrics of our engines, and of the vLLMs in the stock backend's stubs."""
+    """Lists the metrics feeds of llmserve's engines, and of vLLM in the stock backend's stubs."""
 
     def __init__(self, launch: Launch) -> None:
         self._launch = launch
@@ -139,41 +137,44 @@ class EngineFeeds:
 
 
 @contextlib.asynccontextmanager
-async def reach(launch: Launch) -> AsyncIterator[Replica]:
-    """One that another worker has started."""
+async def connect(launch: Launch) -> AsyncIterator[Replica]:
+    """Connects to the Triton that the first worker started."""
     async with (
         contextlib.aclosing(TritonClient(launch.grpc_target)) as client,
         http_source(launch.metrics_socket) as metrics,
     ):
-        yield Replica(OWN, client, metrics)
+        yield Replica(LOCAL_REPLICA, client, metrics)
 
 
-def listing(faults: dict[str, str]) -> str:
-    return "; ".join(f"{name}: {fault}" for name, fault in faults.items())
+def join_errors(errors: dict[str, str]) -> str:
+    return "; ".join(f"{name}: {error}" for name, error in errors.items())
 
 
-def _wanted(settings: TritonSettings, repository: Path) -> tuple[LoadPlan, dict[str, str]]:
-    """What to load, and why anything that was asked for is left out."""
+def _plan_loads(settings: TritonSettings, repository: Path) -> tuple[LoadPlan, dict[str, str]]:
+    """Returns the models to load, and the error of each requested model that is left out."""
     families = families_in(repository)
     if settings.model_control_mode == "explicit" and settings.load_model != ["*"]:
         for name in settings.load_model:
             if not {family_of(name), folder_name(name)}.intersection(families):
                 raise UsageError(f"--load-model: the repository has no model '{name}'")
-        named = {spelling(n) for n in settings.load_model for spelling in (family_of, folder_name)}
+        named = {*map(family_of, settings.load_model), *map(folder_name, settings.load_model)}
         families = sorted(named.intersection(families))
     elif not families:
         raise UsageError(f"the model repository {repository} holds no model")
-    plan, faults = LoadPlan(), {}
+    plan, errors = LoadPlan(), {}
     for family in families:
         try:
             plan |= plan_for(repository, family)
         except RepositoryError as error:
-            faults[family] = str(error)
-    return plan, faults
+            errors[family] = str(error)
+    return plan, errors
 
 
-def _plainly_named(repository: Path, scratch: Path, only: LoadPlan | None) -> Path:
-    """Triton passes its paths through a shell. One that takes no orders loads all that it sees."""
+def _repository_view(repository: Path, scratch: Path, only: LoadPlan | None) -> Path:
+    """Links to the repository from a plain path, because Triton passes paths through a shell.
+
+    Without explicit model control Triton loads all that it sees, so `only` hides the rest.
+    """
     view = scratch / "repository"
     if only is None:
         view.symlink_to(repository)

@@ -1,4 +1,4 @@
-"""Progress and warnings, on standard error."""
+"""Sends llmserve's log to standard error."""
 
 import logging
 import os
@@ -9,5 +9,5 @@ def configure_logging(level: str) -> None:
     log.handlers = [logging.StreamHandler()]
     log.setLevel(level.upper())
     log.propagate = False
-    # Or transformers warns that torch is missing, which the frontend never needs.
+    # Otherwise transformers warns that torch is missing, which the frontend never needs.
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")

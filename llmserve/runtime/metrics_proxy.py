@@ -1,8 +1,10 @@
-"""`llmserve metrics-proxy`: the merge, and nothing else."""
+"""Runs `llmserve metrics-proxy`, which serves Triton's and vLLM's metrics merged."""
 
 import asyncio
 import contextlib
+import functools
 import socket
+from collections.abc import Callable
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -33,27 +35,23 @@ def run_proxy(
     except ValueError as error:
         raise UsageError(f"--triton-metrics-url: {error}") from error
     if folder and len(urls) > 1:
-        raise UsageError("--multiproc-dir is one Triton's: run a proxy beside each replica")
+        raise UsageError("--multiproc-dir belongs to one Triton: run a proxy beside each replica")
     if folder and not folder.is_dir():
         raise UsageError(f"--multiproc-dir: {folder} is not a folder")
-    given = key_values(pairs, "--model-name")
+    read_names = functools.partial(_names, key_values(pairs, "--model-name"), repository)
     with interruptible(), listen(host, port) as listener:
-        run_until_signalled(_serve(urls, folder, given, repository, listener), Shutdown(0))
+        run_until_signalled(_serve(urls, folder, read_names, listener), Shutdown(0))
 
 
 async def _serve(
-    urls: list[str],
-    folder: Path | None,
-    given: Names,
-    repository: Path | None,
-    listener: socket.socket,
+    urls: list[str], folder: Path | None, read_names: Callable[[], Names], listener: socket.socket
 ) -> None:
     async def always_ready() -> None:
-        """Or a sidecar would take its Triton out of service, and hide that it is down."""
+        """An unready sidecar would take its Triton out of service, and hide that it is down."""
 
     feeds = [folder_feed(MultiprocessFolder(folder))] if folder else []
     scraper = Scraper(lambda: feeds)
-    scraper.names = await asyncio.to_thread(_names, given, repository)
+    scraper.names = await asyncio.to_thread(read_names)
     async with contextlib.AsyncExitStack() as stack:
         for url in urls:
             read = await stack.enter_async_context(http_source(url))
@@ -64,17 +62,17 @@ async def _serve(
         print(f"Serving {url_of(listener)}/metrics", flush=True)
         while True:
             await asyncio.sleep(_REREAD_SECONDS)
-            scraper.names = await asyncio.to_thread(_names, given, repository)
+            scraper.names = await asyncio.to_thread(read_names)
 
 
 def _names(given: Names, repository: Path | None) -> Names:
+    """Returns vLLM's name for each Triton model, from --model-name or else from its model.json."""
     found = {}
     with contextlib.suppress(OSError):
         for model in model_folders(repository) if repository else ():
             for version in versions_in(model) if model.name not in given else ():
                 arguments = settings_in(model / str(version) / "model.json")
                 if name := arguments.get("served_model_name") or arguments.get("model"):
-                    found[f"{model.name}:{version}"] = str(
-                        name[0] if isinstance(name, list) else name
-                    )
+                    first = name[0] if isinstance(name, list) else name
+                    found[f"{model.name}:{version}"] = str(first)
     return found | dict(given)

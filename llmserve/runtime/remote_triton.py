@@ -1,4 +1,4 @@
-"""The replicas behind `--triton-url`, as their names resolve from one moment to the next."""
+"""Resolves each `--triton-url` again and again, and keeps the fleet's replicas in step."""
 
 import asyncio
 import contextlib
@@ -25,7 +25,7 @@ _RESOLVE_SECONDS = 5
 class Target(NamedTuple):
     address: str
     host: str | None
-    """The name that it was found under."""
+    """This is the name that resolved to the address, which a TLS certificate must match."""
     metrics_url: str | None
 
 
@@ -66,7 +66,7 @@ class RemoteReplicas:
         ):
             try:
                 self._found[url] = await resolve(url, metrics)
-            except (OSError, UnicodeError) as error:  # What it last resolved to still holds.
+            except (OSError, UnicodeError) as error:  # The last addresses stay in use.
                 if url not in self._found:
                     log.warning("Cannot resolve %s, and will keep trying: %s", url, error)
                     self._found[url] = []
@@ -95,20 +95,20 @@ class RemoteReplicas:
 
 
 async def resolve(url: str, metrics_url: str | None) -> list[Target]:
-    """A plain metrics URL on the same host follows it to each address."""
+    """Returns a target for each address. An http metrics URL on that host applies to each one."""
     if url.startswith("unix:"):
         return [Target(url, None, metrics_url)]
-    spelled, _, port = url.rpartition(":")
-    host = spelled.strip("[]")
+    host, _, port = url.rpartition(":")
+    host = host.strip("[]")
     found = await asyncio.to_thread(socket.getaddrinfo, host, port, type=socket.SOCK_STREAM)
-    addresses = sorted({str(each[4][0]) for each in found})
+    addresses = sorted({str(address[0]) for *_, address in found})
     # A name with both kinds of address would list each replica twice.
     addresses = [a for a in addresses if ":" not in a] or [f"[{a}]" for a in addresses]
     metrics = urlsplit(metrics_url or "")
-    follows = metrics.scheme == "http" and metrics.hostname == host.lower()
+    is_per_address = metrics.scheme == "http" and metrics.hostname == host.lower()
 
     def metrics_of(address: str) -> str | None:
-        if follows:
+        if is_per_address:
             return metrics._replace(netloc=f"{address}:{metrics.port or 80}").geturl()
         return metrics_url if address == addresses[0] else None
 

@@ -1,4 +1,4 @@
-"""`llmserve triton`: the half of a split deployment that has the GPUs."""
+"""Runs `llmserve triton`: a Triton for remote frontends, with its metrics and health routes."""
 
 import contextlib
 import logging
@@ -12,7 +12,7 @@ from llmserve.metrics.sources import Feed, Scraper
 from llmserve.protocol.errors import Unavailable
 from llmserve.repository.reader import checked_repository
 from llmserve.runtime.listener import Http, address_of, listen, url_of
-from llmserve.runtime.local_triton import EngineFeeds, LocalTriton, listing
+from llmserve.runtime.local_triton import EngineFeeds, LocalTriton, join_errors
 from llmserve.runtime.provisioning import provide_for_all
 from llmserve.runtime.settings import ReplicaSettings
 from llmserve.runtime.signals import Shutdown, interruptible, run_until_signalled
@@ -37,18 +37,18 @@ def run_replica(settings: ReplicaSettings) -> None:
         repository = checked_repository(settings.model_repository)
         installation = find_or_install()
         ports = settings.ports(address_of(listener), is_bundled=installation.is_bundled)
-        own = LocalTriton(settings, installation, scratch, repository, ports)
-        if own.launch.controlled and installation.private_python:
-            # A frontend's order to load goes straight to Triton, so this cannot wait for one.
+        local = LocalTriton(settings, installation, scratch, repository, ports)
+        if local.launch.controlled and installation.private_python:
+            # A frontend's load request goes straight to Triton, so install all packages now.
             provide_for_all(installation.private_python, repository)
         shutdown = Shutdown(settings.drain_seconds)
-        run_until_signalled(_serve(own, listener, ports, shutdown), shutdown)
+        run_until_signalled(_serve(local, listener, ports, shutdown), shutdown)
 
 
 async def _serve(
-    own: LocalTriton, listener: socket.socket, ports: Ports, shutdown: Shutdown
+    local: LocalTriton, listener: socket.socket, ports: Ports, shutdown: Shutdown
 ) -> None:
-    is_loading, engine_feeds = True, EngineFeeds(own.launch)
+    is_loading, engine_feeds = True, EngineFeeds(local.launch)
 
     async def check_ready() -> None:
         if is_loading or shutdown.has_begun or not await _can_serve(replica.triton):
@@ -58,17 +58,17 @@ async def _serve(
         assert replica.metrics
         return [*engine_feeds(), Feed("triton", replica.metrics)]
 
-    async with own.run() as (replica, supervisor):
-        is_unrecoverable = own.launch.unrecoverable_marker.exists
+    async with local.run() as (replica, supervisor):
+        is_unrecoverable = local.launch.unrecoverable_marker.exists
         app = create_health_app(Scraper(feeds).scrape, check_ready, lambda: not is_unrecoverable())
         async with Http().answering(app, listener):
-            faults = await own.load(replica.triton)
+            errors = await local.load(replica.triton)
             index, is_loading = await replica.triton.index(), False
-            faults = load_failures(index) | faults
-            if faults and not await _can_serve(replica.triton):
-                raise UsageError(listing(faults))
-            for name, fault in faults.items():
-                log.warning("Not serving %s: %s", name, fault)
+            errors = load_failures(index) | errors
+            if errors and not await _can_serve(replica.triton):
+                raise UsageError(join_errors(errors))
+            for name, error in errors.items():
+                log.warning("Not serving %s: %s", name, error)
             _announce({row.name for row in index if row.state == "READY"}, url_of(listener), ports)
             try:
                 await supervisor.run()

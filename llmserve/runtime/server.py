@@ -1,4 +1,4 @@
-"""`llmserve serve`: starting everything, and stopping it in the reverse order."""
+"""Runs `llmserve serve`: starts Triton, the frontend and its workers, and stops them in reverse."""
 
 import asyncio
 import contextlib
@@ -18,11 +18,11 @@ from llmserve.repository.profile import Profile
 from llmserve.repository.profiles import Profiles
 from llmserve.repository.reader import checked_repository
 from llmserve.repository.rollout import LoadPlan, plan_for
-from llmserve.runtime.banner import welcome
-from llmserve.runtime.frontend import Frontend
+from llmserve.runtime.banner import banner
+from llmserve.runtime.frontend import REMOTE_STARTUP_SECONDS, Frontend
 from llmserve.runtime.keys import read_keys
-from llmserve.runtime.listener import address_of, listen, listen_with_others, url_of
-from llmserve.runtime.local_triton import OWN, LocalTriton, listing
+from llmserve.runtime.listener import address_of, listen, listen_shared, url_of
+from llmserve.runtime.local_triton import LOCAL_REPLICA, LocalTriton, join_errors
 from llmserve.runtime.settings import Settings, is_loopback
 from llmserve.runtime.signals import Shutdown, interruptible, run_until_signalled
 from llmserve.runtime.workers import Workers
@@ -32,62 +32,59 @@ from llmserve.triton.process import scratch_dir
 
 log = logging.getLogger("llmserve")
 
-_REMOTE_PATIENCE_SECONDS = 15
-
 
 def run_server(settings: Settings) -> None:
     with interruptible(), _listen(settings) as listener, scratch_dir() as scratch:
         frontend = Frontend(settings, read_keys(settings), Profiles(), scratch)
         frontend.http.check_certificate()
         _warn(frontend, address_of(listener))
-        profiles = _profiles(settings, _repository(settings, scratch))
-        frontend, own = replace(frontend, profiles=profiles), None
-        if profiles.repository and not settings.triton_url:
+        repository = _repository(settings, scratch)
+        profiles = _profiles(settings, repository)
+        frontend, local = replace(frontend, profiles=profiles), None
+        if repository and not settings.triton_url:
             if settings.in_process:
                 require_bindings(frontends=settings.enable_kserve_frontends)
             installation = find_or_install()
             ports = settings.kserve_ports(address_of(listener), is_bundled=installation.is_bundled)
-            own = LocalTriton(settings, installation, scratch, profiles.repository, ports, profiles)
-            frontend = replace(frontend, launch=own.launch, preflight=own.preflight)
+            local = LocalTriton(settings, installation, scratch, repository, ports, profiles)
+            frontend = replace(frontend, launch=local.launch, preflight=local.preflight)
         shutdown = Shutdown(settings.drain_seconds)
-        run_until_signalled(_serve(frontend, listener, own, shutdown), shutdown)
+        run_until_signalled(_serve(frontend, listener, local, shutdown), shutdown)
 
 
 async def _serve(
-    frontend: Frontend, listener: socket.socket, own: LocalTriton | None, shutdown: Shutdown
+    frontend: Frontend, listener: socket.socket, local: LocalTriton | None, shutdown: Shutdown
 ) -> None:
     settings = frontend.settings
     async with contextlib.AsyncExitStack() as stack:
         replica = supervisor = None
-        if own:
-            running = own.run(in_process=settings.in_process)
+        if local:
+            running = local.run(in_process=settings.in_process)
             replica, supervisor = await stack.enter_async_context(running)
         fleet = await stack.enter_async_context(frontend.fleet(replica))
         workers = Workers(frontend, listener.getsockname(), shutdown)
         stack.push_async_callback(workers.aclose)
-        await stack.enter_async_context(frontend.answering(fleet, listener, shutdown))
+        await stack.enter_async_context(frontend.serving(fleet, listener, shutdown))
 
-        await (_load_own(own, fleet) if own else _load_remote(settings, fleet))
-        for name, fault in fleet.registry.table.errors.items():
-            log.warning("Not serving %s: %s", name, fault)
+        await (_load_local(local, fleet) if local else _load_remote(settings, fleet))
+        for name, error in fleet.registry.table.errors.items():
+            log.warning("Not serving %s: %s", name, error)
         fleet.start_polling()
         await workers.start(fleet.stored.unloadable)
         url = url_of(listener, "https" if settings.tls_cert else "http")
-        print(welcome(url, fleet.registry, keyed=bool(frontend.keys.api)), flush=True)
+        print(banner(url, fleet.registry.table, needs_key=bool(frontend.keys.api)), flush=True)
         if supervisor:
-            supervisor.on_dead_stub = fleet.replicas[OWN].fail
+            supervisor.on_dead_stub = fleet.replicas[LOCAL_REPLICA].fail
         await (supervisor.run() if supervisor else asyncio.Future())
 
 
-async def _load_own(own: LocalTriton, fleet: Fleet) -> None:
-    fleet.stored.unloadable = await own.load(fleet.replicas[OWN].replica.triton)
+async def _load_local(local: LocalTriton, fleet: Fleet) -> None:
+    fleet.stored.unloadable = await local.load(fleet.replicas[LOCAL_REPLICA].replica.triton)
     await fleet.refresh()
-    # In explicit mode, models may come later.
-    is_final = own.plan or fleet.registry.table.errors
-    if is_final and not (fleet.registry.table.listed or fleet.registry.table.tensor):
-        raise UsageError(
-            listing(fleet.registry.table.errors) or "no model in the repository can be served"
-        )
+    table = fleet.registry.table
+    # In explicit mode the plan may be empty, and models may be loaded later.
+    if (local.plan or table.errors) and not (table.listed or table.tensor):
+        raise UsageError(join_errors(table.errors) or "no model in the repository can be served")
 
 
 async def _load_remote(settings: Settings, fleet: Fleet) -> None:
@@ -101,30 +98,30 @@ async def _load_remote(settings: Settings, fleet: Fleet) -> None:
         fleet.stored.unloadable |= await load_all(triton, plan, fleet.repository)
 
     await asyncio.gather(*map(load_on, fleet.replicas.values()))
-    await fleet.refresh(_REMOTE_PATIENCE_SECONDS)
+    await fleet.refresh(REMOTE_STARTUP_SECONDS)
 
 
 def _listen(settings: Settings) -> socket.socket:
-    """Alone at first in any case, or a port that another llmserve shares would seem free."""
+    """Binds the port exclusively first, or one that another llmserve shares would seem free."""
     listener = listen(settings.host, settings.port)
     if settings.workers == 1:
         return listener
     with listener:
         address = listener.getsockname()
-    return listen_with_others(address)
+    return listen_shared(address)
 
 
 def _warn(frontend: Frontend, address: str) -> None:
     settings = frontend.settings
-    guarded = {api for apis, _, _ in settings.openai_restricted_api for api in apis}
+    restricted = {api for apis, _, _ in settings.openai_restricted_api for api in apis}
     if not is_loopback(address):
-        if not (frontend.keys.api or "inference" in guarded):
+        if not (frontend.keys.api or "inference" in restricted):
             log.warning("WARNING: anyone who can reach %s can use it. Set --api-key.", address)
-        is_managed = frontend.keys.admin or "model-repository" in guarded
-        if settings.model_control_mode == "explicit" and not is_managed:
+        has_admin_key = frontend.keys.admin or "model-repository" in restricted
+        if settings.model_control_mode == "explicit" and not has_admin_key:
             log.warning("WARNING: any client can load and unload models. Set --admin-key.")
     if settings.backend:
-        log.info("--backend has no effect: each model's contract is told from its tensors")
+        log.info("--backend has no effect: each model's contract is recognised from its tensors")
 
 
 def _repository(settings: Settings, scratch: Path) -> Path | None:
@@ -146,9 +143,9 @@ def _repository(settings: Settings, scratch: Path) -> Path | None:
 
 
 def _profiles(settings: Settings, repository: Path | None) -> Profiles:
-    for_all = Profile(
+    defaults = Profile(
         tokenizer=settings.tokenizer,
         chat_template=settings.chat_template,
         context_length=settings.context_length,
     )
-    return Profiles(for_all, settings.profiles, repository)
+    return Profiles(defaults, settings.profiles, repository)

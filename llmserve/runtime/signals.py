@@ -1,4 +1,4 @@
-"""Running until a signal, and then stopping in order."""
+"""Runs a server until SIGINT or SIGTERM, and times its graceful shutdown."""
 
 import asyncio
 import contextlib
@@ -13,12 +13,12 @@ import uvloop
 
 log = logging.getLogger("llmserve")
 
-# Somebody is waiting at the terminal.
+# Ctrl-C allows only a short drain, because somebody is waiting at the terminal.
 _CTRL_C_SECONDS = 3
 
 
 class Shutdown:
-    """How long running replies have left. SIGTERM gives them `drain_seconds`."""
+    """Holds the deadline for running requests. SIGTERM gives them `drain_seconds`."""
 
     def __init__(self, drain_seconds: float) -> None:
         self.listeners: list[Callable[[int], None]] = []
@@ -38,14 +38,14 @@ class Shutdown:
             listener(number)
 
     async def wait_until(self, is_drained: Callable[[], bool]) -> None:
-        """Not at all, if the cause of stopping is an error."""
+        """Waits until drained or the deadline. If no signal has come, it returns at once."""
         while time.monotonic() < self._deadline < math.inf and not is_drained():  # noqa: ASYNC110
             await asyncio.sleep(0.05)
 
 
 @contextlib.contextmanager
 def interruptible() -> Iterator[None]:
-    """Until the event loop takes over, SIGTERM unwinds as Ctrl-C does."""
+    """Makes SIGTERM unwind the stack as Ctrl-C does, until the event loop takes signals over."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt):
         yield

@@ -1,4 +1,4 @@
-"""Setting the interpreter up for a server whose event loop must never wait long."""
+"""Tunes the interpreter for a server whose event loop must never wait long."""
 
 import contextlib
 import gc
@@ -10,12 +10,12 @@ import sys
 def tune() -> None:
     # The event loop gives up the GIL many times a step, and by default waits 5 ms to get it back.
     sys.setswitchinterval(0.0005)
-    # Or a long prompt takes every core, and a short one pays for waking them.
+    # In parallel, a long prompt would take every core, and a short one would pay to wake them.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     # Each stream is a descriptor, and the usual soft limit is 1,024.
     with contextlib.suppress(ValueError, OSError):
-        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     # A full collection that had to scan the imported modules would stall every stream.
     gc.collect()
     gc.freeze()

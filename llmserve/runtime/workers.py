@@ -1,7 +1,7 @@
-"""`--workers`: more frontend processes on the same port, and the same Triton.
+"""Runs the extra frontend processes of `--workers`, which share one port and one Triton.
 
 The first process owns Triton, and starts the others by running this module. Each one's standard
-input brings its orders, and closes if the first dies. Its standard output says when it is ready.
+input carries its configuration, and closes if the first dies. It prints a line when it is ready.
 """
 
 import asyncio
@@ -17,15 +17,13 @@ from typing import Any
 
 from llmserve.backoff import Backoff
 from llmserve.errors import UsageError
-from llmserve.runtime.frontend import Frontend
-from llmserve.runtime.listener import listen_with_others
-from llmserve.runtime.local_triton import reach
+from llmserve.runtime.frontend import REMOTE_STARTUP_SECONDS, Frontend
+from llmserve.runtime.listener import listen_shared
+from llmserve.runtime.local_triton import connect
 from llmserve.runtime.logs import configure_logging
 from llmserve.runtime.signals import Shutdown, interruptible, run_until_signalled
 
 log = logging.getLogger("llmserve")
-
-_PATIENCE_SECONDS = 15
 
 
 class Workers:
@@ -34,7 +32,7 @@ class Workers:
         self._address = address
         self._shutdown = shutdown
         self._processes: dict[int, asyncio.subprocess.Process] = {}
-        self._keepers: list[asyncio.Task[None]] = []
+        self._monitors: list[asyncio.Task[None]] = []
         shutdown.listeners.append(self._signal)
 
     async def start(self, unloadable: dict[str, str]) -> None:
@@ -42,29 +40,30 @@ class Workers:
         numbers = range(1, self._frontend.settings.workers)
         if not all(await asyncio.gather(*map(self._spawn, numbers))):
             raise UsageError("a worker failed to start")
-        self._keepers = [asyncio.create_task(self._keep(number)) for number in numbers]
+        self._monitors = [asyncio.create_task(self._restart_on_exit(number)) for number in numbers]
 
     async def aclose(self) -> None:
-        for keeper in self._keepers:
-            keeper.cancel()
+        for monitor in self._monitors:
+            monitor.cancel()
         if not self._shutdown.has_begun:
             self._signal(signal.SIGINT)
         await asyncio.gather(*(process.wait() for process in self._processes.values()))
 
     async def _spawn(self, number: int) -> bool:
+        """Starts a worker, and returns whether it became ready."""
         process = self._processes[number] = await asyncio.create_subprocess_exec(
             *(sys.executable, "-P", "-m", __name__),
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
-            start_new_session=True,  # Or Ctrl-C would reach it twice.
+            start_new_session=True,  # Otherwise Ctrl-C would reach it twice.
         )
         assert process.stdin
         assert process.stdout
-        orders = replace(self._frontend, worker=number), self._address, self._unloadable
-        process.stdin.write(pickle.dumps(orders))
+        arguments = replace(self._frontend, worker=number), self._address, self._unloadable
+        process.stdin.write(pickle.dumps(arguments))
         return bool(await process.stdout.readline())
 
-    async def _keep(self, number: int) -> None:
+    async def _restart_on_exit(self, number: int) -> None:
         backoff, counters = Backoff(), self._frontend.admission().counters
         while True:
             status = await self._processes[number].wait()
@@ -90,20 +89,21 @@ async def _work(
     frontend: Frontend, address: tuple[Any, ...], unloadable: dict[str, str], shutdown: Shutdown
 ) -> None:
     async with contextlib.AsyncExitStack() as stack:
-        own = await stack.enter_async_context(reach(frontend.launch)) if frontend.launch else None
-        fleet = await stack.enter_async_context(frontend.fleet(own))
+        launch = frontend.launch
+        local = await stack.enter_async_context(connect(launch)) if launch else None
+        fleet = await stack.enter_async_context(frontend.fleet(local))
         fleet.stored.unloadable = unloadable
-        await fleet.refresh(None if own else _PATIENCE_SECONDS)
+        await fleet.refresh(None if local else REMOTE_STARTUP_SECONDS)
         fleet.start_polling()
-        # Only now, so that no connection comes to a worker that would refuse it.
-        listener = stack.enter_context(listen_with_others(address))
-        await stack.enter_async_context(frontend.answering(fleet, listener, shutdown))
+        # It listens last, so that no connection comes to a worker that would refuse it.
+        listener = stack.enter_context(listen_shared(address))
+        await stack.enter_async_context(frontend.serving(fleet, listener, shutdown))
         print("ready", flush=True)
         os.dup2(2, 1)  # Nobody reads the pipe any more.
         await asyncio.Future()
 
 
-def _stop_with_first() -> None:
+def _stop_with_parent() -> None:
     os.read(0, 1)
     os.kill(os.getpid(), signal.SIGINT)
 
@@ -111,7 +111,7 @@ def _stop_with_first() -> None:
 def main() -> None:
     with interruptible():
         frontend, address, unloadable = pickle.load(sys.stdin.buffer)
-        threading.Thread(target=_stop_with_first, daemon=True).start()
+        threading.Thread(target=_stop_with_parent, daemon=True).start()
         configure_logging(frontend.settings.log_level)
         shutdown = Shutdown(frontend.settings.drain_seconds)
         run_until_signalled(_work(frontend, address, unloadable, shutdown), shutdown)
