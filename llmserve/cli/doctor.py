@@ -1,4 +1,4 @@
-"""`llmserve doctor`."""
+"""Defines the `llmserve doctor` command."""
 
 from pathlib import Path
 from typing import Annotated
@@ -14,16 +14,16 @@ from llmserve.cli.flags import valued
 def doctor(
     model_repository: Annotated[
         str | None,
-        Option(metavar="DIR", envvar="TRITON_MODEL_REPOSITORY", help="Check its models."),
+        Option(metavar="DIR", envvar="TRITON_MODEL_REPOSITORY", help="Check the models here."),
     ] = None,
     triton_release: flags.TritonRelease = None,
-    vllm_version: Annotated[str | None, valued("VERSION", "In place of the installed one.")] = None,
-    tensorrt_llm_version: Annotated[str | None, valued("VERSION", "Likewise.")] = None,
-    gpus: Annotated[int | None, Option(metavar="N", min=0, help="In place of those here.")] = None,
+    vllm_version: Annotated[str | None, valued("VERSION", "Assume this version of vLLM.")] = None,
+    tensorrt_llm_version: Annotated[str | None, valued("VERSION", "Assume this version.")] = None,
+    gpus: Annotated[int | None, Option(metavar="N", min=0, help="Assume N GPUs.")] = None,
     tokenizer: flags.Tokenizer = None,
-    chat_template: Annotated[Path | None, valued("FILE", "As for serve.")] = None,
+    chat_template: Annotated[Path | None, valued("FILE", "Use this chat template.")] = None,
 ) -> None:
-    """Find what would fail minutes into a load. Needs no GPU. Exits with 1 on a fault."""
+    """Find what would fail minutes into a load, with no GPU. The exit status is 1 on an error."""
     from llmserve.doctor.examination import examine
     from llmserve.repository.profile import Profile
 
@@ -38,7 +38,7 @@ def doctor(
         )
     typer.echo(summary)
     for finding in findings:
-        typer.echo(f"{'fault' if finding.is_fault else 'warning'}: {finding}")
-    if any(finding.is_fault for finding in findings):
+        typer.echo(f"{'error' if finding.is_error else 'warning'}: {finding}")
+    if any(finding.is_error for finding in findings):
         raise typer.Exit(1)
-    typer.echo("No fault found.")
+    typer.echo("No errors were found.")

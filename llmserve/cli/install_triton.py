@@ -1,4 +1,4 @@
-"""`llmserve install-triton`."""
+"""Defines the `llmserve install-triton` command."""
 
 from pathlib import Path
 from typing import Annotated
@@ -12,7 +12,7 @@ from llmserve.runtime.logs import configure_logging
 
 
 def install_triton(
-    model_repository: Annotated[Path | None, valued("DIR", "With its models' packages.")] = None,
+    model_repository: Annotated[Path | None, valued("DIR", "Add its models' packages.")] = None,
 ) -> None:
     """Install the bundled Triton now, so that `serve` needs no network for it."""
     from llmserve.repository.reader import checked_repository
@@ -24,6 +24,6 @@ def install_triton(
         installation = install_bundled()
         if model_repository and installation.private_python:
             repository = checked_repository(model_repository)
-            for name, fault in provide_for_all(installation.private_python, repository).items():
-                raise UsageError(f"{name}: {fault}")
+            if errors := provide_for_all(installation.private_python, repository):
+                raise UsageError("; ".join(f"{name}: {reason}" for name, reason in errors.items()))
         typer.echo(installation.executable)

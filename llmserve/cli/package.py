@@ -42,7 +42,7 @@ def package(
         origin = context.get_parameter_source("max_batch_size")
         if KINDS[kind].is_tensor_model and origin and origin.name == "ENVIRONMENT":
             del flags["max_batch_size"]  # Batching mixes clients' rows, so it takes the flag.
-        given = _parse({key: value for key, value in flags.items() if context.params[key]})
+        given = _parse({key: value for key, value in flags.items() if value})
         options = PackageOptions(kind, source, name, Path(model_repository).expanduser(), **given)
         for line in package_source(options, lambda text: echo(f"warning: {text}", err=True)):
             echo(line)

@@ -1,1 +1,1 @@
-"""Finding in seconds what would otherwise fail minutes into a load."""
+"""Checks a machine and a repository for what would otherwise fail minutes into a load."""

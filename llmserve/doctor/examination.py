@@ -1,28 +1,24 @@
-"""All the checks of a machine and a repository."""
+"""Runs the checks of a machine and a repository, and gathers their findings."""
 
 import contextlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from llmserve.doctor.drift import tensorrt_llm_drift, vllm_drift
+from llmserve.doctor.compatibility import check_tensorrt_llm_backend, check_vllm_backend
 from llmserve.doctor.findings import Finding, warning
 from llmserve.doctor.folders import check_folder
-from llmserve.doctor.gpus import Claim, overbooked
+from llmserve.doctor.gpus import Reservation, check_gpu_memory
 from llmserve.doctor.machine import Machine, Package
 from llmserve.doctor.model_json import check_model_json
 from llmserve.doctor.tensorrt_llm import check_engine, check_llm_api
 from llmserve.doctor.tokenizers import check_tokenizer
+from llmserve.repository import reader
 from llmserve.repository.errors import RepositoryError
-from llmserve.repository.layout import STAGING_PREFIX, newest_of_each_family
+from llmserve.repository.layout import STAGING_PREFIX
 from llmserve.repository.profile import Profile
 from llmserve.repository.profiles import Profiles
-from llmserve.repository.reader import (
-    StoredModel,
-    checked_repository,
-    current_models,
-    model_folders,
-)
+from llmserve.repository.reader import StoredModel
 from llmserve.repository.source import refuse_cloud
 from llmserve.triton.installation import find
 
@@ -38,7 +34,7 @@ def examine(
 ) -> tuple[str, list[Finding]]:
     """Runs every check for `llmserve doctor`. Returns what was checked, and the findings."""
     machine = Machine.detect(find()).but(release, vllm, tensorrt_llm, gpus)
-    findings = [*vllm_drift(machine), *tensorrt_llm_drift(machine)]
+    findings = [*check_vllm_backend(machine), *check_tensorrt_llm_backend(machine)]
     if release and not machine.shipped:
         findings.append(warning(f"Triton {release} is not in llmserve's table of releases"))
     if (vllm or tensorrt_llm) and not machine.triton_release:
@@ -47,8 +43,8 @@ def examine(
         return _summary(machine), findings
 
     refuse_cloud(repository)
-    root = checked_repository(Path(repository).expanduser())
-    names, profiles = current_models(root), Profiles(defaults, repository=root)
+    root = reader.checked_repository(Path(repository).expanduser())
+    names, profiles = reader.current_models(root), Profiles(defaults, repository=root)
     found = examine_models([root / name for name in names], machine, {}, profiles, ask_hub=True)
     findings += [finding for finding in found if finding._replace(model=None) not in findings]
     findings += examine_leftovers(root)
@@ -72,20 +68,16 @@ def _summary(machine: Machine) -> str:
 
 
 def examine_leftovers(repository: Path) -> Iterator[Finding]:
-    """llmserve passes over these, but a Triton that is started directly loads every folder."""
-    names = [folder.name for folder in model_folders(repository)]
-    for name in sorted(set(names).difference(newest_of_each_family(names), _steps_in(repository))):
+    """Warns of folders that llmserve skips, but that a Triton started directly would load."""
+    folders, in_use = reader.model_folders(repository), set(reader.current_models(repository))
+    for folder in folders:
+        with contextlib.suppress(RepositoryError):  # `examine_models` reports a bad config.
+            steps = StoredModel.read(folder).config.ensemble_scheduling.step
+            in_use.update(step.model_name for step in steps)
+    for name in sorted({folder.name for folder in folders} - in_use):
         yield warning(f"{name} is superseded: remove it before running Triton without llmserve")
     for folder in repository.glob(f"{STAGING_PREFIX}*"):
         yield warning(f"{folder.name} is an unfinished package: remove it, unless one is running")
-
-
-def _steps_in(repository: Path) -> Iterator[str]:
-    for folder in model_folders(repository):
-        with contextlib.suppress(RepositoryError):  # Its own check will say so.
-            yield from (
-                s.model_name for s in StoredModel.read(folder).config.ensemble_scheduling.step
-            )
 
 
 def examine_models(
@@ -95,51 +87,47 @@ def examine_models(
     profiles: Profiles | None = None,
     *,
     ask_hub: bool = False,
-    versions: Mapping[str, Sequence[int] | None] = {},
+    plan: Mapping[str, Sequence[int] | None] = {},
 ) -> list[Finding]:
     """Checks the models in `folders`. With `profiles`, it checks names and tokenizers too."""
     findings: list[Finding] = []
-    claims: list[Claim] = []
-    claimants: dict[str, list[str]] = defaultdict(list)
+    reservations: list[Reservation] = []
+    models_by_name: dict[str, list[str]] = defaultdict(list)
     for folder in folders:
         own: list[Finding] = []
         try:
-            model = StoredModel.read(folder).only(versions.get(folder.name))
+            model = StoredModel.read(folder).only(plan.get(folder.name))
             for result in _check(model, machine, default_parameters):
-                if isinstance(result, Claim):
-                    claims.append(result)
+                if isinstance(result, Reservation):
+                    reservations.append(result)
                 else:
                     own.append(result)
-            if profiles and not any(finding.is_fault for finding in own):
+            if profiles and not any(finding.is_error for finding in own):
                 profile = profiles.of_stored(model)
                 for name in profile.names:
-                    claimants[name].append(folder.name)
-                if (
-                    model.is_engine
-                    or model.config.backend in ("vllm", "llmserve")
-                    or _is_llm_api(model)
-                ):
+                    models_by_name[name].append(folder.name)
+                if model.is_engine or model.has_model_json or _is_llm_api(model):
                     own += check_tokenizer(profile, ask_hub=ask_hub)
         except RepositoryError as error:
             own.append(Finding(str(error)))
         findings += [finding._replace(model=folder.name) for finding in own]
-    for name, models in claimants.items():
+    for name, models in models_by_name.items():
         if len(models) > 1:
             findings.append(Finding(f"{' and '.join(models)} are both served as '{name}'"))
-    return list(dict.fromkeys([*findings, *overbooked(claims)]))
+    return list(dict.fromkeys([*findings, *check_gpu_memory(reservations)]))
 
 
 def _is_llm_api(model: StoredModel) -> bool:
-    return any(each.name == "sampling_param_max_tokens" for each in model.config.input)
+    return any(tensor.name == "sampling_param_max_tokens" for tensor in model.config.input)
 
 
 def _check(
     model: StoredModel, machine: Machine, default_parameters: Mapping[str, str]
-) -> Iterator[Finding | Claim]:
+) -> Iterator[Finding | Reservation]:
     parameters = {**default_parameters, **model.parameters}
     yield from check_folder(model, machine)
     for folder in model.served_folders:
-        if model.config.backend in ("vllm", "llmserve"):
+        if model.has_model_json:
             yield from check_model_json(model, folder, machine, parameters)
         elif _is_llm_api(model):
             yield from check_llm_api(model.name, folder, machine)

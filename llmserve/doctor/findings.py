@@ -1,11 +1,13 @@
+"""Defines what a check reports."""
+
 from typing import NamedTuple
 
 
 class Finding(NamedTuple):
     message: str
-    """What is wrong, and then what to do."""
-    is_fault: bool = True
-    """Otherwise it is a warning: the model may well load."""
+    """This says what is wrong, and then what to do."""
+    is_error: bool = True
+    """If this is false, the finding is a warning, and the model may well load."""
     model: str | None = None
 
     def __str__(self) -> str:
@@ -13,4 +15,4 @@ class Finding(NamedTuple):
 
 
 def warning(message: str) -> Finding:
-    return Finding(message, is_fault=False)
+    return Finding(message, is_error=False)

@@ -1,4 +1,4 @@
-"""The checks that any model's folder and config.pbtxt get."""
+"""Checks the folder and the config.pbtxt of a model on any backend."""
 
 from collections.abc import Iterator
 
@@ -7,7 +7,7 @@ from llmserve.doctor.machine import Machine
 from llmserve.repository.reader import PLACEHOLDER, StoredModel, versions_in
 from llmserve.triton.process import is_plain
 
-_OURS = ("", "llmserve", "vllm")
+_ALWAYS_AVAILABLE = ("", "llmserve", "vllm")
 _IMAGES = {
     "tensorflow": "25.02-py3, the last to have it",
     "tensorrtllm": "YY.MM-trtllm-python-py3",
@@ -26,11 +26,9 @@ def check_folder(model: StoredModel, machine: Machine) -> Iterator[Finding]:
         yield Finding("it has no version to load: its version_policy names none that exists")
     yield from _placeholders(model)
     yield from _stale_steps(model)
-    if machine.backends is not None and backend not in (*_OURS, *machine.backends):
-        image = f"tritonserver:{_IMAGES.get(backend, 'YY.MM-py3')}"
-        yield warning(
-            f"the Triton here has no '{backend}' backend: serve it in NVIDIA's image {image}"
-        )
+    if machine.backends is not None and backend not in (*_ALWAYS_AVAILABLE, *machine.backends):
+        image = f"NVIDIA's image tritonserver:{_IMAGES.get(backend, 'YY.MM-py3')}"
+        yield warning(f"the Triton here has no '{backend}' backend: serve it in {image}")
 
 
 def _stale_steps(model: StoredModel) -> Iterator[Finding]:
@@ -43,11 +41,11 @@ def _stale_steps(model: StoredModel) -> Iterator[Finding]:
 
 
 def _placeholders(model: StoredModel) -> Iterator[Finding]:
-    """In a quoted value, most only leave a default in place."""
+    """Reports unfilled placeholders in quoted values, where most only leave a default in place."""
     values = {key: value.string_value for key, value in model.config.parameters.items()}
     unfilled = sorted(key for key, value in values.items() if PLACEHOLDER.search(value))
-    vital = ("gpt_model_path", "gpt_model_type") if model.is_engine else ("tokenizer_dir",)
-    needed = [values[key] for key in unfilled if key in vital]
+    required = ("gpt_model_path", "gpt_model_type") if model.is_engine else ("tokenizer_dir",)
+    needed = [values[key] for key in unfilled if key in required]
     if needed := needed + PLACEHOLDER.findall(model.config.backend):
         yield Finding(f"config.pbtxt still has the placeholders {', '.join(needed)}: fill them in")
     elif unfilled:

@@ -1,4 +1,4 @@
-"""Whether a repository's models fit the GPUs. No I/O."""
+"""Checks that a repository's models fit on the GPUs. It does no I/O."""
 
 import contextlib
 import math
@@ -9,17 +9,17 @@ from typing import Any, NamedTuple
 from llmserve.doctor.findings import Finding
 from llmserve.repository.errors import RepositoryError
 
-_USUAL_FRACTION = 0.9
+_DEFAULT_FRACTION = 0.9
 
 
-class Claim(NamedTuple):
-    """What one engine takes."""
+class Reservation(NamedTuple):
+    """Records the fraction of GPU memory that one engine takes on each of its devices."""
 
     model: str
     devices: Sequence[int]
     fraction: float
     is_of_free_memory: bool = False
-    """TensorRT-LLM takes a share of what is left. vLLM takes one of the whole, or fails."""
+    """TensorRT-LLM's fraction is of the free memory. vLLM's is of the total, and must be free."""
 
 
 def gpus_needed(arguments: Mapping[str, Any]) -> int:
@@ -28,18 +28,18 @@ def gpus_needed(arguments: Mapping[str, Any]) -> int:
 
 
 def fraction(arguments: Mapping[str, Any], key: str) -> float:
-    return _number(arguments, key, _USUAL_FRACTION, 1)
+    return _number(arguments, key, _DEFAULT_FRACTION, 1)
 
 
-def _number(arguments: Mapping[str, Any], key: str, default: float, highest: float) -> float:
+def _number(arguments: Mapping[str, Any], key: str, default: float, maximum: float) -> float:
     given = arguments.get(key)
     with contextlib.suppress(TypeError, ValueError):
-        if 0 < (number := float(default if given is None else given)) <= highest:
+        if 0 < (number := float(default if given is None else given)) <= maximum:
             return number
-    raise RepositoryError(f"'{key}' is {given!r}: expected a number above 0, up to {highest}")
+    raise RepositoryError(f"'{key}' is {given!r}: expected a number above 0, up to {maximum}")
 
 
-def too_few_gpus(needed: int, visible: int) -> Iterator[Finding]:
+def check_gpu_count(needed: int, visible: int) -> Iterator[Finding]:
     if needed > max(1, visible):
         yield Finding(
             f"its parallelism needs {needed} GPUs, and {visible} can be seen:"
@@ -47,17 +47,17 @@ def too_few_gpus(needed: int, visible: int) -> Iterator[Finding]:
         )
 
 
-def overbooked(claims: Iterable[Claim]) -> Iterator[Finding]:
-    by_device: dict[int, list[Claim]] = defaultdict(list)
-    for claim in claims:
-        for device in claim.devices:
-            by_device[device].append(claim)
+def check_gpu_memory(reservations: Iterable[Reservation]) -> Iterator[Finding]:
+    by_device: dict[int, list[Reservation]] = defaultdict(list)
+    for reservation in reservations:
+        for device in reservation.devices:
+            by_device[device].append(reservation)
     for device, sharing in sorted(by_device.items()):
-        total = round(sum(claim.fraction for claim in sharing), 6)
+        total = round(sum(user.fraction for user in sharing), 6)
         if total > 1:
-            shares = " + ".join(f"{claim.model} ({claim.fraction:g})" for claim in sharing)
+            shares = " + ".join(f"{user.model} ({user.fraction:g})" for user in sharing)
             yield Finding(
                 f"The memory fractions on GPU {device} add up to {total:g}: {shares}. Lower"
                 " gpu_memory_utilization or the KV cache fraction, or give each a GPU of its own",
-                is_fault=not all(claim.is_of_free_memory for claim in sharing),
+                is_error=not all(user.is_of_free_memory for user in sharing),
             )

@@ -1,4 +1,4 @@
-"""What is installed here, found without importing any of it."""
+"""Finds the GPUs, backends and engines on this machine, without importing any of them."""
 
 import contextlib
 import os
@@ -21,23 +21,23 @@ _VERSION = re.compile(r"""^__version__ = (?:version = )?["'](.+)["']""", re.MULT
 class Package(NamedTuple):
     version: str
     root: Path | None = None
-    """The folder that holds its source, if it is installed here."""
+    """This folder holds the package's source, if it is installed here."""
 
 
 @dataclass(frozen=True)
 class Machine:
-    """The one that a repository is to run on: this one, but for what the user has said."""
+    """Describes where a repository is to run: on this machine, with the user's overrides."""
 
     gpus: int
     triton_release: str | None = None
     vllm: Package | None = None
-    """The stock backend's."""
+    """This is the vLLM that the stock backend imports."""
     tensorrt_llm: Package | None = None
     stock_backend: Path | None = None
     has_stock_backend: bool = False
-    """Without one, llmserve's serves the models that name it."""
+    """Without the stock vLLM backend, llmserve's own serves the models that name it."""
     backends: frozenset[str] | None = None
-    """None if they are not known."""
+    """This is None if Triton's backends are not known."""
 
     @property
     def shipped(self) -> Release | None:
@@ -49,7 +49,7 @@ class Machine:
         if triton is None or triton.is_bundled:
             return cls(visible_gpus(), backends=frozenset({"python", *RUNNERS}))
         stock = triton.backends_dir / "vllm"
-        python = shutil.which("python3")  # The stub's.
+        python = shutil.which("python3")  # The Python backend's stub uses this one.
         return cls(
             visible_gpus(),
             os.environ.get("NVIDIA_TRITON_SERVER_VERSION"),
@@ -67,11 +67,11 @@ class Machine:
         tensorrt_llm: str | None = None,
         gpus: int | None = None,
     ) -> Self:
-        """Of another release, nothing that is installed here says anything."""
+        """Returns a copy with overrides. For another Triton release, only the GPUs are kept."""
         is_other = release and checked_release(release) != self.triton_release
         here = type(self)(self.gpus, release, has_stock_backend=True) if is_other else self
         for version in filter(None, (vllm, tensorrt_llm)):
-            base_version(version)  # Or raise.
+            base_version(version)  # This raises an error if the version is malformed.
         return replace(
             here,
             gpus=self.gpus if gpus is None else gpus,

@@ -1,27 +1,29 @@
-"""Reading what a package defines without importing it, which for vLLM needs a GPU and a minute."""
+"""Reads what a package defines without importing it, which for vLLM needs a GPU and a minute."""
 
 import ast
+import functools
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 
 class SourceTree:
+    """Looks up names in the packages that the folder `root` holds."""
+
     def __init__(self, root: Path) -> None:
-        """`root` is the folder that holds the package."""
         self._root = root
-        self._modules: dict[str, dict[str, ast.stmt] | None] = {}
+        self._names = functools.cache(self._read_names)
 
     def missing(self, module: str, name: str | None) -> str | None:
-        """What `from module import name` would fail to find, if anything."""
+        """Returns what `from module import name` would fail to find, if anything."""
         if (names := self._names(module)) is None:
             return None if self._is_opaque(module) else module
         if name is None or name in names or self._names(f"{module}.{name}") is not None:
             return None
-        # It may make names on demand, or take them from a star import.
+        # The module may make names on demand, or take them from a star import.
         return None if names.keys() & {"__getattr__", "*"} else f"{module}.{name}"
 
     def fields(self, module: str, name: str) -> set[str]:
-        """The annotated attributes of a class, and of its bases in this tree."""
+        """Returns the annotated attributes of a class, and of its bases in this tree."""
         match (self._names(module) or {}).get(name):
             case ast.ClassDef(bases=bases, body=body):
                 own = (node.target for node in body if isinstance(node, ast.AnnAssign))
@@ -31,24 +33,21 @@ class SourceTree:
                 return self.fields(origin, name)
         return set()
 
-    def _names(self, module: str) -> dict[str, ast.stmt] | None:
-        if module not in self._modules:
-            stem = self._root.joinpath(*module.split("."))
-            files = [
-                path for path in (stem / "__init__.py", stem.with_suffix(".py")) if path.exists()
-            ]
-            body = ast.parse(files[0].read_bytes()).body if files else None
-            self._modules[module] = None if body is None else dict(_bindings(body))
-        return self._modules[module]
+    def _read_names(self, module: str) -> dict[str, ast.stmt] | None:
+        stem = self._root.joinpath(*module.split("."))
+        for path in (stem / "__init__.py", stem.with_suffix(".py")):
+            if path.exists():
+                return dict(_bindings(ast.parse(path.read_bytes()).body))
+        return None
 
     def _is_opaque(self, module: str) -> bool:
-        """A compiled module, or a folder that is a namespace."""
+        """Tells whether a module exists without source: it is compiled, or a namespace package."""
         stem = self._root.joinpath(*module.split("."))
         return stem.is_dir() or any(stem.parent.glob(f"{stem.name}.*so"))
 
 
 def imports_from(package: str, source: bytes) -> Iterator[tuple[str, str | None]]:
-    """Each module and name that `source` cannot do without. Those in a `try` have a fallback."""
+    """Yields each module and name that `source` imports from `package` with no fallback."""
     pending: list[ast.AST] = [ast.parse(source)]
     while pending:
         match pending.pop():
@@ -81,7 +80,7 @@ def _bindings(body: Iterable[ast.AST]) -> Iterator[tuple[str, ast.stmt]]:
             case ast.Import() | ast.ImportFrom():
                 yield from (((a.asname or a.name).partition(".")[0], node) for a in node.names)
             case ast.Assign() | ast.AnnAssign():
-                names = (each for each in ast.walk(node) if isinstance(each, ast.Name))
+                names = (child for child in ast.walk(node) if isinstance(child, ast.Name))
                 yield from ((n.id, node) for n in names if isinstance(n.ctx, ast.Store))
             case ast.If() | ast.Try() | ast.With() | ast.ExceptHandler():
                 yield from _bindings(ast.iter_child_nodes(node))

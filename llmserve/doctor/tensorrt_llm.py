@@ -1,4 +1,4 @@
-"""The checks of TensorRT-LLM's engines and LLM-API models."""
+"""Checks TensorRT-LLM's engines and LLM API models."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -6,20 +6,19 @@ from pathlib import Path
 import yaml
 
 from llmserve.doctor.findings import Finding, warning
-from llmserve.doctor.gpus import Claim, fraction, gpus_needed, too_few_gpus
+from llmserve.doctor.gpus import Reservation, check_gpu_count, fraction, gpus_needed
 from llmserve.doctor.machine import Machine
 from llmserve.repository.engine import BuiltEngine
 from llmserve.repository.reader import settings_in
-from llmserve.repository.releases import LAST_WITH_ENGINES, RELEASES, base_version, has_engines
+from llmserve.repository.releases import LAST_WITH_ENGINES, base_version, has_engines
 
 
 def check_engine(
     name: str, parameters: Mapping[str, str], machine: Machine
-) -> Iterator[Finding | Claim]:
+) -> Iterator[Finding | Reservation]:
     folder = Path(parameters["gpt_model_path"])
     engine = BuiltEngine.read(folder)
-    shipped = RELEASES.get(machine.triton_release or "")
-    installed = machine.tensorrt_llm
+    installed, shipped = machine.tensorrt_llm, machine.shipped
     runtime = installed.version if installed else shipped and shipped.tensorrt_llm
     if runtime and not has_engines(runtime):
         yield Finding(
@@ -37,14 +36,14 @@ def check_engine(
     for path in (path for path in needed if not path.exists()):
         yield Finding(f"{path} does not exist: if the repository has moved, package it again")
 
-    yield from too_few_gpus(engine.world_size, machine.gpus)
+    yield from check_gpu_count(engine.world_size, machine.gpus)
     listed = parameters.get("gpu_device_ids", "").partition(";")[0].split(",")
-    devices = [int(each) for each in listed if each.strip().isdecimal()]
+    devices = [int(device) for device in listed if device.strip().isdecimal()]
     share = fraction(parameters, "kv_cache_free_gpu_mem_fraction")
-    yield Claim(name, devices or range(engine.world_size), share, is_of_free_memory=True)
+    yield Reservation(name, devices or range(engine.world_size), share, is_of_free_memory=True)
 
 
-def check_llm_api(name: str, folder: Path, machine: Machine) -> Iterator[Finding | Claim]:
+def check_llm_api(name: str, folder: Path, machine: Machine) -> Iterator[Finding | Reservation]:
     try:
         yaml.safe_load((folder / "model.yaml").read_bytes())
     except FileNotFoundError:
@@ -55,6 +54,6 @@ def check_llm_api(name: str, folder: Path, machine: Machine) -> Iterator[Finding
         return
     arguments = settings_in(folder / "model.yaml")
     needed, cache = gpus_needed(arguments), arguments.get("kv_cache_config")
-    yield from too_few_gpus(needed, machine.gpus)
+    yield from check_gpu_count(needed, machine.gpus)
     share = fraction(cache if isinstance(cache, dict) else {}, "free_gpu_memory_fraction")
-    yield Claim(name, range(needed), share, is_of_free_memory=True)
+    yield Reservation(name, range(needed), share, is_of_free_memory=True)

@@ -1,13 +1,13 @@
-"""Whether a model has a tokenizer and a chat template."""
+"""Checks that a model has a tokenizer and a chat template."""
 
+import functools
 from collections.abc import Iterator
 from pathlib import Path
 
 from llmserve.doctor.findings import Finding, warning
 from llmserve.repository.errors import RepositoryError
 from llmserve.repository.profile import Profile
-from llmserve.repository.reader import settings_in
-from llmserve.repository.source import file_of, read_tokenizer, resolve_source
+from llmserve.repository.source import file_of, json_of, read_tokenizer, resolve_source
 
 _CONVERTIBLE = ("tokenizer.model", "vocab.json", "vocab.txt", "tekken.json")
 
@@ -27,20 +27,16 @@ def check_tokenizer(profile: Profile, *, ask_hub: bool) -> Iterator[Finding]:
         except RepositoryError as error:
             yield Finding(str(error))
             return
-
-    def has(name: str) -> Path | None:
-        return file_of(source, name, revision)
-
-    if not (definition := has("tokenizer.json")):
+    find = functools.partial(file_of, source, revision=revision)
+    if not (definition := find("tokenizer.json")):
         advice = "add the model's own, or name another source with --tokenizer"
-        yield Finding(f"{source} has no tokenizer.json: {advice}", not any(map(has, _CONVERTIBLE)))
+        yield Finding(f"{source} has no tokenizer.json: {advice}", not any(map(find, _CONVERTIBLE)))
         return
     read_tokenizer(definition)
-    settings = has("tokenizer_config.json")
     if not (
         profile.chat_template
-        or (settings and settings_in(settings).get("chat_template"))
-        or any(map(has, ("chat_template.jinja", "chat_template.json", "modules.json")))
+        or json_of(source, "tokenizer_config.json", revision).get("chat_template")
+        or any(map(find, ("chat_template.jinja", "chat_template.json", "modules.json")))
     ):
         yield warning(
             f"{source} has no chat template, so only completions will work: give --chat-template"

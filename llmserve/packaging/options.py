@@ -76,6 +76,10 @@ class PackageOptions:
 
     dry_run: bool = _switch("Print the commands that would run, and write nothing.")
 
+    @property
+    def is_stock(self) -> bool:
+        return self.backend == "stock"
+
     def allow_only(self, what: str, *allowed: str) -> None:
         """Raises `RepositoryError` if a flag was given that does not apply to `what`."""
         for flag, option in FLAGS.items():

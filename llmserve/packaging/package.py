@@ -80,9 +80,9 @@ def _check_engine_arguments(options: PackageOptions, machine: Machine) -> None:
     if "served_model_name" in options.engine_arg:
         raise UsageError("give the public name as --name, not as an engine argument")
     python = str(options.engine_python or sys.executable)
-    vllm = machine.vllm if options.backend == "stock" else locate(python, "vllm")
+    vllm = machine.vllm if options.is_stock else locate(python, "vllm")
     for finding in unknown_keys(options.engine_arg, options.kind, vllm):
-        if finding.is_fault:
+        if finding.is_error:
             raise UsageError(finding.message)
 
 

@@ -1,8 +1,9 @@
-"""The slow work of packaging. Each step runs in the new version's folder, and can be printed."""
+"""Defines the slow steps of packaging, which run in the new version's folder or are printed."""
 
 import shlex
 import shutil
 import subprocess
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +12,9 @@ from llmserve.repository.source import copy_source
 
 
 @dataclass(frozen=True)
-class Copy:
+class CopyModel:
+    """Copies a folder, or downloads a model from Hugging Face."""
+
     source: str
     target: str
     revision: str | None = None
@@ -28,14 +31,16 @@ class Copy:
 
 @dataclass(frozen=True)
 class Command:
-    arguments: tuple[str, ...]
+    arguments: Sequence[object]
+    missing: str | None = None
+    """Names the program or script that the command needs, if this machine lacks it."""
 
     def run(self, folder: Path, repository: Path) -> None:
-        if status := subprocess.run(self.arguments, cwd=folder, check=False).returncode:
-            raise RepositoryError(f"this failed with status {status}: {self}")
+        if status := subprocess.run(list(map(str, self.arguments)), cwd=folder).returncode:
+            raise RepositoryError(f"this command failed with status {status}: {self}")
 
     def __str__(self) -> str:
-        return shlex.join(self.arguments)
+        return shlex.join(map(str, self.arguments))
 
 
 @dataclass(frozen=True)
@@ -62,4 +67,4 @@ class CopyFile:
         return shlex.join(["cp", str(self.source), self.target])
 
 
-Step = Copy | CopyFile | Command | Remove
+Step = CopyModel | CopyFile | Command | Remove

@@ -1,6 +1,8 @@
-"""Adding a version to a repository: whole or not at all, and over nothing."""
+"""Adds a version to a repository atomically, and never overwrites an existing file."""
 
 import contextlib
+import copy
+import json
 import logging
 import os
 import re
@@ -13,18 +15,12 @@ from typing import NamedTuple
 from google.protobuf import text_format
 from tritonclient.grpc.model_config_pb2 import ModelConfig, ModelVersionPolicy
 
-from llmserve.packaging.steps import Step
+from llmserve.packaging.steps import Command, Step
+from llmserve.repository import reader
 from llmserve.repository.errors import RepositoryError
-from llmserve.repository.inspection import inspect
-from llmserve.repository.layout import (
-    CONFIG,
-    STAGING_PREFIX,
-    family_of,
-    folder_name,
-    newest_of_each_family,
-)
+from llmserve.repository.inspection import infer_profile
+from llmserve.repository.layout import CONFIG, STAGING_PREFIX, family_of, folder_name
 from llmserve.repository.locking import locked
-from llmserve.repository.reader import StoredModel, members_of, model_folders, versions_in
 from llmserve.repository.rollout import hold_traffic, rollout_file
 
 log = logging.getLogger("llmserve")
@@ -34,46 +30,52 @@ _MOUNTS = Path("/proc/self/mountinfo")
 
 class Contents(NamedTuple):
     config: ModelConfig
-    files: Mapping[str, str]
-    """For the version's folder."""
+    files: Mapping[str, str] = {}
+    """These go in the version's folder."""
     shared_files: Mapping[str, str] = {}
-    """For the model's. The config must name each, by a name that tells its content."""
+    """These go in the model's folder. Each name holds a hash, and appears in the config."""
 
 
 class Recipe(NamedTuple):
+    """Says how to make a version: run the steps, and then write the contents."""
+
     steps: Sequence[Step]
     contents: Callable[[Path, Path], Contents]
-    """From the folder that the steps have filled, and the path that it is going to have."""
-    missing: Sequence[str] = ()
-    """What the steps need, and this machine lacks."""
+    """This takes the folder that the steps have filled, and the path that it will be moved to."""
+    missing_files: Sequence[str] = ()
+    """`contents` needs these, and this machine lacks them."""
+    warnings: Sequence[str] = ()
     advice: str = (
         "run this in NVIDIA's tritonserver:YY.MM-trtllm-python-py3 image,"
         " or point --toolchain at a checkout"
     )
-    warnings: Sequence[str] = ()
+
+    @property
+    def missing(self) -> list[str]:
+        """Returns everything that the recipe needs and this machine lacks."""
+        tools = (step.missing for step in self.steps if isinstance(step, Command) and step.missing)
+        return list(dict.fromkeys([*tools, *self.missing_files]))
 
 
 def add_version(
     repository: Path, name: str, recipe: Recipe, policy: ModelVersionPolicy | None = None
 ) -> Path:
-    """Returns the new version's folder."""
-    if recipe.missing:
-        raise RepositoryError(
-            f"this machine lacks {', and '.join(recipe.missing)}: {recipe.advice}"
-        )
+    """Runs the recipe and returns the new version's folder, or raises `RepositoryError`."""
+    if missing := recipe.missing:
+        raise RepositoryError(f"this machine lacks {', and '.join(missing)}: {recipe.advice}")
+    family = folder_name(name)
     try:
         repository.mkdir(parents=True, exist_ok=True)
-        repository = repository.resolve()
+        repository = reader.checked_repository(repository)
         _check_name(repository, name)
-        with _staging(repository, folder_name(name)) as staged:
+        with _staging(repository, family) as staged:
             for step in recipe.steps:
                 log.info("%s", step)
                 step.run(staged, repository)
             with locked(repository):
-                family = folder_name(name)
                 hold_traffic(repository, family)
                 folder = _publish(staged, repository, family, recipe, policy)
-                if StoredModel.read(folder.parent).policy == "latest":
+                if reader.StoredModel.read(folder.parent).policy == "latest":
                     rollout_file(repository, family).unlink(missing_ok=True)
                 return folder
     except OSError as error:
@@ -90,38 +92,41 @@ def version_policy(given: str) -> ModelVersionPolicy:
     raise RepositoryError(f"{given!r} is not a version policy: use latest[:N], all or specific:1,2")
 
 
+def set_parameters(config: ModelConfig, parameters: Mapping[str, object]) -> None:
+    """Sets parameters of a config. Triton's are all strings, so other values become JSON."""
+    for key, value in parameters.items():
+        config.parameters[key].string_value = value if isinstance(value, str) else json.dumps(value)
+
+
 def _check_name(repository: Path, name: str) -> None:
-    if (repository / CONFIG).exists():
-        raise RepositoryError(f"{repository} is one model: give the folder that holds it")
-    for folder in model_folders(repository):
-        for version in versions_in(folder):
-            names = inspect({}, folder / str(version)).names
-            is_ours = family_of(folder.name) == folder_name(name)
-            if name in names and not is_ours:
+    """Raises `RepositoryError` if another model has this public name, or the folder for it."""
+    for folder in reader.model_folders(repository):
+        for version in reader.versions_in(folder):
+            names = infer_profile({}, folder / str(version)).names
+            is_same_family = family_of(folder.name) == folder_name(name)
+            if name in names and not is_same_family:
                 raise RepositoryError(f"{folder.name} is already served as '{name}'")
-            if is_ours and names and name not in (*names, folder.name):
+            if is_same_family and names and name not in (*names, folder.name):
                 raise RepositoryError(f"'{name}' would share a folder with '{names[0]}'")
 
 
 def _publish(
     staged: Path, repository: Path, family: str, recipe: Recipe, policy: ModelVersionPolicy | None
 ) -> Path:
-    members = members_of(repository, family)
-    version = str(1 + max((v for member in members for v in versions_in(member)), default=0))
+    """Moves the staged version into the newest model, or a new model if the configs differ."""
+    version = str(1 + max(reader.stored_versions(repository, family), default=0))
     folder = repository / family
-    if members:
-        (newest,) = newest_of_each_family(member.name for member in members)
-        folder = repository / newest
-        existing = StoredModel.read(folder).config
-        contents = recipe.contents(staged, folder / version)
-        if _essence(existing) == _essence(contents.config):
+    if newest := reader.newest_member(repository, family):
+        existing = newest.config
+        contents = recipe.contents(staged, newest.folder / version)
+        if _without_policy(existing) == _without_policy(contents.config):
             if policy is not None and policy != existing.version_policy:
                 raise RepositoryError(
-                    f"{folder / CONFIG} has another version policy, and is never overwritten:"
-                    " edit it, or leave out --version-policy"
+                    f"{newest.folder / CONFIG} has another version policy, and is never"
+                    " overwritten: edit it, or leave out --version-policy"
                 )
             _write(staged, contents.files)
-            return staged.rename(folder / version)
+            return staged.rename(newest.folder / version)
         folder = repository / f"{family}@{version}"
         if policy is None and existing.version_policy.HasField("latest"):
             policy = existing.version_policy
@@ -130,18 +135,16 @@ def _publish(
     if policy is not None:
         config.version_policy.CopyFrom(policy)
     _write(staged, files)
-    _write(
-        staged.parent, {CONFIG: text_format.MessageToString(config, as_utf8=True), **shared_files}
-    )
+    config_text = text_format.MessageToString(config, as_utf8=True)
+    _write(staged.parent, {CONFIG: config_text, **shared_files})
     staged.rename(staged.with_name(version))
     return staged.parent.rename(folder) / version
 
 
-def _essence(config: ModelConfig) -> ModelConfig:
-    essence = ModelConfig()
-    essence.CopyFrom(config)
-    essence.ClearField("version_policy")
-    return essence
+def _without_policy(config: ModelConfig) -> ModelConfig:
+    config = copy.deepcopy(config)
+    config.ClearField("version_policy")
+    return config
 
 
 def _write(folder: Path, files: Mapping[str, str]) -> None:
@@ -151,18 +154,18 @@ def _write(folder: Path, files: Mapping[str, str]) -> None:
 
 @contextlib.contextmanager
 def _staging(repository: Path, family: str) -> Iterator[Path]:
-    """Triton takes any folder in a repository for a model, so that is the last resort.
+    """Yields a temporary folder for a version, from which a rename can reach the repository.
 
-    But a rename cannot cross mounts, and a repository is often one.
+    Triton takes any folder in a repository for a model, so it goes beside the repository, unless
+    that is a mount point: a rename cannot cross mounts.
     """
     # `ismount` cannot see a bind mount from the same file system.
-    mounts = (
-        [line.split()[4] for line in _MOUNTS.read_text().splitlines()] if _MOUNTS.exists() else []
-    )
+    table = _MOUNTS.read_text() if _MOUNTS.exists() else ""
+    mounts = [line.split()[4] for line in table.splitlines()]
     is_mount = str(repository).replace(" ", r"\040") in mounts or os.path.ismount(repository)
     outside = [] if is_mount else [repository.parent]
     places = [*outside, repository / family, repository]
-    place = next((each for each in places if os.access(each, os.W_OK)), repository)
+    place = next((folder for folder in places if os.access(folder, os.W_OK)), repository)
     model = place / f"{STAGING_PREFIX}{secrets.token_hex(4)}"
     (model / "version").mkdir(parents=True)
     try:

@@ -1,1 +1,1 @@
-"""Writing and reading Triton model repositories."""
+"""Reads Triton model repositories, and keeps their rollout files."""

@@ -1,4 +1,4 @@
-"""A built TensorRT-LLM engine, as its `config.json` describes it."""
+"""Reads what a built TensorRT-LLM engine's `config.json` says of it."""
 
 import contextlib
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from typing import Self
 from llmserve.repository.errors import RepositoryError
 from llmserve.repository.reader import StoredModel, settings_in
 
-# `speculative_decoding_mode`, as the `decoding_mode` that runs it.
+# This maps an engine's `speculative_decoding_mode` to the `decoding_mode` that runs it.
 _SPECULATION = {4: "medusa", 8: "lookahead", 16: "redrafter", 32: "eagle"}
 
 
@@ -22,22 +22,18 @@ class BuiltEngine:
     world_size: int
     is_paged: bool
     has_paged_context: bool
-    """Reusing the cache and chunking a prompt both need it."""
+    """KV cache reuse and chunked context both need this."""
     max_lora_rank: int
-    """Zero if it takes no adapters."""
+    """This is zero if the engine takes no adapters."""
     speculation: str | None
 
     @staticmethod
     def is_in(folder: Path) -> bool:
-        return (
-            not settings_in(folder / "config.json")
-            .keys()
-            .isdisjoint({"build_config", "builder_config"})
-        )
+        return bool(settings_in(folder / "config.json").keys() & {"build_config", "builder_config"})
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        config = settings_in(folder / "config.json")
+        config = settings_in(path := folder / "config.json")
         if not cls.is_in(folder):
             raise RepositoryError(f"{folder} has no TensorRT-LLM engine's config.json")
         if "version" not in config:
@@ -60,9 +56,7 @@ class BuiltEngine:
                 speculation=_SPECULATION.get(build.get("speculative_decoding_mode")),
             )
         except (AttributeError, KeyError, TypeError, ValueError) as error:
-            raise RepositoryError(
-                f"cannot read the engine's config.json in {folder}: {error!r}"
-            ) from error
+            raise RepositoryError(f"cannot read the engine's {path}: {error!r}") from error
 
 
 def world_size(folder: Path) -> int | None:

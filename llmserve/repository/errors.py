@@ -1,2 +1,2 @@
 class RepositoryError(Exception):
-    """A model or a repository cannot be used as given. One line that says what to change."""
+    """A model or a repository cannot be used. The message is one line that says what to change."""

@@ -1,4 +1,4 @@
-"""As much of a model's profile as its config and its files tell."""
+"""Infers as much of a model's profile as its config and its files reveal."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -14,14 +14,14 @@ from llmserve.repository.profile import Profile
 from llmserve.repository.reader import settings_in
 
 
-def inspect(parameters: Mapping[str, str], version_folder: Path | None) -> Profile:
-    """A remote Triton shows only `parameters`, whose paths may mean nothing on this machine."""
+def infer_profile(parameters: Mapping[str, str], version_folder: Path | None) -> Profile:
+    """Returns the profile. A remote Triton has only `parameters`, whose paths may not be local."""
     found = dict(_from_parameters(parameters))
     if version_folder:
         found |= _from_files(version_folder)
     profile = Profile()
     for name, value in found.items():
-        with contextlib.suppress(ValidationError):  # Such as a `max_model_len` of "auto".
+        with contextlib.suppress(ValidationError):  # `max_model_len` may be "auto", for one.
             profile = profile.updated(Profile.model_validate({name: value} if value else {}))
     with contextlib.suppress(ValidationError):
         packaged = Profile.model_validate_json(parameters.get(PROFILE_PARAMETER, "{}"))
@@ -44,24 +44,20 @@ def _from_files(folder: Path) -> dict[str, Any]:
     adapters = settings_in(folder / "multi_lora.json")
     if vllm and str(vllm.get("enable_lora")).lower() != "true":
         adapters = {}
+    is_guidance = vllm.get("structured_outputs_config") == {"backend": "guidance"}
     found = {
         "names": vllm.get("served_model_name"),
-        # As for the stock frontend, a relative path starts at the repository.
+        # As in Triton's stock frontend, a relative path starts at the repository.
         "adapters": {name: str(folder.parents[1] / str(path)) for name, path in adapters.items()},
-        "grammar_backend": "guidance" if reads_our_grammars(vllm) else None,
+        "grammar_backend": "guidance" if is_guidance and not vllm.get("reasoning_parser") else None,
     }
     if source := arguments.get("tokenizer") or arguments.get("model"):
         own_revision = None if arguments.get("tokenizer") else arguments.get("revision")
         beside = folder / str(source)
-        is_file = beside.is_file()  # Such as a GGUF.
+        is_file = beside.is_file()  # The model may be one file, such as a GGUF.
         found |= {
             "tokenizer": str(beside) if beside.is_dir() else None if is_file else source,
             "tokenizer_revision": arguments.get("tokenizer_revision") or own_revision,
             "context_length": vllm.get("max_model_len") or llm_api.get("max_seq_len"),
         }
     return found
-
-
-def reads_our_grammars(arguments: Mapping[str, Any]) -> bool:
-    structured = arguments.get("structured_outputs_config")
-    return structured == {"backend": "guidance"} and not arguments.get("reasoning_parser")

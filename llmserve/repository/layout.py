@@ -1,7 +1,7 @@
-"""The names in a repository.
+"""Defines how the folders and files of a repository are named.
 
 One config.pbtxt serves all of a model's versions. A version that needs another becomes a Triton
-model of its own, `NAME@VERSION`, and those of one NAME are a family behind one public name.
+model of its own, `NAME@VERSION`, and the models of one NAME are a family with one public name.
 """
 
 import re
@@ -15,7 +15,7 @@ _MEMBER = re.compile(r"(.+)@(\d+)")
 
 
 def folder_name(public_name: str) -> str:
-    """Triton names a model after its folder, which cannot hold the slash of `owner/name`."""
+    """Returns the name of a model's folder, which cannot hold the slash of `owner/name`."""
     return re.sub(r"[^A-Za-z0-9_.-]", "_", public_name.replace("/", "--")).lstrip(".-") or "model"
 
 
@@ -24,7 +24,7 @@ def family_of(name: str) -> str:
 
 
 def newest_of_each_family(names: Iterable[str]) -> list[str]:
-    def age(name: str) -> int:
+    def first_version(name: str) -> int:
         return int(member[2]) if (member := _MEMBER.fullmatch(name)) else 0
 
-    return sorted({family_of(name): name for name in sorted(names, key=age)}.values())
+    return sorted({family_of(name): name for name in sorted(names, key=first_version)}.values())

@@ -1,4 +1,4 @@
-"""What has to be known about a model beyond its tensors, and that gRPC does not tell."""
+"""Defines a profile: what llmserve needs to know about a model, beyond its tensors."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -22,7 +22,7 @@ class Profile(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     names: Names = []
-    """In place of Triton's name for it."""
+    """Clients use these in place of Triton's name for the model."""
     aliases: Names = []
     tokenizer: str | None = None
     tokenizer_revision: str | None = None
@@ -31,13 +31,14 @@ class Profile(BaseModel):
     tool_call_parser: ToolCallParser | None = None
     reasoning_parser: ReasoningParser | None = None
     adapters: _Adapters = {}
-    """Each with its folder, where the backend needs one."""
+    """This maps each LoRA adapter to its folder, which is empty if the backend needs none."""
     grammar_backend: Literal["guidance", "other"] = "other"
     allow_control_text: bool = False
     use_text_input: bool = False
-    """Call the model through `text_input`, even if there is a better way in."""
+    """If set, the model is called through `text_input`, even if it has a better interface."""
 
     def updated(self, other: "Profile") -> Self:
+        """Returns this profile, overridden by the fields that `other` sets."""
         changes: dict[str, Any] = other.model_dump(exclude_unset=True, exclude_none=True)
         if "tokenizer" in changes and changes["tokenizer"] != self.tokenizer:
             changes.setdefault("tokenizer_revision", None)

@@ -1,4 +1,4 @@
-"""Each model's profile: what can be found out, and what the operator has said."""
+"""Combines what is inferred about each model with what the operator has configured."""
 
 import contextlib
 from collections.abc import Mapping, Sequence
@@ -7,11 +7,10 @@ from functools import reduce
 from pathlib import Path
 
 from llmserve.repository.errors import RepositoryError
-from llmserve.repository.inspection import inspect
+from llmserve.repository.inspection import infer_profile
 from llmserve.repository.layout import family_of
 from llmserve.repository.profile import Profile
 from llmserve.repository.reader import StoredModel
-from llmserve.triton.tensors import parameters_of
 
 
 @dataclass(frozen=True)
@@ -19,7 +18,7 @@ class Profiles:
     for_all: Profile = field(default_factory=Profile)
     by_model: Mapping[str, Profile] = field(default_factory=dict)
     repository: Path | None = None
-    """Triton's, or a copy of it."""
+    """This is Triton's model repository, or a copy of it."""
 
     def of(
         self,
@@ -28,31 +27,27 @@ class Profiles:
         parameters: Mapping[str, str] = {},
         parts: Sequence[tuple[str, Mapping[str, str]]] = (),
     ) -> Profile:
-        """A pipeline's `parts` know its tokenizer and its context length better than it does."""
+        """Returns a model's profile. A pipeline inherits from `parts`: (name, parameters)."""
         folder = self.repository / name / version if self.repository and version else None
-        found = [*(inspect(each, None) for _, each in parts), inspect(parameters, folder)]
-        of_parts = [self.by_model[part] for part, _ in parts if part in self.by_model]
-        own = [
-            *map(_heritable, found[:-1]),
-            found[-1],
-            *map(_heritable, of_parts),
+        layers = [  # A later layer overrides an earlier one.
+            Profile(names=[family_of(name)]),
+            self.for_all,  # This only fills gaps: another model's tokenizer would give wrong ids.
+            *(_inheritable(infer_profile(of_part, None)) for _, of_part in parts),
+            infer_profile(parameters, folder),
+            *(_inheritable(self.by_model[part]) for part, _ in parts if part in self.by_model),
             self.stated(name),
         ]
-        # What is said of all models only fills gaps: another's tokenizer would give wrong ids.
-        layers = [Profile(names=[family_of(name)]), self.for_all, *own]
-        lengths = [layer.context_length for layer in layers if layer.context_length]
-        return reduce(
-            Profile.updated, [*layers, Profile(context_length=min(lengths, default=None))]
-        )
+        shortest = min(filter(None, (layer.context_length for layer in layers)), default=None)
+        return reduce(Profile.updated, [*layers, Profile(context_length=shortest)])
 
     def of_stored(self, model: StoredModel) -> Profile:
         version = next((folder.name for folder in reversed(model.served_folders)), "")
         parts = []
-        if model.is_engine:  # In TensorRT-LLM's own layout, this names its tokenizer.
+        if model.is_engine:  # In TensorRT-LLM's own layout, `preprocessing` names the tokenizer.
             with contextlib.suppress(RepositoryError):
                 wrapper = StoredModel.read(model.folder.with_name("preprocessing"))
-                parts = [(wrapper.name, parameters_of(wrapper.config))]
-        return self.of(model.name, version, parameters_of(model.config), parts)
+                parts = [(wrapper.name, wrapper.parameters)]
+        return self.of(model.name, version, model.parameters, parts)
 
     def of_unloaded(self, name: str) -> Profile:
         if self.repository:
@@ -61,11 +56,10 @@ class Profiles:
         return self.of(name)
 
     def stated(self, name: str) -> Profile:
-        """What the config file says of this model alone."""
+        """Returns what the settings file says of this model alone."""
         return self.by_model.get(name) or self.by_model.get(family_of(name)) or Profile()
 
 
-def _heritable(profile: Profile) -> Profile:
-    return Profile(
-        **profile.model_dump(exclude_unset=True, exclude={"names", "aliases", "adapters"})
-    )
+def _inheritable(profile: Profile) -> Profile:
+    fields = profile.model_dump(exclude_unset=True, exclude={"names", "aliases", "adapters"})
+    return Profile(**fields)

@@ -1,7 +1,8 @@
-"""A model's folder in a repository."""
+"""Reads the models, versions and config files in a repository's folders."""
 
 import codecs
 import contextlib
+import copy
 import json
 import re
 from collections.abc import Collection
@@ -36,7 +37,7 @@ class StoredModel:
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        has_config = (folder / CONFIG).exists()  # Some backends work theirs out.
+        has_config = (folder / CONFIG).exists()  # Some backends complete a missing config.
         return cls(folder, read_config(folder / CONFIG) if has_config else ModelConfig())
 
     @property
@@ -52,8 +53,12 @@ class StoredModel:
         return parameters_of(self.config)
 
     @property
+    def has_model_json(self) -> bool:
+        return self.backend in ("vllm", "llmserve")
+
+    @property
     def is_engine(self) -> bool:
-        """TensorRT-LLM's `preprocessing` has a `gpt_model_path` too."""
+        """Tells a TensorRT-LLM engine from `preprocessing`, which has a `gpt_model_path` too."""
         return "gpt_model_type" in self.config.parameters
 
     @property
@@ -62,7 +67,7 @@ class StoredModel:
 
     @property
     def served_versions(self) -> list[int]:
-        """Those that its policy loads, oldest first."""
+        """Returns the versions that the model's policy loads, oldest first."""
         policy, versions = self.config.version_policy, versions_in(self.folder)
         if policy.HasField("specific"):
             versions = [version for version in versions if version in policy.specific.versions]
@@ -72,13 +77,12 @@ class StoredModel:
 
     @property
     def policy(self) -> str | None:
-        """`latest`, `all` or `specific`, if the operator has asked for one."""
+        """Returns `latest`, `all` or `specific`, or None if the config has no version policy."""
         return self.config.version_policy.WhichOneof("policy_choice")  # type: ignore[no-any-return]
 
     def only(self, versions: Collection[int] | None) -> Self:
-        """With a policy that loads just these, if any are given."""
-        config = ModelConfig()
-        config.CopyFrom(self.config)
+        """Returns a copy whose policy loads just these versions, if any are given."""
+        config = copy.deepcopy(self.config)
         if versions:
             config.version_policy.specific.versions[:] = sorted(versions)
         return replace(self, config=config)
@@ -106,8 +110,13 @@ def members_of(repository: Path, family: str) -> list[Path]:
     return [folder for folder in model_folders(repository) if family_of(folder.name) == family]
 
 
+def newest_member(repository: Path, family: str) -> StoredModel | None:
+    names = newest_of_each_family(folder.name for folder in members_of(repository, family))
+    return StoredModel.read(repository / names[0]) if names else None
+
+
 def stored_versions(repository: Path, family: str) -> dict[int, Path]:
-    """Each of a family's versions, with the folder of the Triton model that has it."""
+    """Maps each of a family's versions to the folder of the Triton model that has it."""
     members = members_of(repository, family)
     return dict(sorted((version, folder) for folder in members for version in versions_in(folder)))
 
@@ -133,7 +142,7 @@ def read_config(path: Path) -> ModelConfig:
 
 
 def read_plain_utf8(path: Path, errors: str = "strict") -> str:
-    """For a file that Triton or a stock backend reads, and neither knows other encodings."""
+    """Returns a file's text. Like Triton and the stock backends, it takes only plain UTF-8."""
     try:
         content = path.read_bytes()
         if content.startswith(_BYTE_ORDER_MARKS):
@@ -149,7 +158,7 @@ def read_plain_utf8(path: Path, errors: str = "strict") -> str:
 
 
 def settings_in(path: Path) -> dict[str, Any]:
-    """A JSON or YAML object, or nothing. Saying what is wrong with one is the doctor's job."""
+    """Returns a file's JSON or YAML object. A bad file gives {}, and the doctor reports it."""
     with contextlib.suppress(OSError, ValueError, yaml.YAMLError):
         content = (yaml.safe_load if path.suffix == ".yaml" else json.loads)(path.read_bytes())
         if isinstance(content, dict):

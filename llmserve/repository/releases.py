@@ -1,4 +1,4 @@
-"""What each of NVIDIA's Triton images holds, from the server's compatibility page."""
+"""Lists what each of NVIDIA's Triton images holds, from the server's compatibility page."""
 
 import re
 from typing import NamedTuple
@@ -46,7 +46,7 @@ def checked_release(given: str) -> str:
 
 
 def base_version(given: str) -> tuple[int, ...]:
-    """Comparable, and without what builds add, as in `0.24.0+092c4842.nv26.7` or `0.9.0rc1`."""
+    """Returns a version's three numbers, without a suffix such as `rc1` or `+092c4842.nv26.7`."""
     try:
         return (*Version(given).release, 0, 0)[:3]
     except InvalidVersion as error:
@@ -54,5 +54,5 @@ def base_version(given: str) -> tuple[int, ...]:
 
 
 def has_engines(tensorrt_llm: str) -> bool:
-    """Its first twenty release candidates aside, 1.3 can neither build nor run one."""
+    """Tells whether this version can build and run engines. 1.3.0rc20 is the last that can."""
     return base_version(tensorrt_llm) < (1, 3) or Version(tensorrt_llm) <= Version("1.3.0rc20")

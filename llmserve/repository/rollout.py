@@ -1,6 +1,6 @@
-"""Which of a family's versions gets its traffic: `NAME.rollout.json`, beside its folders.
+"""Reads and writes `NAME.rollout.json`, which says which version of a model gets its traffic.
 
-It is the only state that frontends share. Without it, the newest version that is loaded does.
+It is the only state that frontends share. Without it, the newest loaded version gets the traffic.
 """
 
 import contextlib
@@ -14,12 +14,18 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from llmserve.repository.errors import RepositoryError
 from llmserve.repository.layout import family_of, newest_of_each_family
 from llmserve.repository.locking import locked, replacing
-from llmserve.repository.reader import StoredModel, members_of, model_folders, stored_versions
+from llmserve.repository.reader import (
+    StoredModel,
+    members_of,
+    model_folders,
+    newest_member,
+    stored_versions,
+)
 
 _SUFFIX = ".rollout.json"
 
 LoadPlan = dict[str, list[int] | None]
-"""The Triton models to load, each with its versions unless those are its policy's."""
+"""This maps each Triton model to load to its versions, or to None for those of its policy."""
 
 
 class Rollout(BaseModel):
@@ -30,16 +36,16 @@ class Rollout(BaseModel):
     previous: int | None = None
     candidate: int | None = None
     share: Annotated[float, Field(ge=0, le=1)] = 0
-    """Of requests, for the candidate."""
+    """The candidate gets this fraction of the requests."""
     until: float = 0
-    """The promoting frontend keeps putting this off. If it dies, its candidate lapses."""
+    """The candidate expires at this time, which the promoting frontend extends while it lives."""
 
     @property
     def is_under_way(self) -> bool:
         return self.candidate is not None and time.time() < self.until
 
     def lapsed(self) -> "Rollout":
-        """A candidate that was proved still serves while the live version is loaded nowhere."""
+        """Expires the candidate, which then serves only while no replica has the live version."""
         return self.model_copy(update={"until": 0})
 
     def settled(self) -> "Rollout":
@@ -72,11 +78,10 @@ def update_rollout(
 
 
 def hold_traffic(repository: Path, family: str) -> None:
-    """On the version that has it, before another is added. The caller holds the lock."""
-    members = newest_of_each_family(folder.name for folder in members_of(repository, family))
-    if members and not rollout_file(repository, family).exists():
-        model = StoredModel.read(repository / members[0])
-        if model.served_versions and model.policy != "latest":
+    """Pins traffic to the current version before another is added. The caller holds the lock."""
+    if not rollout_file(repository, family).exists():
+        model = newest_member(repository, family)
+        if model and model.served_versions and model.policy != "latest":
             _write(repository, family, Rollout(live=model.served_versions[-1]))
 
 
@@ -85,7 +90,7 @@ def families_in(repository: Path) -> list[str]:
 
 
 def plan_for(repository: Path, family: str) -> LoadPlan:
-    """The live version, and any others that a policy asks for."""
+    """Returns the plan that loads the live version, and any others that a policy asks for."""
     members = members_of(repository, family)
     rollout = read_rollout(repository, family)
     plan: LoadPlan = {}
@@ -95,10 +100,10 @@ def plan_for(repository: Path, family: str) -> LoadPlan:
                 plan[folder.name] = None
     if not rollout:
         return plan | dict.fromkeys(newest_of_each_family(folder.name for folder in members))
-    if not (home := stored_versions(repository, family).get(rollout.live)):
+    if not (live_folder := stored_versions(repository, family).get(rollout.live)):
         name = rollout_file(repository, family).name
         raise RepositoryError(f"{name} names version {rollout.live}, which does not exist")
-    model = StoredModel.read(home)
+    model = StoredModel.read(live_folder)
     versions = sorted({rollout.live, *(model.served_versions if model.policy else ())})
     return plan | {model.name: None if versions == model.served_versions else versions}
 

@@ -1,18 +1,20 @@
-"""What a user named as a model: a folder, or a Hugging Face id."""
+"""Finds and copies the files of a model's source, which is a folder or a Hugging Face id."""
 
 import shutil
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import errors, hf_hub_download, snapshot_download
 from tokenizers import Tokenizer
 
 from llmserve.repository.errors import RepositoryError
+from llmserve.repository.reader import settings_in
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt", "*.py"]
 
 
 def resolve_source(given: str, revision: str | None = None) -> str:
-    """A folder's absolute path, or a Hugging Face id that exists."""
+    """Returns a folder's absolute path or an existing Hugging Face id, or raises an error."""
     refuse_cloud(given)
     folder = Path(given).expanduser()
     if folder.is_dir():
@@ -61,8 +63,13 @@ def file_of(source: str, name: str, revision: str | None = None) -> Path | None:
         return None
 
 
-def located(given: str) -> str:
-    """A folder's absolute path. Anything else is left for the hub."""
+def json_of(source: str, name: str, revision: str | None = None) -> dict[str, Any]:
+    """Returns the object in one of a model's JSON files, or {} if there is none."""
+    return settings_in(path) if (path := file_of(source, name, revision)) else {}
+
+
+def absolute_source(given: str) -> str:
+    """Returns a folder's absolute path. Anything else may be a hub id, and is left unchanged."""
     folder = Path(given).expanduser()
     return str(folder.resolve()) if folder.is_dir() else given
 
@@ -70,23 +77,20 @@ def located(given: str) -> str:
 def read_tokenizer(path: Path) -> Tokenizer:
     try:
         return Tokenizer.from_file(str(path))
-    except Exception as error:  # It raises nothing narrower.
+    except Exception as error:  # `tokenizers` raises nothing narrower.
         raise RepositoryError(
             f"cannot read {path} ({error}): is it a Git LFS pointer, or has it a byte order mark?"
         ) from error
 
 
 def copy_source(source: str, revision: str | None, target: Path, repository: Path) -> None:
-    """From the hub, one format of the weights. Links are followed: a cache's would dangle."""
+    """Copies a folder, following its links, or downloads a model with one format of weights."""
+
+    def skipped(folder: str, names: list[str]) -> list[str]:
+        hidden = [name for name in names if name.startswith((".", "__pycache__"))]
+        return hidden + [name for name in names if Path(folder, name) == repository]
+
     if Path(source).is_dir():
-
-        def skipped(folder: str, names: list[str]) -> list[str]:
-            return [
-                name
-                for name in names
-                if name.startswith((".", "__pycache__")) or Path(folder, name) == repository
-            ]
-
         shutil.copytree(source, target, ignore=skipped, dirs_exist_ok=True)
         return
     for weights in ("*.safetensors", "*model*.bin"):

@@ -1,4 +1,4 @@
-"""A YAML file that a person has written."""
+"""Reads a YAML file that a person has written, and reports a mistake with its line."""
 
 from pathlib import Path
 from typing import Any
@@ -9,15 +9,14 @@ from llmserve.repository.errors import RepositoryError
 
 
 class _StrictLoader(yaml.SafeLoader):
-    """PyYAML lets the later of two equal keys win in silence."""
+    """Refuses a repeated key, of which PyYAML would silently keep the last."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
         keys = [key.value for key, _ in node.value]
         for index, (key, _) in enumerate(node.value):
             if key.value in keys[:index]:
-                raise yaml.MarkedYAMLError(
-                    None, None, f"'{key.value}' is set twice", key.start_mark
-                )
+                problem = f"'{key.value}' is set twice"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
         return super().construct_mapping(node, deep)
 
 
@@ -26,7 +25,7 @@ class _TextLoader(_StrictLoader):
 
 
 def read_yaml(file: Path, *, as_text: bool = False) -> Any:
-    """`as_text` is for a file of names, in which `no` is not false nor `010` eight."""
+    """Returns the file's content. With `as_text`, scalars such as `no` and `010` stay strings."""
     try:
         return yaml.load(file.read_bytes(), _TextLoader if as_text else _StrictLoader)
     except OSError as error:

@@ -1,4 +1,4 @@
-"""Running the doctor's checks: all of them for `doctor`, and the quick ones before a load."""
+"""Checks models before Triton loads them, and installs the packages that they need."""
 
 import logging
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ from llmserve.doctor.machine import Machine
 from llmserve.repository.engine import world_size
 from llmserve.repository.profiles import Profiles
 from llmserve.repository.rollout import LoadPlan
-from llmserve.runtime.provisioning import provide
+from llmserve.runtime.provisioning import install_requirements
 
 log = logging.getLogger("llmserve")
 
@@ -25,20 +25,19 @@ class Preflight:
     can_add_ranks: bool = True
 
     def faults(self, plan: LoadPlan) -> dict[str, str]:
-        """Why each model that cannot load cannot. Logs lesser findings, and installs packages."""
-        faults: dict[str, str] = {}
+        """Maps each model that cannot load to the reason, and logs the warnings."""
+        errors: dict[str, str] = {}
         folders = [self.repository / name for name in plan]
         for folder in folders:
             if not self.can_add_ranks and (world_size(folder) or 1) > 1:
-                faults[folder.name] = "it spans GPUs: restart with --model-control-mode explicit"
-        for finding in examine_models(
-            folders, self.machine, self.default_parameters, self.profiles, versions=plan
-        ):
-            if finding.is_fault and finding.model:
-                faults.setdefault(finding.model, finding.message)
+                errors[folder.name] = "it spans GPUs: restart with --model-control-mode explicit"
+        defaults = self.default_parameters
+        for finding in examine_models(folders, self.machine, defaults, self.profiles, plan=plan):
+            if finding.is_error and finding.model:
+                errors.setdefault(finding.model, finding.message)
             else:
                 log.warning("warning: %s", finding)
         if self.private_python:
-            sound = {name: versions for name, versions in plan.items() if name not in faults}
-            faults |= provide(self.private_python, self.repository, sound)
-        return faults
+            loadable = {name: versions for name, versions in plan.items() if name not in errors}
+            errors |= install_requirements(self.private_python, self.repository, loadable)
+        return errors

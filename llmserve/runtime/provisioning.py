@@ -1,4 +1,4 @@
-"""The Python packages that models need on the bundled Triton."""
+"""Installs the Python packages that models need on the bundled Triton."""
 
 import contextlib
 from collections.abc import Iterator
@@ -13,31 +13,31 @@ from llmserve.triton.stub_startup import REQUIREMENTS
 from llmserve.worker.staging import RUNNERS
 
 
-def provide(environment: Path, repository: Path, plan: LoadPlan) -> dict[str, str]:
-    """Returns why each model that cannot have its packages cannot."""
-    faults = {}
+def install_requirements(environment: Path, repository: Path, plan: LoadPlan) -> dict[str, str]:
+    """Installs the packages of the plan's models. Maps each model that failed to the reason."""
+    errors = {}
     for name, versions in plan.items():
         try:
             for requirements in _requirements(repository / name, versions, set()):
                 install_packages(environment, requirements, name)
         except TritonError as error:
-            faults[name] = str(error)
-    return faults
+            errors[name] = str(error)
+    return errors
 
 
 def provide_for_all(environment: Path, repository: Path) -> dict[str, str]:
     plan: LoadPlan = {folder.name: versions_in(folder) for folder in model_folders(repository)}
-    return provide(environment, repository, plan)
+    return install_requirements(environment, repository, plan)
 
 
 def _requirements(folder: Path, versions: list[int] | None, seen: set[Path]) -> Iterator[bytes]:
-    """An ensemble loads its steps, so theirs count too."""
+    """Yields the text of a model's requirements files, and of an ensemble's steps."""
     with contextlib.suppress(OSError, RepositoryError):  # The doctor's checks say what is wrong.
         model = StoredModel.read(folder).only(versions)
         if runner := RUNNERS.get(model.backend):
             yield runner.requirements.encode()
         elif model.backend == "python":
-            files = (each / REQUIREMENTS for each in model.served_folders)
+            files = (version / REQUIREMENTS for version in model.served_folders)
             yield from (file.read_bytes() for file in files if file.is_file())
         steps = {folder.parent / step.model_name for step in model.config.ensemble_scheduling.step}
         for step in sorted(steps - seen):

@@ -8,7 +8,7 @@ from tritonclient.grpc.model_config_pb2 import ModelConfig
 from typer.testing import CliRunner
 
 from llmserve.cli.main import app
-from llmserve.doctor.drift import vllm_drift
+from llmserve.doctor.compatibility import check_vllm_backend
 from llmserve.doctor.machine import Machine, Package
 from llmserve.repository.releases import RELEASES
 from tests.standins import layout
@@ -34,7 +34,7 @@ def write(tmp_path, source):
 
 
 @pytest.fixture
-def faults(tmp_path):
+def errors(tmp_path):
     return lambda *flags: doctor("--model-repository", tmp_path, *flags)
 
 
@@ -44,7 +44,7 @@ def parameters(**values):
 
 def doctor(*flags):
     result = CliRunner().invoke(app, ["doctor", *map(str, flags)], catch_exceptions=False)
-    found = [line for line in result.output.splitlines() if line.startswith(("fault", "error"))]
+    found = [line for line in result.output.splitlines() if line.startswith("error")]
     assert result.exit_code == bool(found), result.output
     return "\n".join(found)
 
@@ -61,13 +61,15 @@ def doctor(*flags):
         ("25.09", "latest", "not a version"),
     ],
 )
-def test_known_drift(release, vllm, named):
+def test_known_incompatibilities(release, vllm, named):
     assert named in doctor("--triton-release", release, "--vllm-version", vllm)
 
 
 def test_what_nvidia_ships_together_has_no_finding():
     for release, shipped in RELEASES.items():
-        assert list(vllm_drift(Machine(0, release, Package(f"{shipped.vllm}+abc.nv25")))) == []
+        assert (
+            list(check_vllm_backend(Machine(0, release, Package(f"{shipped.vllm}+abc.nv25")))) == []
+        )
     assert "1.0.0" in doctor("--triton-release", "25.09", "--tensorrt-llm-version", "1.1.0")
 
 
@@ -87,9 +89,8 @@ def test_a_pair_in_no_table_is_checked_against_its_source(tmp_path):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     machine = Machine(0, "27.01", Package("1.0", tmp_path / "site"), None, tmp_path / "backend")
-    named = [
-        finding.message.partition(" imports ")[2].split(",")[0] for finding in vllm_drift(machine)
-    ]
+    messages = [finding.message for finding in check_vllm_backend(machine)]
+    named = [message.partition(" imports ")[2].split(",")[0] for message in messages]
     assert named == ["vllm.a.Gone", "vllm.engine.metrics"]
 
 
@@ -108,11 +109,11 @@ def test_our_own_engines_keys_are_checked_without_loading_torch_or_vllm():
     assert {"transformers step_ms swap", "synthetic dtype swap"} <= set(lines)
 
 
-def test_unknown_keys(write, faults):
+def test_unknown_keys(write, errors):
     write(gpu_memory_utilisation=0.5, disable_log_requests=True)
-    assert "did you mean 'gpu_memory_utilization'" in faults()
-    assert "disable_log_requests" not in faults("--triton-release", "25.08")
-    assert "gave way to 'enable_log_requests'" in faults("--triton-release", "25.09")
+    assert "did you mean 'gpu_memory_utilization'" in errors()
+    assert "disable_log_requests" not in errors("--triton-release", "25.08")
+    assert "gave way to 'enable_log_requests'" in errors("--triton-release", "25.09")
 
 
 @pytest.mark.parametrize(
@@ -125,76 +126,71 @@ def test_unknown_keys(write, faults):
         ({"served_model_name": "other"}, "both served as 'other'"),
     ],
 )
-def test_a_mistake_in_model_json(write, faults, arguments, message):
+def test_a_mistake_in_model_json(write, errors, arguments, message):
     write(**arguments)
     write("other")
-    assert message in faults("--triton-release", "26.01")
+    assert message in errors("--triton-release", "26.01")
 
 
-def test_parallelism_against_gpus(write, faults):
+def test_parallelism_against_gpus(write, errors):
     write(tensor_parallel_size=2, pipeline_parallel_size=2)
-    assert "needs 4 GPUs, and 2 can be seen" in faults("--gpus", 2)
-    assert faults("--gpus", 4) == ""
+    assert "needs 4 GPUs, and 2 can be seen" in errors("--gpus", 2)
+    assert errors("--gpus", 4) == ""
 
 
-def test_memory_fractions_add_up_on_each_gpu(write, faults):
+def test_memory_fractions_add_up_on_each_gpu(write, errors):
     write("a", gpu_memory_utilization=0.6)
     write("b", STOCK.replace("KIND_MODEL", "KIND_GPU gpus: [1]"))
-    assert faults("--triton-release", "26.01", "--gpus", 2) == ""
+    assert errors("--triton-release", "26.01", "--gpus", 2) == ""
     write("c", STOCK.replace("count: 1", "count: 2"), gpu_memory_utilization=0.25)
-    assert "GPU 0 add up to 1.1: a (0.6) + c (0.25) + c (0.25)" in faults(
-        "--triton-release", "26.01"
-    )
+    found = errors("--triton-release", "26.01")
+    assert "GPU 0 add up to 1.1: a (0.6) + c (0.25) + c (0.25)" in found
 
 
-def test_an_engine_of_another_version(write, faults, source, tmp_path, tmp_path_factory):
+def test_an_engine_of_another_version(write, errors, source, tmp_path, tmp_path_factory):
     engine = layout.write_engine(tmp_path_factory.mktemp("e") / "engine", "1.1.0")
     write(config=parameters(gpt_model_type="inflight", gpt_model_path=engine))
     (tmp_path / "m/1/model.json").unlink()
-    assert "names no tokenizer" in faults("--triton-release", "26.01")
-    assert faults("--triton-release", "26.01", "--tokenizer", source) == ""
+    assert "names no tokenizer" in errors("--triton-release", "26.01")
+    assert errors("--triton-release", "26.01", "--tokenizer", source) == ""
     write("preprocessing", parameters(tokenizer_dir=source, gpt_model_path="${engine_dir}"))
-    assert faults("--triton-release", "26.01") == ""  # As TensorRT-LLM's templates are filled.
-    assert "built by TensorRT-LLM 1.1.0, and would run on 1.2.1" in faults(
-        "--triton-release", "26.07"
-    )
-    assert "runs no engines" in faults("--tensorrt-llm-version", "1.3.0")
+    assert errors("--triton-release", "26.01") == ""  # TensorRT-LLM's own layout passes.
+    found = errors("--triton-release", "26.07")
+    assert "built by TensorRT-LLM 1.1.0, and would run on 1.2.1" in found
+    assert "runs no engines" in errors("--tensorrt-llm-version", "1.3.0")
 
 
 @pytest.mark.parametrize(
     ("config", "message"),
     [
         ("max_batch_size: ${triton_max_batch_size} # ${not_this}", "${triton_max_batch_size}:"),
-        (
-            parameters(gpt_model_type="inflight", gpt_model_path="${engine_dir}"),
-            "${engine_dir}",
-        ),
+        (parameters(gpt_model_type="inflight", gpt_model_path="${engine_dir}"), "${engine_dir}"),
         ('backend: "vllm"\nmax_batch_sise: 1', "line 2: "),
         ('name: "other"', "name it as its folder is"),
         ("version_policy { specific { versions: [2] } }", "no version to load"),
     ],
 )
-def test_a_mistake_in_config_pbtxt(write, faults, config, message):
+def test_a_mistake_in_config_pbtxt(write, errors, config, message):
     write(config=config)
-    assert message in faults()
+    assert message in errors()
 
 
 @pytest.mark.parametrize("file", ["config.pbtxt", "1/model.json"])
-def test_files_as_windows_saves_them(write, faults, tmp_path, file):
+def test_files_as_windows_saves_them(write, errors, tmp_path, file):
     write()
     path = tmp_path / "m" / file
     path.write_bytes(path.read_bytes().replace(b"\n", b"\r\n"))
-    assert faults("--triton-release", "26.01") == ""
+    assert errors("--triton-release", "26.01") == ""
     path.write_bytes(codecs.BOM_UTF8 + path.read_bytes())
-    assert "byte order mark" in faults("--triton-release", "26.01")
+    assert "byte order mark" in errors("--triton-release", "26.01")
 
 
-def test_a_missing_tokenizer_or_template(write, faults, tmp_path, tmp_path_factory):
+def test_a_missing_tokenizer_or_template(write, errors, tmp_path, tmp_path_factory):
     model = layout.write_tokenizer(tmp_path_factory.mktemp("toy") / "base", template=None)
     write(model=str(model))
     result = CliRunner().invoke(app, ["doctor", "--model-repository", str(tmp_path)])
     assert (result.exit_code, "has no chat template" in result.output) == (0, True)
     (model / "tokenizer.json").write_text("version https://git-lfs")
-    assert "Git LFS pointer" in faults()
+    assert "Git LFS pointer" in errors()
     (model / "tokenizer.json").unlink()
-    assert "has no tokenizer.json" in faults()
+    assert "has no tokenizer.json" in errors()

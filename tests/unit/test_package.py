@@ -52,11 +52,8 @@ def test_a_repeat_adds_a_version_and_overwrites_nothing(package, repository):
     second = json.loads(after.pop("m/2/model.json"))
     assert json.loads(after.pop("m.rollout.json"))["live"] == 1
     assert after == before
-    assert (second["served_model_name"], second["max_model_len"], second["max_num_seqs"]) == (
-        "m",
-        64,
-        8,
-    )
+    assert second["served_model_name"] == "m"
+    assert (second["max_model_len"], second["max_num_seqs"]) == (64, 8)
     assert len(StoredModel.read(repository / "m").served_folders) == 2
     assert "never overwritten" in package("vllm", "--version-policy", "latest", status=1)
 
@@ -110,11 +107,8 @@ def test_weights_and_adapters_are_copied_to_where_the_backend_looks(
     copied = version / json.loads((version / "multi_lora.json").read_text())["poet"]
     assert (version / arguments["model"] / "tokenizer.json").is_file()
     assert not (copied / "adapter_config.json").is_symlink()
-    assert (
-        arguments["model"].startswith("/")
-        == ("structured_outputs_config" in arguments)
-        == (backend == "stock")
-    )
+    assert arguments["model"].startswith("/") == (backend == "stock")
+    assert ("structured_outputs_config" in arguments) == (backend == "stock")
     assert (arguments["enable_lora"], arguments["max_lora_rank"]) == (True, 32)
 
 
@@ -133,6 +127,8 @@ def test_an_older_stock_backend_gets_no_key_that_it_lacks(package):
     ("kind", "flags", "message"),
     [
         ("tgi", [], "no KIND"),
+        ("synthetic", [], "no KIND"),
+        ("vllm", ["--backend", "other"], "must be llmserve or stock"),
         ("vllm", ["--quantize", "fp8"], "--quantize does not apply"),
         ("transformers", ["--tensor-parallel-size", 2], "--tensor-parallel-size does not apply"),
         ("transformers", ["--backend", "stock"], "package it as vllm"),
@@ -197,12 +193,8 @@ def test_an_engines_own_config_decides_how_it_is_served(package, repository, sou
 )
 def test_a_dry_run_prints_the_commands(package, repository, source, flags, expected):
     output = package("tensorrt-llm", "--build", "--dry-run", *flags.split())
-    for words in [
-        *expected,
-        f"'{source}'",
-        "--use_paged_context_fmha enable",
-        "lacks trtllm-build",
-    ]:
+    always = [f"'{source}'", "--use_paged_context_fmha enable", "lacks trtllm-build"]
+    for words in expected + always:
         assert words in output
     assert not repository.exists()
 

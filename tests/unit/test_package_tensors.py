@@ -1,4 +1,4 @@
-"""`llmserve package` for tensor models and ensembles."""
+"""Tests `llmserve package` on tensor models and ensembles."""
 
 import contextlib
 import shutil
@@ -43,15 +43,15 @@ def forms(repository, name="m"):
 
 
 def refused(kind, source, repository, *flags, name="m"):
-    before = sorted(repository.parent.rglob("*"))
-    said = package(kind, source, repository, name, *flags, status=1)
-    assert [path for path in sorted(repository.parent.rglob("*")) if path != repository] == [
-        path for path in before if path != repository
-    ]
-    return said
+    before = set(repository.parent.rglob("*"))
+    output = package(kind, source, repository, name, *flags, status=1)
+    assert set(repository.parent.rglob("*")) - {repository} == before - {repository}
+    return output
 
 
-def test_onnx_tells_its_own_tensors_and_is_not_batched_unasked(perceptron, repository, monkeypatch):
+def test_onnx_describes_its_own_tensors_and_is_not_batched_unasked(
+    perceptron, repository, monkeypatch
+):
     monkeypatch.setenv("TRITON_MAX_BATCH_SIZE", "64")
     assert "warning" not in package("onnx", perceptron, repository, "m")
     assert forms(repository) == [{"x": "FP32 [-1, 8]"}, {"y": "FP32 [-1, 3]", "best": "INT64 [-1]"}]
@@ -88,9 +88,9 @@ def test_flags_narrow_a_shape_and_choose_outputs(perceptron, repository):
 
 
 @pytest.mark.parametrize(
-    ("flags", "said"),
+    ("flags", "message"),
     [
-        ("--input x:FP16:-1,8", "its input 'x' is FP32 [-1, 8], not FP16 [-1, 8]"),
+        ("--input x:FP16:-1,8", "the input 'x' is FP32 [-1, 8], not FP16 [-1, 8]"),
         ("--output z:FP32:1", "no output 'z', only: y, best"),
         ("--input x", "must be NAME:TYPE:SHAPE"),
         ("--input x:FLOAT:1", "the types are BOOL"),
@@ -104,8 +104,8 @@ def test_flags_narrow_a_shape_and_choose_outputs(perceptron, repository):
         ("--catalog c.csv", "only to language models"),
     ],
 )
-def test_flags_that_cannot_be_honoured(perceptron, repository, flags, said):
-    assert said in refused("onnx", perceptron, repository, *flags.split())
+def test_flags_that_cannot_be_honoured(perceptron, repository, flags, message):
+    assert message in refused("onnx", perceptron, repository, *flags.split())
 
 
 def test_a_name_must_fit_in_a_url(perceptron, repository):
@@ -117,9 +117,8 @@ def test_an_output_that_is_no_tensor_can_be_left_out(tmp_path, repository):
         "g (float[2] x) => (float[2] y, seq(float[2]) s) { y = Neg(x) s = SequenceConstruct(x) }"
     )
     source = write_onnx(tmp_path / "m.onnx", graph)
-    assert "its output 's' has a type that Triton cannot carry" in refused(
-        "onnx", source, repository
-    )
+    output = refused("onnx", source, repository)
+    assert "the output 's' has a type that Triton cannot carry" in output
     package("onnx", source, repository, "m", "--output", "y:FP32:2")
 
 
@@ -127,10 +126,8 @@ def test_external_weights_come_along_or_are_missed(perceptron, repository):
     external = {"save_as_external_data": True, "location": "weights.bin", "size_threshold": 0}
     onnx.save(onnx.load(perceptron), perceptron, **external)
     package("onnx", perceptron, repository, "m")
-    assert (
-        len(onnx.load(repository / "m/1/model.onnx/model.onnx").graph.initializer[0].raw_data)
-        == 512
-    )
+    packaged = onnx.load(repository / "m/1/model.onnx/model.onnx")
+    assert len(packaged.graph.initializer[0].raw_data) == 512
 
     perceptron.with_name("weights.bin").write_bytes(b"short")
     assert "exceeds available data (5 bytes" in refused("onnx", perceptron, repository)
@@ -174,9 +171,9 @@ def test_a_corrupt_file_leaves_nothing(tmp_path, repository, kind, damage):
     }.get(damage, b"")
     file.unlink() if damage == "missing" else file.write_bytes(content)
     flags = TENSORS if kind in ("torchscript", "python") else ()
-    said = refused(kind, file.parent if kind == "savedmodel" else file, repository, *flags)
-    assert file.name in said
-    assert said.count("\n") == 1
+    output = refused(kind, file.parent if kind == "savedmodel" else file, repository, *flags)
+    assert file.name in output
+    assert output.count("\n") == 1
 
 
 def test_trees_past_the_best_are_pointed_out(tmp_path, repository):
@@ -197,17 +194,17 @@ def test_a_script_brings_its_requirements(tmp_path, repository):
 def test_torchscript_needs_flags_and_nvidias_image(tmp_path, repository):
     source = whole_file("torchscript", tmp_path)
     assert "give --input and --output" in refused("torchscript", source, repository)
-    said = package("torchscript", source, repository, "m", *TENSORS)
-    assert "no 'pytorch' backend: serve it in NVIDIA's image tritonserver:YY.MM-py3" in said
+    output = package("torchscript", source, repository, "m", *TENSORS)
+    assert "no 'pytorch' backend: serve it in NVIDIA's image tritonserver:YY.MM-py3" in output
     assert torch.jit.load(repository / "m/1/model.pt")(torch.zeros(2, 8)).shape == (2, 3)
 
     torch.save(torch.nn.Linear(8, 3).state_dict(), source)
     assert "torch.jit.save" in refused("torchscript", source, repository, *TENSORS)
 
 
-def test_a_saved_model_tells_its_own_tensors(repository):
-    said = package("savedmodel", SAVED_MODEL, repository, "m", "--max-batch-size", 4)
-    assert "tritonserver:25.02-py3" in said
+def test_a_saved_model_describes_its_own_tensors(repository):
+    output = package("savedmodel", SAVED_MODEL, repository, "m", "--max-batch-size", 4)
+    assert "tritonserver:25.02-py3" in output
     assert forms(repository) == [
         {"features": "FP32 [-1, 8]", "name": "BYTES [-1, 1]"},
         {"length": "INT32 [-1, 1]", "scores": "FP32 [-1, 3]"},
@@ -225,17 +222,9 @@ def test_a_damaged_saved_model_raises_nothing_unexpected(tmp_path_factory, place
 
 
 def test_trtexec_is_given_the_batchs_range(perceptron, repository):
-    flags = (
-        "--max-batch-size",
-        16,
-        "--preferred-batch-size",
-        8,
-        "--precision",
-        "fp16",
-        "--dry-run",
-    )
-    said = package("tensorrt", perceptron, repository, "m", *flags, "--engine-arg", "noTF32=true")
-    assert said.splitlines()[-1] == (
+    flags = ("--max-batch-size", 16, "--preferred-batch-size", 8, "--precision=fp16", "--dry-run")
+    output = package("tensorrt", perceptron, repository, "m", *flags, "--engine-arg", "noTF32=true")
+    assert output.splitlines()[-1] == (
         f"trtexec --onnx={perceptron} --saveEngine=model.plan --minShapes=x:1x8 --optShapes=x:8x8"
         " --maxShapes=x:16x8 --noTF32 --fp16 --skipInference"
     )
@@ -251,8 +240,8 @@ def test_int8_needs_its_scales(tmp_path, perceptron, repository):
         "tensorrt", perceptron, repository, *flags[:2], "--engine-arg", "int8=true"
     )
     (cache := tmp_path / "scales.cache").touch()
-    said = package("tensorrt", perceptron, repository, "m", *flags, "--calibration-data", cache)
-    assert f"--calib={cache} --int8 --fp16" in said
+    output = package("tensorrt", perceptron, repository, "m", *flags, "--calibration-data", cache)
+    assert f"--calib={cache} --int8 --fp16" in output
 
 
 @pytest.mark.parametrize("status", [0, 1])
@@ -271,13 +260,13 @@ def test_a_plan_appears_only_if_trtexec_succeeds(
 
 @pytest.fixture
 def chain(tmp_path, repository):
-    for name, tensors, most in (
+    for name, tensors, batch_size in (
         ("a", ("x", "y", 2), 8),
         ("b", ("y", "no", 2), 4),
         ("wide", ("y", "z", 3), 4),
     ):
         source = write_multiplier(tmp_path / "m.onnx", 2, *tensors)
-        package("onnx", source, repository, name, "--max-batch-size", most)
+        package("onnx", source, repository, name, "--max-batch-size", batch_size)
     graph = "g (int64[N, 2] y) => (int64[N, 2] z) { z = Neg(y) }"
     package("onnx", write_onnx(tmp_path / "m.onnx", graph), repository, "whole")
 
@@ -315,7 +304,7 @@ def test_an_ensemble_joins_tensors_by_name(chain, repository):
 
 
 @pytest.mark.parametrize(
-    ("pipeline", "said"),
+    ("pipeline", "message"),
     [
         (
             ["[{model: a}, {model: wide}]"],
@@ -335,5 +324,5 @@ def test_an_ensemble_joins_tensors_by_name(chain, repository):
         (["[{model: a, model: b}]"], "line 2: 'model' is set twice"),
     ],
 )
-def test_a_joint_that_does_not_fit_is_named(chain, repository, pipeline, said):
-    assert said in refused("ensemble", chain(*pipeline), repository)
+def test_a_mismatch_between_steps_is_named(chain, repository, pipeline, message):
+    assert message in refused("ensemble", chain(*pipeline), repository)

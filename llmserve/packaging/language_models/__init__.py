@@ -1,1 +1,1 @@
-"""One module for each kind of model that `llmserve package` writes."""
+"""Holds the recipes for language models."""

@@ -1,18 +1,18 @@
-"""The config of TensorRT-LLM's core model. llmserve calls it directly, so it needs no others."""
+"""Builds the config of TensorRT-LLM's core model, which llmserve calls without an ensemble."""
 
 import json
 import logging
 from pathlib import Path
 
-from tritonclient.grpc.model_config_pb2 import DataType, ModelConfig, ModelInstanceGroup
+from tritonclient.grpc.model_config_pb2 import ModelConfig, ModelInstanceGroup
 
 from llmserve.packaging.language_models.toolchain import lookahead_draft_length
 from llmserve.packaging.options import PackageOptions
+from llmserve.packaging.writer import set_parameters
 from llmserve.repository.engine import BuiltEngine
 from llmserve.repository.errors import RepositoryError
-from llmserve.repository.reader import settings_in
 from llmserve.repository.releases import base_version
-from llmserve.repository.source import file_of, read_tokenizer
+from llmserve.repository.source import file_of, json_of, read_tokenizer
 
 log = logging.getLogger("llmserve")
 
@@ -39,7 +39,7 @@ _RAGGED = {
     "guided_decoding_guide": ("STRING", 1),
 }
 _REQUIRED = ("input_lengths", "request_output_len")
-_UP_TO_0_19 = {"seed": "random_seed", "min_tokens": "min_length"}
+_NAMES_BEFORE_0_20 = {"seed": "random_seed", "min_tokens": "min_length"}
 _OUTPUTS = {
     "output_ids": ("INT32", -1, -1),
     "sequence_length": ("INT32", -1),
@@ -48,7 +48,9 @@ _OUTPUTS = {
 }
 
 
-def core_config(engine: BuiltEngine, at: Path, guide: Path, options: PackageOptions) -> ModelConfig:
+def core_config(
+    engine: BuiltEngine, folder: Path, tokenizer_info: Path, options: PackageOptions
+) -> ModelConfig:
     if not engine.is_paged:
         raise RepositoryError("in-flight batching needs an engine built with --kv_cache_type paged")
     if not engine.has_paged_context:
@@ -59,58 +61,50 @@ def core_config(engine: BuiltEngine, at: Path, guide: Path, options: PackageOpti
     config.dynamic_batching.preferred_batch_size.append(batch)
     config.instance_group.add(count=1, kind=ModelInstanceGroup.KIND_CPU)
     _declare_tensors(config, engine)
-    parameters = _parameters(engine, at, guide) | dict(options.engine_arg)
-    for key, value in parameters.items():
-        config.parameters[key].string_value = value if isinstance(value, str) else json.dumps(value)
+    set_parameters(config, _parameters(engine, folder, tokenizer_info) | options.engine_arg)
     return config
 
 
 def xgrammar_tokenizer_info(source: str, revision: str | None) -> str:
-    """The file without which the C++ runtime has no guided decoding."""
+    """Returns the JSON about a tokenizer that the C++ runtime needs for guided decoding."""
     if not (path := file_of(source, "tokenizer.json", revision)):
         raise RepositoryError(f"cannot find a tokenizer.json in '{source}'")
     tokenizer = read_tokenizer(path)
-
-    def setting(file: str, key: str) -> object:
-        found = file_of(source, file, revision)
-        return settings_in(found).get(key) if found else None
-
-    end = setting("tokenizer_config.json", "eos_token")
-    end = end.get("content") if isinstance(end, dict) else end
-    others = setting("generation_config.json", "eos_token_id")
-    ends = [tokenizer.token_to_id(str(end)), *(others if isinstance(others, list) else [others])]
+    eos = json_of(source, "tokenizer_config.json", revision).get("eos_token")
+    eos = eos.get("content") if isinstance(eos, dict) else eos
+    others = json_of(source, "generation_config.json", revision).get("eos_token_id")
+    stops = [tokenizer.token_to_id(str(eos)), *(others if isinstance(others, list) else [others])]
     size = 1 + max(tokenizer.get_vocab().values())
     info = {
         "encoded_vocab": [tokenizer.id_to_token(token) or "" for token in range(size)],
         "tokenizer_str": tokenizer.to_str(),
-        "stop_token_ids": [token for token in dict.fromkeys(ends) if token is not None],
+        "stop_token_ids": [token for token in dict.fromkeys(stops) if token is not None],
     }
     return json.dumps(info)
 
 
 def _declare_tensors(config: ModelConfig, engine: BuiltEngine) -> None:
-    renamed = _UP_TO_0_19 if base_version(engine.version) < (0, 20) else {}
-    for name, (kind, *dims) in _RAGGED.items():
-        config.input.add(
-            name=name, data_type=_type(kind), dims=dims, optional=True, allow_ragged_batch=True
-        )
-    for kind, names in _SCALARS.items():
+    renamed = _NAMES_BEFORE_0_20 if base_version(engine.version) < (0, 20) else {}
+    for name, (datatype, *dims) in _RAGGED.items():
+        tensor = config.input.add(name=name, data_type=f"TYPE_{datatype}", dims=dims)
+        tensor.optional = tensor.allow_ragged_batch = True
+    for datatype, names in _SCALARS.items():
         for name in names:
             config.input.add(
                 name=renamed.get(name, name),
-                data_type=_type(kind),
+                data_type=f"TYPE_{datatype}",
                 dims=[1],
                 reshape={},
                 optional=name not in _REQUIRED,
             )
-    for name, (kind, *dims) in _OUTPUTS.items():
-        config.output.add(name=name, data_type=_type(kind), dims=dims)
+    for name, (datatype, *dims) in _OUTPUTS.items():
+        config.output.add(name=name, data_type=f"TYPE_{datatype}", dims=dims)
 
 
-def _parameters(engine: BuiltEngine, at: Path, guide: Path) -> dict[str, object]:
-    guides = not engine.speculation  # TensorRT-LLM cannot do both.
+def _parameters(engine: BuiltEngine, folder: Path, tokenizer_info: Path) -> dict[str, object]:
+    is_guided = not engine.speculation  # TensorRT-LLM cannot do both at once.
     parameters: dict[str, object] = {
-        "gpt_model_path": str(at),
+        "gpt_model_path": str(folder),
         "gpt_model_type": "inflight_fused_batching",
         "max_beam_width": engine.max_beam_width,
         "batch_scheduler_policy": "guaranteed_no_evict",
@@ -121,8 +115,8 @@ def _parameters(engine: BuiltEngine, at: Path, guide: Path) -> dict[str, object]
         "normalize_log_probs": False,
         "FORCE_CPU_ONLY_INPUT_TENSORS": "no",
         # The backend reads these two even when they are empty.
-        "guided_decoding_backend": "xgrammar" if guides else "",
-        "xgrammar_tokenizer_info_path": str(guide) if guides else "",
+        "guided_decoding_backend": "xgrammar" if is_guided else "",
+        "xgrammar_tokenizer_info_path": str(tokenizer_info) if is_guided else "",
     }
     if engine.max_lora_rank:
         parameters["lora_cache_max_adapter_size"] = engine.max_lora_rank
@@ -133,7 +127,3 @@ def _parameters(engine: BuiltEngine, at: Path, guide: Path) -> dict[str, object]
         parts = ("window", "ngram", "verification_set")
         parameters |= {f"lookahead_{part}_size": size for part in parts}
     return parameters
-
-
-def _type(name: object) -> int:
-    return int(DataType.Value(f"TYPE_{name}"))

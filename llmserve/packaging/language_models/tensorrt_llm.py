@@ -1,8 +1,7 @@
-"""A TensorRT-LLM model: from a built engine, by building one, or for the LLM API."""
+"""Makes TensorRT-LLM's recipes: for a built engine, for building one, and for the LLM API."""
 
 import json
 import zlib
-from collections.abc import Mapping
 from pathlib import Path
 
 import yaml
@@ -11,13 +10,13 @@ from llmserve.packaging.language_models import toolchain
 from llmserve.packaging.language_models.core_model import core_config, xgrammar_tokenizer_info
 from llmserve.packaging.language_models.model_json import resolve_adapter
 from llmserve.packaging.options import PackageOptions
-from llmserve.packaging.steps import Copy, Step
-from llmserve.packaging.writer import Contents, Recipe
+from llmserve.packaging.steps import CopyModel, Step
+from llmserve.packaging.writer import Contents, Recipe, set_parameters
 from llmserve.repository.engine import BuiltEngine
 from llmserve.repository.errors import RepositoryError
 from llmserve.repository.layout import CONFIG, PROFILE_PARAMETER
 from llmserve.repository.reader import read_config
-from llmserve.repository.source import located, resolve_source
+from llmserve.repository.source import absolute_source, resolve_source
 
 _CHECKPOINT_FLAGS = (
     *("revision", "tokenizer", "adapter", "engine_arg", "toolchain", "context_length"),
@@ -30,7 +29,12 @@ def tensorrt_llm_recipe(options: PackageOptions) -> Recipe:
     if BuiltEngine.is_in(folder):
         return _from_engine(options, folder.resolve())
     source = resolve_source(options.source, options.revision)
-    return _by_building(options, source) if options.build else _for_llm_api(options, source)
+    if not options.build:
+        return _for_llm_api(options, source)
+    flags = ("build", "quantize", "calibration_data", "beam_width", "speculative_decoding")
+    options.allow_only("building an engine", *_CHECKPOINT_FLAGS, *flags)
+    steps = toolchain.build_steps(options, source)
+    return _core_recipe(options, options.tokenizer or source, steps)
 
 
 def _from_engine(options: PackageOptions, folder: Path) -> Recipe:
@@ -44,51 +48,39 @@ def _from_engine(options: PackageOptions, folder: Path) -> Recipe:
     if options.adapter and not engine.max_lora_rank:
         raise RepositoryError("--adapter needs an engine that was built with --lora_plugin")
     if options.copy_weights:
-        return _core_recipe(options, options.tokenizer, [Copy(str(folder), toolchain.ENGINE)], [])
-    return _core_recipe(options, options.tokenizer, [], [], folder)
-
-
-def _by_building(options: PackageOptions, source: str) -> Recipe:
-    flags = ("build", "quantize", "calibration_data", "beam_width", "speculative_decoding")
-    options.allow_only("building an engine", *_CHECKPOINT_FLAGS, *flags)
-    return _core_recipe(
-        options, options.tokenizer or source, *toolchain.build_steps(options, source)
-    )
+        return _core_recipe(options, options.tokenizer, [CopyModel(str(folder), toolchain.ENGINE)])
+    return _core_recipe(options, options.tokenizer, [], folder)
 
 
 def _core_recipe(
-    options: PackageOptions,
-    tokenizer: str,
-    steps: list[Step],
-    missing: list[str],
-    at: Path | None = None,
+    options: PackageOptions, tokenizer: str, steps: list[Step], engine_folder: Path | None = None
 ) -> Recipe:
-    """`at` is the engine's folder, unless the steps put it in the version's."""
-    tokenizer = located(tokenizer)
+    """Returns a core model's recipe. Without `engine_folder`, the steps must produce the engine."""
+    tokenizer = absolute_source(tokenizer)
     # In a build, the revision is the checkpoint's.
     revision = None if options.build and options.tokenizer else options.revision
-    guide = xgrammar_tokenizer_info(tokenizer, revision)
-    guide_file = f"xgrammar-{zlib.crc32(guide.encode()):08x}.json"
+    tokenizer_info = xgrammar_tokenizer_info(tokenizer, revision)
+    info_file = f"xgrammar-{zlib.crc32(tokenizer_info.encode()):08x}.json"
     adapters = {name: f"adapter-{number}" for number, name in enumerate(options.adapter, 1)}
     for name, target in adapters.items():
-        more_steps, more_missing = toolchain.adapter_steps(options, options.adapter[name], target)
-        steps, missing = steps + more_steps, missing + more_missing
+        steps += toolchain.adapter_steps(options, options.adapter[name], target)
 
     def contents(staged: Path, destination: Path) -> Contents:
-        engine = BuiltEngine.read(at or staged / toolchain.ENGINE)
-        final = at or destination / toolchain.ENGINE
-        config = core_config(engine, final, destination.with_name(guide_file), options)
-        config.parameters["tokenizer_dir"].string_value = tokenizer
+        engine = BuiltEngine.read(engine_folder or staged / toolchain.ENGINE)
+        final = engine_folder or destination / toolchain.ENGINE
+        config = core_config(engine, final, destination.with_name(info_file), options)
         profile = {
             "names": [options.name],
             "context_length": engine.max_seq_len,
             "tokenizer_revision": revision,
             "adapters": {name: str(destination / target) for name, target in adapters.items()},
         }
-        config.parameters[PROFILE_PARAMETER].string_value = _profile(profile)
-        return Contents(config, {}, {guide_file: guide})
+        # Parameters cross gRPC, so a remote frontend learns the profile too.
+        profile = {key: value for key, value in profile.items() if value}
+        set_parameters(config, {"tokenizer_dir": tokenizer, PROFILE_PARAMETER: profile})
+        return Contents(config, {}, {info_file: tokenizer_info})
 
-    return Recipe(steps, contents, list(dict.fromkeys(missing)))
+    return Recipe(steps, contents)
 
 
 def _for_llm_api(options: PackageOptions, source: str) -> Recipe:
@@ -96,22 +88,22 @@ def _for_llm_api(options: PackageOptions, source: str) -> Recipe:
     options.allow_only(what, *_CHECKPOINT_FLAGS, "trust_remote_code", "copy_weights")
     adapters = {name: resolve_adapter(given) for name, given in options.adapter.items()}
     targets = {name: f"adapter-{number}" for number, name in enumerate(adapters, 1)}
-    steps: list[Step] = [Copy(adapters[name], target) for name, target in targets.items()]
+    steps: list[Step] = [CopyModel(adapters[name], target) for name, target in targets.items()]
     if options.copy_weights:
-        steps.append(Copy(source, "weights", options.revision))
+        steps.append(CopyModel(source, "weights", options.revision))
     template = toolchain.llm_api_template(options)
 
     def contents(_: Path, destination: Path) -> Contents:
         config = read_config(template / CONFIG)
         config.ClearField("name")
         config.model_transaction_policy.decoupled = True
-        config.parameters[PROFILE_PARAMETER].string_value = _profile({"names": [options.name]})
+        set_parameters(config, {PROFILE_PARAMETER: {"names": [options.name]}})
         paths = {name: str(destination / target) for name, target in targets.items()}
         implied = {
             "model": str(destination / "weights") if options.copy_weights else source,
             "backend": "pytorch",
             "revision": not options.copy_weights and options.revision,
-            "tokenizer": options.tokenizer and located(options.tokenizer),
+            "tokenizer": options.tokenizer and absolute_source(options.tokenizer),
             "trust_remote_code": options.trust_remote_code,
             "max_batch_size": options.max_batch_size,
             "max_seq_len": options.context_length,
@@ -126,8 +118,3 @@ def _for_llm_api(options: PackageOptions, source: str) -> Recipe:
 
     missing = [] if (template / "1/model.py").exists() else [f"TensorRT-LLM's own {template}"]
     return Recipe(steps, contents, missing)
-
-
-def _profile(fields: Mapping[str, object]) -> str:
-    """Parameters cross gRPC, so a remote frontend learns these too."""
-    return json.dumps({name: value for name, value in fields.items() if value})

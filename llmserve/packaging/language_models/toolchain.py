@@ -1,15 +1,14 @@
-"""The commands that turn a checkpoint into an engine, with TensorRT-LLM's own tools."""
+"""Makes the commands that turn a checkpoint into an engine with TensorRT-LLM's own tools."""
 
 import shutil
 from pathlib import Path
 
 from llmserve.packaging.language_models.model_json import highest_rank, resolve_adapter
 from llmserve.packaging.options import PackageOptions
-from llmserve.packaging.steps import Command, Copy, Remove, Step
+from llmserve.packaging.steps import Command, CopyModel, Remove, Step
 from llmserve.repository.errors import RepositoryError
-from llmserve.repository.reader import settings_in
 from llmserve.repository.releases import LAST_WITH_ENGINES
-from llmserve.repository.source import file_of
+from llmserve.repository.source import json_of
 
 ENGINE = "engine"
 
@@ -22,7 +21,7 @@ _QUANTIZATIONS = {
     "smoothquant": ("int8_sq",),
     None: ("full_prec",),
 }
-# By `model_type`: the families whose convert_checkpoint.py takes the usual flags.
+# This maps a `model_type` to the folder of its convert_checkpoint.py, if that has the usual flags.
 _CONVERTERS = {
     **dict.fromkeys(["llama", "mistral", "mixtral"], "llama"),
     **dict.fromkeys(["qwen2", "qwen2_moe", "qwen3", "qwen3_moe"], "qwen"),
@@ -33,63 +32,53 @@ _LORA_MODULES = (
 )
 
 
-def build_steps(options: PackageOptions, source: str) -> tuple[list[Step], list[str]]:
-    """The steps, and what they need that is missing here."""
+def build_steps(options: PackageOptions, source: str) -> list[Step]:
     if options.quantize not in _QUANTIZATIONS:
         raise RepositoryError("--quantize must be fp8, int4-awq or smoothquant")
     if options.calibration_data and not options.quantize:
         raise RepositoryError("--calibration-data applies only with --quantize")
     is_local = Path(source).is_dir()
     script, flags = _converter(options, source)
-    convert = _command(
-        *("python3", script, "--model_dir", source if is_local else _DOWNLOAD),
+    convert = _python(
+        script,
+        *("--model_dir", source if is_local else _DOWNLOAD),
         *("--output_dir", _CHECKPOINT, "--dtype", "auto", *flags),
         *("--tp_size", options.tensor_parallel_size or 1),
         *("--pp_size", options.pipeline_parallel_size or 1),
     )
     steps: list[Step] = [convert, _build(options), Remove(_CHECKPOINT)]
-    if not is_local:
-        steps = [Copy(source, _DOWNLOAD, options.revision), *steps, Remove(_DOWNLOAD)]
-    missing = [] if script.exists() else [f"TensorRT-LLM's own {script}"]
-    if not shutil.which("trtllm-build"):
-        missing.append(f"trtllm-build (in TensorRT-LLM up to {LAST_WITH_ENGINES})")
-    return steps, missing
+    download = CopyModel(source, _DOWNLOAD, options.revision)
+    return steps if is_local else [download, *steps, Remove(_DOWNLOAD)]
 
 
-def adapter_steps(options: PackageOptions, given: str, target: str) -> tuple[list[Step], list[str]]:
+def adapter_steps(options: PackageOptions, given: str, target: str) -> list[Step]:
     if Path(given, "model.lora_weights.npy").exists():
-        return [Copy(str(Path(given).resolve()), target)], []
+        return [CopyModel(str(Path(given).resolve()), target)]
     script = _root(options) / "examples/hf_lora_convert.py"
-    convert = _command(
-        "python3", script, "-i", _DOWNLOAD, "-o", target, "--storage-type", "float16"
-    )
-    steps: list[Step] = [Copy(resolve_adapter(given), _DOWNLOAD), convert, Remove(_DOWNLOAD)]
-    return steps, [] if script.exists() else [f"TensorRT-LLM's own {script}"]
+    convert = _python(script, "-i", _DOWNLOAD, "-o", target, "--storage-type", "float16")
+    return [CopyModel(resolve_adapter(given), _DOWNLOAD), convert, Remove(_DOWNLOAD)]
 
 
 def llm_api_template(options: PackageOptions) -> Path:
-    return (
-        _first_found(options, "all_models/llmapi", "triton_backend/all_models/llmapi")
-        / "tensorrt_llm"
-    )
+    models = _first_found(options, "all_models/llmapi", "triton_backend/all_models/llmapi")
+    return models / "tensorrt_llm"
 
 
 def lookahead_draft_length(size: int) -> int:
-    """With the window, the n-gram and the verification set all of this size."""
+    """Returns the draft length when the window, n-gram and verification set all have `size`."""
     return max(0, size - 2) + (2 * size - 1) * (size - 1)
 
 
 def _converter(options: PackageOptions, source: str) -> tuple[Path, tuple[object, ...]]:
-    config = file_of(source, "config.json", options.revision)
-    family = _CONVERTERS.get(settings_in(config).get("model_type", "")) if config else None
+    """Returns the script that converts the checkpoint, and the flags that only it takes."""
+    family = _CONVERTERS.get(json_of(source, "config.json", options.revision).get("model_type", ""))
     if family and not options.quantize:
         folder = _first_found(options, f"examples/models/core/{family}", f"examples/{family}")
         return folder / "convert_checkpoint.py", ()
     # The quantiser reads any family, and can also leave the precision alone.
-    data = (
-        ("--calib_dataset", options.calibration_data.resolve()) if options.calibration_data else ()
-    )
-    flags = ("--qformat", *_QUANTIZATIONS[options.quantize], "--calib_size", 512, *data)
+    data = options.calibration_data
+    dataset = ("--calib_dataset", data.resolve()) if data else ()
+    flags = ("--qformat", *_QUANTIZATIONS[options.quantize], "--calib_size", 512, *dataset)
     return _root(options) / "examples/quantization/quantize.py", flags
 
 
@@ -118,7 +107,9 @@ def _build(options: PackageOptions) -> Command:
         flags["max_draft_len"] = lookahead_draft_length(_LOOKAHEAD_SIZE)
     words = [word for name, value in flags.items() if value for word in (f"--{name}", value)]
     lora = ("--lora_plugin", "auto", "--lora_target_modules", *_LORA_MODULES)
-    return _command("trtllm-build", *words, *(lora if options.adapter else ()))
+    arguments = ["trtllm-build", *words, *(lora if options.adapter else ())]
+    missing = f"trtllm-build (in TensorRT-LLM up to {LAST_WITH_ENGINES})"
+    return Command(arguments, None if shutil.which("trtllm-build") else missing)
 
 
 def _root(options: PackageOptions) -> Path:
@@ -130,5 +121,6 @@ def _first_found(options: PackageOptions, *places: str) -> Path:
     return next((path for path in paths if path.exists()), paths[0])
 
 
-def _command(*words: object) -> Command:
-    return Command(tuple(map(str, words)))
+def _python(script: Path, *arguments: object) -> Command:
+    missing = None if script.exists() else f"TensorRT-LLM's own {script}"
+    return Command(["python3", script, *arguments], missing)

@@ -1,1 +1,1 @@
-"""`llmserve package` for the models that take tensors, and pipelines of them."""
+"""Holds the recipes for tensor models, and for ensembles of them."""

@@ -1,4 +1,4 @@
-"""A tensor model's config.pbtxt, from its tensors and the flags. No I/O."""
+"""Builds a tensor model's config.pbtxt from its tensors and the flags. It does no I/O."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -7,13 +7,9 @@ from typing import Any, NamedTuple
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from llmserve.packaging.options import PackageOptions
+from llmserve.packaging.writer import set_parameters
 from llmserve.repository.errors import RepositoryError
 from llmserve.triton.declared import ANY, DATATYPES, Declared, config_type, wire_type
-
-SCHEDULING_FLAGS = (
-    *("no_dynamic_batching", "preferred_batch_size", "max_queue_delay_ms", "preserve_ordering"),
-    *("instances", "instance_kind"),
-)
 
 _SIZE = r"(?:-1|[1-9][0-9]{0,8})"
 _FLAG = re.compile(rf"(.+):(\w+):\[?({_SIZE}(?:, ?{_SIZE})*)\]?")
@@ -25,32 +21,28 @@ class Interface(NamedTuple):
 
 
 class Unusable(NamedTuple):
-    """A tensor of a model's file that cannot be declared as it stands."""
+    """Stands for a tensor of a model's file that a flag must either describe or leave out."""
 
     reason: str
 
 
-Found = Mapping[str, Declared | Unusable]
+FileTensors = Mapping[str, Declared | Unusable]
 
 
 def from_flags(options: PackageOptions) -> Interface:
     if not (options.input and options.output):
-        raise RepositoryError("this file does not tell its tensors: give --input and --output")
-    return Interface(_stated(options.input, "input"), _stated(options.output, "output"))
+        raise RepositoryError("this file does not describe its tensors: give --input and --output")
+    return Interface(_parse(options.input, "input"), _parse(options.output, "output"))
 
 
-def from_file(inputs: Found, outputs: Found, options: PackageOptions) -> Interface:
-    """The flags can narrow a shape, and choose among the outputs."""
-    stated_inputs = _matched(inputs, options.input, "input")
-    stated_outputs = _matched(outputs, options.output, "output")
-    return Interface(
-        _usable({**inputs, **stated_inputs}, "input"), _usable(stated_outputs or outputs, "output")
-    )
+def from_file(inputs: FileTensors, outputs: FileTensors, options: PackageOptions) -> Interface:
+    """Returns the file's tensors. The flags can narrow a shape, and choose among the outputs."""
+    inputs = {**inputs, **_matched(inputs, options.input, "input")}
+    outputs = _matched(outputs, options.output, "output") or outputs
+    return Interface(_usable(inputs, "input"), _usable(outputs, "output"))
 
 
-def config_for(
-    options: PackageOptions, interface: Interface, parameters: Mapping[str, str] = {}, **fields: Any
-) -> ModelConfig:
+def config_for(options: PackageOptions, interface: Interface, **fields: Any) -> ModelConfig:
     config = declare(interface, options.max_batch_size or 0, **fields)
     _batch_dynamically(config, options)
     if options.instance_kind not in (None, "auto", "cpu", "gpu", "model"):
@@ -58,17 +50,16 @@ def config_for(
     if options.instances or options.instance_kind:
         kind = f"KIND_{(options.instance_kind or 'auto').upper()}"
         config.instance_group.add(count=options.instances or 1, kind=kind)
-    for key, value in parameters.items():
-        config.parameters[key].string_value = value
+    set_parameters(config, options.engine_arg)
     return config
 
 
 def declare(interface: Interface, max_batch_size: int, **fields: Any) -> ModelConfig:
     config = ModelConfig(max_batch_size=max_batch_size, **fields)
-    for each in interface.inputs:
-        config.input.add(**_entry(each, config), optional=each.is_optional)
-    for each in interface.outputs:
-        config.output.add(**_entry(each, config))
+    for tensor in interface.inputs:
+        config.input.add(**_entry(tensor, config), optional=tensor.is_optional)
+    for tensor in interface.outputs:
+        config.output.add(**_entry(tensor, config))
     return config
 
 
@@ -81,16 +72,13 @@ def _entry(tensor: Declared, config: ModelConfig) -> dict[str, Any]:
             f"'{tensor.name}' is {tensor.form}, so it cannot be batched: its first size must be -1."
             " Leave out --max-batch-size, or export it with a dynamic batch dimension"
         )
-    # Triton has no scalars. Clients see one value to a row, and the model none.
+    # Triton has no scalars. Clients send rows of one value, which are reshaped for the model.
     return entry | ({"dims": dims[1:]} if dims[1:] else {"dims": [1], "reshape": {}})
 
 
 def _batch_dynamically(config: ModelConfig, options: PackageOptions) -> None:
-    is_tuned = (
-        options.preferred_batch_size or options.max_queue_delay_ms or options.preserve_ordering
-    )
     if options.no_dynamic_batching or not config.max_batch_size:
-        if is_tuned:
+        if options.preferred_batch_size or options.max_queue_delay_ms or options.preserve_ordering:
             need = "--max-batch-size, and no --no-dynamic-batching"
             raise RepositoryError(f"the flags for dynamic batching need {need}")
         return
@@ -105,7 +93,7 @@ def _batch_dynamically(config: ModelConfig, options: PackageOptions) -> None:
     batching.preserve_ordering = options.preserve_ordering
 
 
-def _stated(flags: Sequence[str], kind: str) -> list[Declared]:
+def _parse(flags: Sequence[str], kind: str) -> list[Declared]:
     tensors: dict[str, Declared] = {}
     for flag in flags:
         if not (parts := _FLAG.fullmatch(flag)):
@@ -119,27 +107,28 @@ def _stated(flags: Sequence[str], kind: str) -> list[Declared]:
     return list(tensors.values())
 
 
-def _matched(found: Found, flags: Sequence[str], kind: str) -> Found:
+def _matched(found: FileTensors, flags: Sequence[str], kind: str) -> FileTensors:
+    """Returns the tensors that the flags name, after checking them against the file's."""
     matched = {}
-    for stated in _stated(flags, kind):
-        if not (known := found.get(stated.name)):
-            raise RepositoryError(f"it has no {kind} '{stated.name}', only: {', '.join(found)}")
-        if isinstance(known, Declared) and not known.fits(stated.datatype, stated.shape):
-            raise RepositoryError(f"its {kind} '{stated.name}' is {known.form}, not {stated.form}")
-        matched[stated.name] = stated.narrowed(known) if isinstance(known, Declared) else stated
+    for given in _parse(flags, kind):
+        if not (known := found.get(given.name)):
+            raise RepositoryError(f"SOURCE has no {kind} '{given.name}', only: {', '.join(found)}")
+        if isinstance(known, Declared) and not known.fits(given.datatype, given.shape):
+            raise RepositoryError(f"the {kind} '{given.name}' is {known.form}, not {given.form}")
+        matched[given.name] = given.narrowed(known) if isinstance(known, Declared) else given
     return matched
 
 
-def _usable(found: Found, kind: str) -> list[Declared]:
+def _usable(found: FileTensors, kind: str) -> list[Declared]:
     for name, tensor in found.items():
         if isinstance(tensor, Unusable):
-            raise RepositoryError(f"its {kind} '{name}' {tensor.reason}")
+            raise RepositoryError(f"the {kind} '{name}' {tensor.reason}")
     if not found:
-        raise RepositoryError(f"it has no {kind}")
+        raise RepositoryError(f"SOURCE has no {kind}")
     return [tensor for tensor in found.values() if isinstance(tensor, Declared)]
 
 
-def found_tensor(
+def file_tensor(
     name: str, datatype: str | None, shape: Sequence[int] | None
 ) -> Declared | Unusable:
     if datatype is None:

@@ -1,4 +1,4 @@
-"""The recipe for a pipeline's file."""
+"""Makes an ensemble's recipe from the YAML file that lists its steps."""
 
 from pathlib import Path
 
@@ -23,20 +23,20 @@ def ensemble_recipe(options: PackageOptions) -> Recipe:
         )
     models = [_model_of(step, options.repository) for step in pipeline.steps]
     config = join(pipeline, models, options.max_batch_size)
-    return Recipe((), lambda *_: Contents(config, {}))
+    return Recipe((), lambda *_: Contents(config))
 
 
 def _read(path: Path) -> Pipeline:
     try:
         return Pipeline.model_validate(read_yaml(path, as_text=True))
     except ValidationError as error:
-        # A misspelt key is also a missing one, and the spelling says more.
-        fault = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
-        place = (str(step + 1) if isinstance(step, int) else step for step in fault["loc"])
+        # A misspelt key is also a missing one, and the unknown key says more.
+        first = min(error.errors(), key=lambda details: details["type"] != "extra_forbidden")
+        place = (str(step + 1) if isinstance(step, int) else step for step in first["loc"])
         reason = {
             "extra_forbidden": "there is no such key",
             "model_type": "it must hold keys and their values",
-        }.get(fault["type"], fault["msg"].lower())
+        }.get(first["type"], first["msg"].lower())
         raise RepositoryError(f"{', '.join([str(path), *place])}: {reason}") from error
 
 
@@ -50,7 +50,7 @@ def _model_of(step: Step, repository: Path) -> ModelConfig:
     config = model.config
     if step.version is not None and step.version not in model.served_versions:
         raise RepositoryError(f"the version policy of '{step.model}' does not load {step.version}")
-    if model.backend in ("llmserve", "vllm") or config.model_transaction_policy.decoupled:
+    if model.has_model_json or config.model_transaction_policy.decoupled:
         raise RepositoryError(f"'{step.model}' streams its replies, so it cannot be a step")
     if not (config.input and config.output):
         raise RepositoryError(f"'{step.model}' must declare its tensors in {CONFIG} to be a step")

@@ -1,4 +1,4 @@
-"""Other people's libraries: they are extras, and their errors are not fit to show as they are."""
+"""Imports the optional libraries that read model files, and tidies their errors."""
 
 import importlib
 from pathlib import Path
@@ -6,19 +6,17 @@ from typing import Any
 
 from llmserve.repository.errors import RepositoryError
 
-_LONGEST_REASON = 300
+_MAX_REASON_LENGTH = 300
 
 
-def library(name: str) -> Any:
+def import_extra(name: str) -> Any:
     try:
         return importlib.import_module(name)
     except ImportError as error:
-        raise RepositoryError(
-            f"this needs llmserve's '{name}' extra, or: pip install {name}"
-        ) from error
+        raise RepositoryError(f"this KIND needs {name}: add llmserve's '{name}' extra") from error
 
 
-def corrupt(path: Path, kind: str, reason: object) -> RepositoryError:
-    first_line = str(reason).strip().partition("\n")[0][:_LONGEST_REASON]
+def invalid_file(path: Path, kind: str, reason: object) -> RepositoryError:
+    first_line = str(reason).strip().partition("\n")[0][:_MAX_REASON_LENGTH]
     printable = "".join(filter(str.isprintable, first_line))
     return RepositoryError(f"{path} is not a valid {kind}: {printable}")

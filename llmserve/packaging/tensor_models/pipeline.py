@@ -1,6 +1,6 @@
-"""Joining models into an ensemble, and checking each joint. No I/O."""
+"""Joins models into an ensemble's config, and checks that their tensors match. It does no I/O."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Annotated, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -20,7 +20,7 @@ class Step(BaseModel):
     model: _Name
     version: Annotated[int, Field(ge=0)] | None = None
     inputs: dict[_Name, _Name] = {}
-    """From the model's name for a tensor to the pipeline's, where they differ."""
+    """This maps the model's name for a tensor to the pipeline's, where they differ."""
     outputs: dict[_Name, _Name] = {}
 
 
@@ -32,7 +32,7 @@ class Pipeline(BaseModel):
     outputs: Annotated[list[_Name], Field(min_length=1)]
 
 
-class _Known(NamedTuple):
+class _Tensor(NamedTuple):
     tensor: Declared
     origin: str
 
@@ -40,20 +40,17 @@ class _Known(NamedTuple):
 def join(
     pipeline: Pipeline, models: Sequence[ModelConfig], max_batch_size: int | None
 ) -> ModelConfig:
-    """`models` are those of its steps, each with its name filled in."""
+    """Returns the ensemble's config. `models` has each step's config, with its name filled in."""
     wiring = _Wiring(pipeline.inputs)
     steps = list(zip(pipeline.steps, models, strict=True))
-    maps = [
-        wiring.add(f"step {n} ({step.model})", step, model)
-        for n, (step, model) in enumerate(steps, 1)
-    ]
+    maps = [wiring.add(number, step, model) for number, (step, model) in enumerate(steps, 1)]
     interface = wiring.close(pipeline.outputs)
 
-    most = min(model.max_batch_size for model in models)
-    if (max_batch_size or 0) > most:
-        limit = f"batches of up to {most}" if most else "no batches"
+    largest = min(model.max_batch_size for model in models)
+    if (max_batch_size or 0) > largest:
+        limit = f"batches of up to {largest}" if largest else "no batches"
         raise RepositoryError(f"--max-batch-size is too large: one of the steps takes {limit}")
-    config = declare(interface, max_batch_size or most, platform="ensemble")
+    config = declare(interface, max_batch_size or largest, platform="ensemble")
     for (step, model), (inputs, outputs) in zip(steps, maps, strict=True):
         if not (used := {own: name for own, name in outputs.items() if name in wiring.used}):
             raise RepositoryError(f"nothing uses any output of '{step.model}'")
@@ -65,24 +62,19 @@ def join(
 
 
 class _Wiring:
+    """Tracks the tensors that exist in the pipeline as its steps are added in order."""
+
     def __init__(self, inputs: Sequence[str]) -> None:
         self.used: set[str] = set()
         self._inputs = list(dict.fromkeys(inputs))
-        self._known: dict[str, _Known] = {}
+        self._known: dict[str, _Tensor] = {}
 
-    def add(
-        self, label: str, step: Step, model: ModelConfig
-    ) -> tuple[dict[str, str], dict[str, str]]:
+    def add(self, number: int, step: Step, model: ModelConfig) -> tuple[dict[str, str], ...]:
         """Returns the step's inputs and outputs, each with its name in the pipeline."""
+        label = f"step {number} ({step.model})"
         takes, gives = inputs_of(model), outputs_of(model)
-        for kind, named, declared in (
-            ("input", step.inputs, takes),
-            ("output", step.outputs, gives),
-        ):
-            for name in sorted(named.keys() - declared.keys()):
-                raise RepositoryError(
-                    f"{label} has no {kind} '{name}', only: {', '.join(declared)}"
-                )
+        _require(step.inputs, takes, f"{label} has no input")
+        _require(step.outputs, gives, f"{label} has no output")
         inputs = {}
         for own, tensor in takes.items():
             name = step.inputs.get(own, own)
@@ -97,15 +89,14 @@ class _Wiring:
         for own, name in outputs.items():
             if name in self._names:
                 raise RepositoryError(f"{label} gives a second '{name}': rename it under outputs")
-            self._known[name] = _Known(gives[own]._replace(name=name), f"{label} gives")
+            self._known[name] = _Tensor(gives[own]._replace(name=name), f"{label} gives")
         return inputs, outputs
 
     def close(self, outputs: Sequence[str]) -> Interface:
-        for name in sorted(set(self._inputs) - self.used):
-            raise RepositoryError(f"no step takes the input '{name}'")
+        if unused := set(self._inputs) - self.used:
+            raise RepositoryError(f"no step takes the input '{min(unused)}'")
         made = [name for name in self._known if name not in self._inputs]
-        for name in sorted(set(outputs).difference(made)):
-            raise RepositoryError(f"no step gives the output '{name}', only: {', '.join(made)}")
+        _require(outputs, made, "no step gives the output")
         self.used.update(outputs)
         both = self._inputs, dict.fromkeys(outputs)
         return Interface(*([self._known[name].tensor for name in names] for names in both))
@@ -114,17 +105,21 @@ class _Wiring:
     def _names(self) -> list[str]:
         return list(dict.fromkeys([*self._inputs, *self._known]))
 
-    def _connect(self, label: str, wanted: Declared, name: str) -> None:
-        first = _Known(wanted._replace(name=name), f"{label} takes")
+    def _connect(self, label: str, expected: Declared, name: str) -> None:
+        first = _Tensor(expected._replace(name=name), f"{label} takes")
         tensor, origin = self._known.get(name, first)
-        if not wanted.fits(tensor.datatype, tensor.shape):
+        if not expected.fits(tensor.datatype, tensor.shape):
             raise RepositoryError(
-                f"{label} takes '{wanted.name}' as {wanted.form},"
+                f"{label} takes '{expected.name}' as {expected.form},"
                 f" but {origin} '{name}' as {tensor.form}"
             )
-        is_optional = tensor.is_optional and wanted.is_optional
-        narrowed = tensor.narrowed(wanted)._replace(is_optional=is_optional)
-        self._known[name] = _Known(
-            narrowed, origin if narrowed.shape == tensor.shape else first.origin
-        )
+        is_optional = tensor.is_optional and expected.is_optional
+        narrowed = tensor.narrowed(expected)._replace(is_optional=is_optional)
+        origin = origin if narrowed.shape == tensor.shape else first.origin
+        self._known[name] = _Tensor(narrowed, origin)
         self.used.add(name)
+
+
+def _require(names: Collection[str], available: Collection[str], complaint: str) -> None:
+    if unknown := set(names).difference(available):
+        raise RepositoryError(f"{complaint} '{min(unknown)}', only: {', '.join(available)}")

@@ -1,4 +1,4 @@
-"""A SavedModel's signature. TensorFlow is too large to need for that, so fields go by number."""
+"""Reads a SavedModel's signature by protobuf field numbers, so that TensorFlow is not needed."""
 
 from pathlib import Path
 from typing import Any
@@ -7,11 +7,11 @@ from google.protobuf.empty_pb2 import Empty
 from google.protobuf.message import DecodeError
 from google.protobuf.unknown_fields import UnknownFieldSet
 
-from llmserve.packaging.tensor_models.config import Found, found_tensor
-from llmserve.packaging.tensor_models.libraries import corrupt
+from llmserve.packaging.tensor_models.config import FileTensors, file_tensor
+from llmserve.packaging.tensor_models.libraries import invalid_file
 from llmserve.repository.errors import RepositoryError
 
-# From saved_model.proto, meta_graph.proto, tensor_shape.proto and types.proto.
+# These are from saved_model.proto, meta_graph.proto, tensor_shape.proto and types.proto.
 _META_GRAPHS, _SIGNATURES, _INPUTS, _OUTPUTS = 2, 5, 1, 2
 _DTYPE, _SHAPE, _DIMS, _UNKNOWN_RANK, _SIZE = 2, 3, 2, 3, 1
 _KEY, _VALUE = 1, 2
@@ -32,7 +32,7 @@ _TYPES = {
 }
 
 
-def read_saved_model(folder: Path, signature: str) -> tuple[Found, Found]:
+def read_saved_model(folder: Path, signature: str) -> tuple[FileTensors, FileTensors]:
     if not (path := folder / "saved_model.pb").is_file():
         raise RepositoryError(f"{folder} is not a SavedModel: it has no {path.name}")
     try:
@@ -42,25 +42,23 @@ def read_saved_model(folder: Path, signature: str) -> tuple[Found, Found]:
             raise RepositoryError(f"{path} has no signature '{signature}'")
         return _tensors(signatures[signature], _INPUTS), _tensors(signatures[signature], _OUTPUTS)
     except (DecodeError, TypeError, ValueError, AttributeError) as error:
-        raise corrupt(path, "SavedModel", error) from error
+        raise invalid_file(path, "SavedModel", error) from error
 
 
-def _tensors(signature: bytes, number: int) -> Found:
+def _tensors(signature: bytes, number: int) -> FileTensors:
     found = {}
     for name, info in sorted(_map(signature, number).items()):
         shape = _field(info, _SHAPE, b"")
         sizes = [_field(dim, _SIZE, 0) for dim in _fields(shape, _DIMS)]
         signed = [size - 2**64 * (size >= 2**63) for size in sizes]
         datatype = _TYPES.get(_field(info, _DTYPE, 0))
-        found[name] = found_tensor(
-            name, datatype, None if _fields(shape, _UNKNOWN_RANK) else signed
-        )
+        found[name] = file_tensor(name, datatype, None if _fields(shape, _UNKNOWN_RANK) else signed)
     return found
 
 
 def _map(message: bytes, number: int) -> dict[str, bytes]:
     entries = _fields(message, number)
-    return {_field(each, _KEY, b"").decode(): _field(each, _VALUE, b"") for each in entries}
+    return {_field(entry, _KEY, b"").decode(): _field(entry, _VALUE, b"") for entry in entries}
 
 
 def _field(message: bytes, number: int, default: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The command that turns an ONNX model into a TensorRT plan."""
+"""Makes the `trtexec` command that turns an ONNX model into a TensorRT plan."""
 
 import shutil
 from pathlib import Path
@@ -15,30 +15,27 @@ PLAN = "model.plan"
 _IN_NVIDIAS_IMAGE = "/usr/src/tensorrt/bin"
 # With INT8, a layer that cannot have it falls back to FP16.
 _PRECISIONS = {None: (), "fp32": (), "fp16": ("--fp16",), "int8": ("--int8", "--fp16")}
-_OURS = {"onnx", "saveEngine", "int8", "best"}
+_RESERVED_FLAGS = {"onnx", "saveEngine", "int8", "best"}
 _RANGES = ("minShapes", "optShapes", "maxShapes")
 
 
 def build_plan(
     source: Path, found: OnnxFile, interface: Interface, options: PackageOptions
-) -> tuple[Command, list[str]]:
-    """With what it needs that is missing here."""
+) -> Command:
     if options.precision not in _PRECISIONS:
         raise RepositoryError("--precision must be fp32, fp16 or int8")
-    for key in sorted(options.engine_arg.keys() & _OURS):
+    if key := min(options.engine_arg.keys() & _RESERVED_FLAGS, default=None):
         raise RepositoryError(f"--engine-arg cannot set {key}: SOURCE and --precision decide it")
     flags = {"onnx": source, "saveEngine": PLAN, **_ranges(found, interface, options)}
-    flags |= _calibration(found, options) | dict(options.engine_arg)
+    flags |= _calibration(found, options) | options.engine_arg
     words = (
         f"--{key}" if value is True else f"--{key}={value}"
         for key, value in flags.items()
         if value is not False
     )
     tool = shutil.which("trtexec") or shutil.which("trtexec", path=_IN_NVIDIAS_IMAGE)
-    command = Command(
-        (tool or "trtexec", *words, *_PRECISIONS[options.precision], "--skipInference")
-    )
-    return command, [] if tool else ["trtexec"]
+    arguments = [tool or "trtexec", *words, *_PRECISIONS[options.precision], "--skipInference"]
+    return Command(arguments, missing=None if tool else "trtexec")
 
 
 def _calibration(found: OnnxFile, options: PackageOptions) -> dict[str, Path]:
@@ -57,20 +54,20 @@ def _calibration(found: OnnxFile, options: PackageOptions) -> dict[str, Path]:
 
 
 def _ranges(found: OnnxFile, interface: Interface, options: PackageOptions) -> dict[str, str]:
-    """Left to itself, trtexec builds for a size of 1 wherever a size is free."""
+    """Returns the shape ranges of dynamic inputs, for which trtexec would otherwise assume 1."""
 
-    def is_free(name: str) -> bool:
+    def is_dynamic(name: str) -> bool:
         in_file = found.inputs[name]
         return not isinstance(in_file, Declared) or ANY in in_file.shape
 
     def shapes(batch: int) -> str:
-        return ",".join(_shape(each, batch) for each in free)
+        return ",".join(_shape(tensor, batch) for tensor in dynamic)
 
-    free = [each for each in interface.inputs if is_free(each.name)]
-    if not free or options.engine_arg.keys() >= set(_RANGES):
+    dynamic = [tensor for tensor in interface.inputs if is_dynamic(tensor.name)]
+    if not dynamic or options.engine_arg.keys() >= set(_RANGES):
         return {}
-    most = options.max_batch_size or 0
-    batches = (min(1, most), max(options.preferred_batch_size, default=most), most)
+    largest = options.max_batch_size or 0
+    batches = (min(1, largest), max(options.preferred_batch_size, default=largest), largest)
     return dict(zip(_RANGES, map(shapes, batches), strict=True))
 
 
