@@ -19,7 +19,7 @@ _TURNS = 50
 def conversation(bench: Bench) -> None:
     card = card_from_files(Profile(names=["m"], tokenizer=MODEL, context_length=10**5), "none")
     backend = ReplicaPool(card)
-    followed, fresh = TextModel(backend), TextModel(backend)
+    watching, fresh = TextModel(backend), TextModel(backend)
     warm, cold = [], []
     for seed in range(bench.rounds):
         messages = [
@@ -27,8 +27,8 @@ def conversation(bench: Bench) -> None:
             for turn in range(_TURNS)
             for role, words in (("user", 40), ("assistant", 160))
         ][:-1]
-        _prepare(followed, messages[:-2])
-        seconds, tokens = _prepare(followed, messages)
+        _prepare(watching, messages[:-2])
+        seconds, tokens = _prepare(watching, messages)
         warm.append(seconds * 1000)
         seconds, from_cold = _prepare(fresh, messages)
         cold.append(seconds * 1000)

@@ -34,5 +34,3 @@ class PipelineParts(NamedTuple):
     def adds_special_tokens(self) -> bool:
         settings = (part.signature.parameters.get("add_special_tokens") for part in self.others)
         return next(filter(None, settings), "true").lower() in ("true", "1", "t", "y", "yes")
-
-

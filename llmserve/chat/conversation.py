@@ -82,7 +82,7 @@ def adapt(
     return turns
 
 
-def instructed(messages: Sequence[Message], instructions: str) -> list[Message]:
+def with_instructions(messages: Sequence[Message], instructions: str) -> list[Message]:
     """Appends `instructions` to the system message, which is created if there is none."""
     first, *rest = messages
     if first.role in _SYSTEM_ROLES:

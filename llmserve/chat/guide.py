@@ -16,28 +16,28 @@ _ONE_CALL = ToolFormat('{"name": "', '", "arguments": ', '}; {"name": "', "}")
 _LIST_OF_CALLS = ToolFormat('[{"name": "', '", "arguments": ', '}, {"name": "', "}]")
 
 
-def guided(output: OutputSpec) -> tuple[OutputSpec, Guide | None]:
+def build_guide(output: OutputSpec) -> tuple[OutputSpec, Guide | None]:
     """Returns the output spec that a guided reply follows, and the guide if one is needed."""
     if not (output.answer or output.call_required):
-        if strict := [tool.wanted for tool in output.tools.values() if tool.wanted.strict]:
+        if strict := [tool.requested for tool in output.tools.values() if tool.requested.strict]:
             param = strict[0].param.removesuffix("parameters") + "strict"
             raise Unsupported(param, "this backend enforces a tool call only if one is required")
         return output, None
     answer = None if output.call_required else output.answer
-    if output.thinking and (output.thinking.begun or output.must_think):
+    if output.reasoning and (output.reasoning.opened_by_prompt or output.reasoning_required):
         reason = "this backend cannot enforce it after reasoning; turn reasoning off"
-        raise Unsupported(answer.wanted.param if answer else "tool_choice", reason)
+        raise Unsupported(answer.requested.param if answer else "tool_choice", reason)
     tool_format = _LIST_OF_CALLS if output.parallel_calls else _ONE_CALL
-    return replace(output, thinking=None, tool_format=tool_format), _build_guide(output, answer)
+    return replace(output, reasoning=None, tool_format=tool_format), _schema_guide(output, answer)
 
 
-def _build_guide(output: OutputSpec, answer: Constraint | None) -> Guide:
+def _schema_guide(output: OutputSpec, answer: Constraint | None) -> Guide:
     if answer and answer.schema is None:
-        return _pattern_guide(answer.wanted, has_tools=bool(output.tools))
+        return _pattern_guide(answer.requested, has_tools=bool(output.tools))
     portable = PortableSchemas()
 
     def rewrite(constraint: Constraint) -> Any:
-        requested = constraint.wanted
+        requested = constraint.requested
         return portable.add(constraint.schema or {}, requested.param, strict=requested.strict)
 
     replies = [rewrite(answer)] if answer else []

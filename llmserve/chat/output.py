@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from llmserve.chat.reasoning import Thinking
+from llmserve.chat.reasoning import ReasoningMarkers
 from llmserve.chat.tools import HERMES, ToolFormat
 from llmserve.constraints.constraint import Constraint
 from llmserve.constraints.grammar import literal, regex_rule
@@ -18,15 +18,15 @@ _LLAMA_CALL_TAG = "<|python_tag|>"
 
 @dataclass(frozen=True)
 class OutputSpec:
-    thinking: Thinking | None = None
+    reasoning: ReasoningMarkers | None = None
     answer: Constraint | None = None
     """Constrains the reply's text. If it is None, any text is allowed."""
     tools: Mapping[str, Constraint] = field(default_factory=dict)
-    """Maps lexeme tool that may be called to the constraint on its arguments."""
+    """Maps each tool that may be called to the constraint on its arguments."""
     tool_format: ToolFormat = HERMES
     call_required: bool = False
     parallel_calls: bool = True
-    must_think: bool = False
+    reasoning_required: bool = False
     """The request asked for reasoning, so a constraint may not rule it out."""
 
     @property
@@ -35,7 +35,7 @@ class OutputSpec:
 
     @property
     def markers(self) -> tuple[str, ...]:
-        reasoning = (self.thinking.start, self.thinking.end) if self.thinking else ()
+        reasoning = (self.reasoning.start, self.reasoning.end) if self.reasoning else ()
         return (*reasoning, *(self.tool_format.markers if self.tools else ()))
 
 
@@ -64,14 +64,14 @@ class _GrammarWriter:
         return "".join(f"{name}: {rule}\n" for name, rule in rules.items())
 
     def _reasoning(self) -> str:
-        if not (reasoning := self._output.thinking):
+        if not (reasoning := self._output.reasoning):
             return ""
         body = self._text_up_to("THOUGHT", reasoning.end, _free_text(reasoning.end)) + r" /\n\n?/?"
-        return body if reasoning.begun else f"({self._marker(reasoning.start)} {body})?"
+        return body if reasoning.opened_by_prompt else f"({self._marker(reasoning.start)} {body})?"
 
     def _text(self) -> str:
         """Matches free text that does not start like reasoning or a call. Calls may follow it."""
-        tool_format, reasoning = self._output.tool_format, self._output.thinking
+        tool_format, reasoning = self._output.tool_format, self._output.reasoning
         openers = [re.escape(reasoning.start), r"\n"] if reasoning else []
         if tool_format.trigger:
             text = _free_text(tool_format.trigger, not_starting=openers)

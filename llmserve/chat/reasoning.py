@@ -7,24 +7,31 @@ from llmserve.tokenization.stops import partial_match_start
 
 
 @dataclass(frozen=True)
-class Thinking:
+class ReasoningMarkers:
     """Holds the markers that a model writes around its reasoning."""
 
     start: str
     end: str
-    begun: bool = False
+    opened_by_prompt: bool = False
     """The prompt ends with `start`. Otherwise the model may begin its reply with it."""
 
     def for_prompt(self, prompt: str) -> Self | None:
         """Returns None if the prompt ends with `end`, which is how templates turn reasoning off."""
         tail = prompt.rstrip()
-        return None if tail.endswith(self.end) else replace(self, begun=tail.endswith(self.start))
+        return (
+            None
+            if tail.endswith(self.end)
+            else replace(self, opened_by_prompt=tail.endswith(self.start))
+        )
 
 
-_BY_PARSER = {"think": Thinking("<think>", "</think>"), "mistral": Thinking("[THINK]", "[/THINK]")}
+_BY_PARSER = {
+    "think": ReasoningMarkers("<think>", "</think>"),
+    "mistral": ReasoningMarkers("[THINK]", "[/THINK]"),
+}
 
 
-def reasoning_markers_for(template: str, parser: str = "auto") -> Thinking | None:
+def reasoning_markers_for(template: str, parser: str = "auto") -> ReasoningMarkers | None:
     if parser != "auto":
         return _BY_PARSER.get(parser)
     used = (pair for pair in _BY_PARSER.values() if pair.start in template or pair.end in template)
@@ -34,11 +41,11 @@ def reasoning_markers_for(template: str, parser: str = "auto") -> Thinking | Non
 class ReasoningParser:
     """Splits streamed text into (reasoning, content), without the markers or their newlines."""
 
-    def __init__(self, markers: Thinking) -> None:
-        self.in_reasoning = markers.begun
+    def __init__(self, markers: ReasoningMarkers) -> None:
+        self.in_reasoning = markers.opened_by_prompt
         self._markers = markers
-        self._undecided = not markers.begun
-        self._trimming = markers.begun
+        self._undecided = not markers.opened_by_prompt
+        self._trimming = markers.opened_by_prompt
         self._buffer = ""
 
     def feed(self, text: str) -> tuple[str, str]:

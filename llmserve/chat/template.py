@@ -7,8 +7,15 @@ from typing import Any
 import jinja2
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from llmserve.chat.conversation import Capabilities, Message, ToolCall, adapt, instructed, serialise
-from llmserve.chat.reasoning import ReasoningParser, Thinking, reasoning_markers_for
+from llmserve.chat.conversation import (
+    Capabilities,
+    Message,
+    ToolCall,
+    adapt,
+    serialise,
+    with_instructions,
+)
+from llmserve.chat.reasoning import ReasoningMarkers, ReasoningParser, reasoning_markers_for
 from llmserve.chat.tools import HERMES, NO_PARAMETERS, Tool, render_instructions, tool_format_for
 from llmserve.protocol.card import TextInput, TokenizerCard
 from llmserve.protocol.errors import InvalidRequest, Unsupported
@@ -29,7 +36,7 @@ _RESERVED = frozenset(
 class Prompt:
     tokens: list[int]
     images: tuple[Image, ...] = ()
-    thinking: Thinking | None = None
+    reasoning: ReasoningMarkers | None = None
     text: str | None = None
     """The text is set only for a backend that does not take token ids."""
 
@@ -91,7 +98,7 @@ class ChatTemplate:
         if tools and self._supports.tools:
             extra["tools"] = definitions
         elif tools:
-            messages = instructed(messages, render_instructions(tools, self.tool_format))
+            messages = with_instructions(messages, render_instructions(tools, self.tool_format))
         turns = adapt(messages, self._supports, self.tool_format)
         conversation = [serialise(turn, self._supports) for turn in turns]
         escaped = self._vocabulary.escape_all(conversation), self._vocabulary.escape_all(extra)
@@ -105,7 +112,7 @@ class ChatTemplate:
         reasoning = self._reasoning.for_prompt(text) if self._reasoning else None
         if not self._text_input:
             return Prompt(self._vocabulary.encode_rendered(text), images, reasoning)
-        text, tokens = self._vocabulary.as_text(unescape(text), self._text_input)
+        text, tokens = self._vocabulary.to_text_input(unescape(text), self._text_input)
         return Prompt(tokens, images, reasoning, text)
 
     def _extract_reasoning(self, message: Message) -> Message:

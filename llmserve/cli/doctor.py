@@ -8,7 +8,7 @@ from typer import Option
 
 from llmserve.cli import flags
 from llmserve.cli.errors import reported
-from llmserve.cli.flags import valued
+from llmserve.cli.flags import option
 
 
 def doctor(
@@ -17,11 +17,11 @@ def doctor(
         Option(metavar="DIR", envvar="TRITON_MODEL_REPOSITORY", help="Check the models here."),
     ] = None,
     triton_release: flags.TritonRelease = None,
-    vllm_version: Annotated[str | None, valued("VERSION", "Assume this version of vLLM.")] = None,
-    tensorrt_llm_version: Annotated[str | None, valued("VERSION", "Assume this version.")] = None,
+    vllm_version: Annotated[str | None, option("VERSION", "Assume this version of vLLM.")] = None,
+    tensorrt_llm_version: Annotated[str | None, option("VERSION", "Assume this version.")] = None,
     gpus: Annotated[int | None, Option(metavar="N", min=0, help="Assume N GPUs.")] = None,
     tokenizer: flags.Tokenizer = None,
-    chat_template: Annotated[Path | None, valued("FILE", "Use this chat template.")] = None,
+    chat_template: Annotated[Path | None, option("FILE", "Use this chat template.")] = None,
 ) -> None:
     """Find what would fail minutes into a load, with no GPU. The exit status is 1 on an error."""
     from llmserve.doctor.examination import examine

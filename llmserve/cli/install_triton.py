@@ -6,17 +6,17 @@ from typing import Annotated
 import typer
 
 from llmserve.cli.errors import reported
-from llmserve.cli.flags import valued
+from llmserve.cli.flags import option
 from llmserve.errors import UsageError
 from llmserve.runtime.logs import configure_logging
 
 
 def install_triton(
-    model_repository: Annotated[Path | None, valued("DIR", "Add its models' packages.")] = None,
+    model_repository: Annotated[Path | None, option("DIR", "Add its models' packages.")] = None,
 ) -> None:
     """Install the bundled Triton now, so that `serve` needs no network for it."""
     from llmserve.repository.reader import checked_repository
-    from llmserve.runtime.provisioning import provide_for_all
+    from llmserve.runtime.provisioning import install_all_requirements
     from llmserve.triton.installation import install_bundled
 
     configure_logging("info")
@@ -24,6 +24,6 @@ def install_triton(
         installation = install_bundled()
         if model_repository and installation.private_python:
             repository = checked_repository(model_repository)
-            if errors := provide_for_all(installation.private_python, repository):
+            if errors := install_all_requirements(installation.private_python, repository):
                 raise UsageError("; ".join(f"{name}: {reason}" for name, reason in errors.items()))
         typer.echo(installation.executable)

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from llmserve.cli.errors import reported
-from llmserve.cli.flags import Texts, valued
+from llmserve.cli.flags import Texts, option
 from llmserve.runtime.logs import configure_logging
 
 
@@ -28,7 +28,7 @@ def metrics_proxy(
         ),
     ] = None,
     model_name: Annotated[
-        Texts, valued("MODEL[:VERSION]=NAME", "vLLM's metrics call this Triton model NAME.")
+        Texts, option("MODEL[:VERSION]=NAME", "vLLM's metrics call this Triton model NAME.")
     ] = None,
     model_repository: Annotated[
         Path | None,

@@ -7,7 +7,7 @@ import typer
 from typer import Argument, Option
 
 from llmserve.cli.errors import reported
-from llmserve.cli.flags import Number, Text, valued
+from llmserve.cli.flags import Number, Text, option
 
 models = typer.Typer(
     help="List, load, unload, promote and roll back the models of a running server.",
@@ -16,7 +16,7 @@ models = typer.Typer(
 )
 
 _Name = Annotated[str, Argument(metavar="NAME")]
-_Version = Annotated[Number, valued("N", "Act on this version only.")]
+_Version = Annotated[Number, option("N", "Act on this version only.")]
 _Url = Annotated[str, Option("--url", metavar="URL", envvar="LLMSERVE_URL", help="Call this URL.")]
 _Key = Annotated[
     Text,
@@ -60,16 +60,16 @@ def unload(
 @models.command()
 def promote(
     name: _Name,
-    version: Annotated[Number, valued("N", "Promote this one. [default: the newest]")] = None,
+    version: Annotated[Number, option("N", "Promote this one. [default: the newest]")] = None,
     step: Annotated[
         list[float] | None,
-        valued("PERCENT", "Step through these shares. [default: 10, 50, 100]"),
+        option("PERCENT", "Step through these shares. [default: 10, 50, 100]"),
     ] = None,
     step_seconds: Annotated[
-        float | None, valued("SECONDS", "Stay this long at each step. [default: 10]")
+        float | None, option("SECONDS", "Stay this long at each step. [default: 10]")
     ] = None,
     strategy: Annotated[
-        Text, valued("NAME", "Use auto (default), side-by-side or rolling.")
+        Text, option("NAME", "Use auto (default), side-by-side or rolling.")
     ] = None,
     url: _Url = _URL,
     key: _Key = None,

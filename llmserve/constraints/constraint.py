@@ -32,7 +32,7 @@ class OutputFormat:
     strict: bool = False
     description: str | None = None
 
-    def describe(self) -> str:
+    def render_instructions(self) -> str:
         about = f"{self.description}\n" if self.description else ""
         return f"{about}Give your answer as JSON that follows this schema:\n{self.source}"
 
@@ -43,7 +43,7 @@ class Constraint:
     """This is the right-hand side of a Lark rule. It may accept more than `verify` does."""
     verify: Callable[[str], None]
     """Raises `OutputRejected` if the finished text breaks the constraint."""
-    wanted: OutputFormat
+    requested: OutputFormat
     schema: Schema | None = None
     """For JSON output, this is the part of the schema that `rule` enforces."""
 
@@ -79,17 +79,19 @@ def _arguments(tool: OutputFormat, vocabulary: Vocabulary) -> Constraint:
     return _json(checked, tool, vocabulary)
 
 
-def _pattern(wanted: OutputFormat, vocabulary: Vocabulary) -> Constraint:
+def _pattern(requested: OutputFormat, vocabulary: Vocabulary) -> Constraint:
     try:
-        if len(wanted.source) > MAX_SCHEMA_LENGTH:
+        if len(requested.source) > MAX_SCHEMA_LENGTH:
             raise ValueError(f"it is above the limit of {MAX_SCHEMA_LENGTH} characters")
-        lark = grammar.compile_grammar(wanted.kind, wanted.source, vocabulary)
+        lark = grammar.compile_grammar(requested.kind, requested.source, vocabulary)
     except ValueError as error:
-        raise InvalidRequest(f"Invalid '{wanted.param}': {error}", param=wanted.param) from error
+        raise InvalidRequest(
+            f"Invalid '{requested.param}': {error}", param=requested.param
+        ) from error
 
     def verify(text: str) -> None:
         if not grammar.matches(lark, text, vocabulary):
-            message = f"The model's output does not match '{wanted.param}'."
-            raise OutputRejected(message, param=wanted.param)
+            message = f"The model's output does not match '{requested.param}'."
+            raise OutputRejected(message, param=requested.param)
 
-    return Constraint(f"%lark {{\n{lark}\n}}", verify, wanted)
+    return Constraint(f"%lark {{\n{lark}\n}}", verify, requested)

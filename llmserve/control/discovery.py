@@ -161,7 +161,9 @@ class ReplicaWatcher:
             version, takes_text = self._track(loaded), generates_text(loaded.signature)
             version.tensor.backend.has_text = takes_text or hides_text_model(model.name, newest)
             if takes_text:
-                is_step = model.name in steps and not self._loader.profiles.stated(model.name).names
+                is_step = (
+                    model.name in steps and not self._loader.profiles.configured(model.name).names
+                )
                 self._probe_if_due(version, _TextConfig(loaded, parts[model.name], is_step))
             else:
                 self._stop_serving_text(version)

@@ -70,17 +70,19 @@ class ModelLoader:
     async def text_endpoint(
         self, replica: Replica, loaded: LoadedModel, parts: PipelineParts
     ) -> Endpoint[TextModel, Backend]:
-        name, for_all = loaded.model.name, self.profiles.for_all
+        name, defaults = loaded.model.name, self.profiles.defaults
         steps = [(p.model.name, p.signature.parameters) for p in (*parts.others, *parts.cores)]
         profile = await asyncio.to_thread(
             self.profiles.of, *loaded.model, loaded.signature.parameters, steps
         )
-        if for_all.tokenizer not in (None, profile.tokenizer):
+        if defaults.tokenizer not in (None, profile.tokenizer):
             log.info("%s: keeps its own tokenizer, in place of --tokenizer", name)
         backend = await connect(replica.triton, loaded, parts, profile)
         try:
             if isinstance(backend, StepBackend):
-                profile = _profile_of_own_engine(backend.card, for_all, self.profiles.stated(name))
+                profile = _profile_of_own_engine(
+                    backend.card, defaults, self.profiles.configured(name)
+                )
             card = msgspec.msgpack.encode(backend.card, order="deterministic")
             key = loaded.model, hashlib.sha256(card).digest(), profile.model_dump_json()
             model = self._text_models.get(key) or self._text_models.setdefault(
@@ -92,11 +94,11 @@ class ModelLoader:
         return Endpoint(model, model.pool.add(replica.name, backend))
 
     def _build(self, card: ModelCard, stored: ModelVersion, profile: Profile) -> TextModel:
-        for_all, template = self.profiles.for_all, card.tokenizer.chat_template
+        defaults, template = self.profiles.defaults, card.tokenizer.chat_template
         if profile.chat_template:
             template = profile.chat_template.read_text("utf-8-sig") or template
-        elif for_all.tokenizer and not template:
-            limited = for_all.updated(Profile(context_length=card.context_length))
+        elif defaults.tokenizer and not template:
+            limited = defaults.updated(Profile(context_length=card.context_length))
             template = card_from_files(limited, card.engine).tokenizer.chat_template
         card = msgspec.structs.replace(
             card,
@@ -114,10 +116,10 @@ class ModelLoader:
         return model
 
 
-def _profile_of_own_engine(card: ModelCard, for_all: Profile, stated: Profile) -> Profile:
+def _profile_of_own_engine(card: ModelCard, defaults: Profile, configured: Profile) -> Profile:
     """llmserve's engines report their own tokenizer and adapters, which nothing can override."""
-    if overridden := stated.model_fields_set & {"tokenizer", "adapters", "grammar_backend"}:
+    if overridden := configured.model_fields_set & {"tokenizer", "adapters", "grammar_backend"}:
         raise CannotServe(
             f"its engine reports its own {min(overridden)}, so the config file must not"
         )
-    return Profile(names=card.names).updated(for_all).updated(stated)
+    return Profile(names=card.names).updated(defaults).updated(configured)

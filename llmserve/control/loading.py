@@ -39,7 +39,7 @@ async def set_versions(
     if not versions:
         await unload(triton, folder.name)
         return
-    config = (await asyncio.to_thread(StoredModel.read, folder)).only(versions).config
+    config = (await asyncio.to_thread(StoredModel.read, folder)).with_versions(versions).config
     restarts = int(restart)
     if loaded := await loaded_versions(triton, folder.name):
         running = await triton.config(ModelVersion(folder.name, str(min(loaded))))

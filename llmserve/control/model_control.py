@@ -48,7 +48,7 @@ class ModelControl:
                 version is not None
                 and (live := self.fleet.registry.live_version(family)) is not None
             ):
-                await asyncio.to_thread(self._hold_traffic, family, live)
+                await asyncio.to_thread(self._pin_live_version, family, live)
             await asyncio.gather(*(self.load_on(watcher, plan) for watcher in lacking))
 
     async def unload(self, name: str, version: int | None = None) -> None:
@@ -104,7 +104,7 @@ class ModelControl:
             raise ModelNotFound(f"The model {family!r} has no version {version}.", param="version")
         return folder
 
-    def _hold_traffic(self, family: str, live: int) -> None:
+    def _pin_live_version(self, family: str, live: int) -> None:
         """Pins the traffic to the live version, or loading a newer one would move it."""
         update_rollout(self.repository, family, lambda found: found or Rollout(live=live))
 

@@ -54,11 +54,11 @@ async def roll_back(control: ModelControl, name: str) -> Rollout:
     rollout = control.fleet.stored.rollouts.get(family)
     if rollout and rollout.is_under_way:
         with as_conflict():
-            settled = await asyncio.to_thread(
-                update_rollout, repository, family, lambda found: (found or rollout).lapsed()
+            expired = await asyncio.to_thread(
+                update_rollout, repository, family, lambda found: (found or rollout).expired()
             )
         await control.fleet.publish()
-        return settled
+        return expired
     if not rollout or rollout.previous is None:
         raise Conflict(f"The model {name!r} has no earlier version to go back to.")
     return await promote(control, name, rollout.previous, Schedule(shares=(), seconds=0))
@@ -102,7 +102,7 @@ class _Promotion:
             with contextlib.suppress(
                 Conflict
             ):  # The lease is still held if the server is stopping.
-                await self._change(Rollout.lapsed)
+                await self._change(Rollout.expired)
         await self._retire_old()
         return done
 
@@ -226,7 +226,7 @@ class _Promotion:
 
     def _abandoned(self, found: Rollout | None) -> Rollout:
         found = found or Rollout(live=self._old)
-        return found.settled() if found.candidate == self._new else found
+        return found.without_candidate() if found.candidate == self._new else found
 
     def _leased(self, rollout: Rollout, **changes: float) -> Rollout:
         lease = {"candidate": self._new, "until": time.time() + _LEASE_SECONDS}

@@ -5,14 +5,14 @@ from pathlib import Path
 
 from llmserve.backends.base import Backend
 from llmserve.chat.conversation import Message
-from llmserve.doctor.gpus import fraction
+from llmserve.doctor.gpus import memory_fraction
 from llmserve.inference.chat import Chat, prepare_chat
 from llmserve.inference.embedding import prepare_embedding
 from llmserve.inference.job import GenerationOptions, prepare_completion
 from llmserve.protocol.delta import Delta, error_for
 from llmserve.protocol.errors import Unavailable
 from llmserve.protocol.tasks import Task
-from llmserve.repository.reader import StoredModel, settings_in
+from llmserve.repository.reader import StoredModel, read_mapping
 from llmserve.routing.text_model import TextModel
 from llmserve.triton.tensors import parameters_of
 
@@ -24,12 +24,14 @@ def gpu_share(folder: Path, version: int) -> float:
     """Returns the fraction of each of its GPUs that a version takes, or 0 if it uses none."""
     model = StoredModel.read(folder)
     if model.is_engine:
-        return fraction(parameters_of(model.config), "kv_cache_free_gpu_mem_fraction")
-    if llm_api := settings_in(folder / str(version) / "model.yaml"):
-        return fraction(llm_api.get("kv_cache_config") or {}, "free_gpu_memory_fraction")
+        return memory_fraction(parameters_of(model.config), "kv_cache_free_gpu_mem_fraction")
+    if llm_api := read_mapping(folder / str(version) / "model.yaml"):
+        return memory_fraction(llm_api.get("kv_cache_config") or {}, "free_gpu_memory_fraction")
     if parameters_of(model.config).get("engine") in ("transformers", "synthetic"):
         return 0
-    return fraction(settings_in(folder / str(version) / "model.json"), "gpu_memory_utilization")
+    return memory_fraction(
+        read_mapping(folder / str(version) / "model.json"), "gpu_memory_utilization"
+    )
 
 
 async def smoke_test(model: TextModel, backend: Backend) -> None:

@@ -31,7 +31,7 @@ _MIN_LOGPROB = -9999.0
 
 
 @dataclass(frozen=True)
-class Decoding:
+class DecoderConfig:
     """Holds the decoding settings that all of a job's choices share."""
 
     vocabulary: Vocabulary
@@ -40,7 +40,7 @@ class Decoding:
     echoes: Sequence[str] = ()
     """Holds each choice's prompt if the request set `echo`."""
     prompt_only: bool = False
-    """An engine generates index least one token, so for `max_tokens: 0` that token is dropped."""
+    """An engine generates at least one token, so for `max_tokens: 0` that token is dropped."""
     max_tool_bytes: int | None = None
     """A reply that may call tools is truncated after this many bytes."""
 
@@ -48,14 +48,16 @@ class Decoding:
 class ChoiceDecoder:
     """Appends a choice's events to `events`, and raises `OutputRejected` if verification fails."""
 
-    def __init__(self, choice: int, task: Generate, config: Decoding, events: list[Event]) -> None:
+    def __init__(
+        self, choice: int, task: Generate, config: DecoderConfig, events: list[Event]
+    ) -> None:
         self.prompt_tokens = len(task.prompt)
         self.tokens = self.reasoning_tokens = 0
         self.reason: Reason | None = None
         self._choice, self._task, self._config, self._events = choice, task, config, events
         self._output = output = config.output
         self._detokenizer = Detokenizer(config.vocabulary, output.markers)
-        self._reasoning_parser = ReasoningParser(output.thinking) if output.thinking else None
+        self._reasoning_parser = ReasoningParser(output.reasoning) if output.reasoning else None
         self._call_parser = None
         if output.tools:
             self._call_parser = CallParser(
@@ -64,7 +66,7 @@ class ChoiceDecoder:
         self._bytes_left = config.max_tool_bytes or sys.maxsize
         self._stops = StopFilter(config.stops)
         self._has_fast_path = task.logprobs is None and not (
-            output.thinking or config.stops or config.max_tool_bytes
+            output.reasoning or config.stops or config.max_tool_bytes
         )
         self._echo_pending = bool(config.echoes)
         self._text: list[str] = []

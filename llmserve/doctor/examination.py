@@ -33,7 +33,7 @@ def examine(
     gpus: int | None,
 ) -> tuple[str, list[Finding]]:
     """Runs every check for `llmserve doctor`. Returns what was checked, and the findings."""
-    machine = Machine.detect(find()).but(release, vllm, tensorrt_llm, gpus)
+    machine = Machine.detect(find()).with_overrides(release, vllm, tensorrt_llm, gpus)
     findings = [*check_vllm_backend(machine), *check_tensorrt_llm_backend(machine)]
     if release and not machine.shipped:
         findings.append(warning(f"Triton {release} is not in llmserve's table of releases"))
@@ -96,7 +96,7 @@ def examine_models(
     for folder in folders:
         own: list[Finding] = []
         try:
-            model = StoredModel.read(folder).only(plan.get(folder.name))
+            model = StoredModel.read(folder).with_versions(plan.get(folder.name))
             for result in _check(model, machine, default_parameters):
                 if isinstance(result, Reservation):
                     reservations.append(result)

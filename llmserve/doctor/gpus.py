@@ -17,7 +17,7 @@ class Reservation(NamedTuple):
 
     model: str
     devices: Sequence[int]
-    fraction: float
+    memory_fraction: float
     is_of_free_memory: bool = False
     """TensorRT-LLM's fraction is of the free memory. vLLM's is of the total, and must be free."""
 
@@ -27,7 +27,7 @@ def gpus_needed(arguments: Mapping[str, Any]) -> int:
     return math.prod(int(_number(arguments, f"{kind}_parallel_size", 1, 1024)) for kind in kinds)
 
 
-def fraction(arguments: Mapping[str, Any], key: str) -> float:
+def memory_fraction(arguments: Mapping[str, Any], key: str) -> float:
     return _number(arguments, key, _DEFAULT_FRACTION, 1)
 
 
@@ -53,9 +53,9 @@ def check_gpu_memory(reservations: Iterable[Reservation]) -> Iterator[Finding]:
         for device in reservation.devices:
             by_device[device].append(reservation)
     for device, sharing in sorted(by_device.items()):
-        total = round(sum(user.fraction for user in sharing), 6)
+        total = round(sum(user.memory_fraction for user in sharing), 6)
         if total > 1:
-            shares = " + ".join(f"{user.model} ({user.fraction:g})" for user in sharing)
+            shares = " + ".join(f"{user.model} ({user.memory_fraction:g})" for user in sharing)
             yield Finding(
                 f"The memory fractions on GPU {device} add up to {total:g}: {shares}. Lower"
                 " gpu_memory_utilization or the KV cache fraction, or give each a GPU of its own",

@@ -60,7 +60,7 @@ class Machine:
             frozenset(path.name for path in triton.backends_dir.glob("*")),
         )
 
-    def but(
+    def with_overrides(
         self,
         release: str | None = None,
         vllm: str | None = None,

@@ -11,10 +11,10 @@ from tritonclient.grpc.model_config_pb2 import ModelInstanceGroup
 from llmserve.doctor.arguments import unknown_keys
 from llmserve.doctor.compatibility import check_vllm_backend
 from llmserve.doctor.findings import Finding, warning
-from llmserve.doctor.gpus import Reservation, check_gpu_count, fraction, gpus_needed
+from llmserve.doctor.gpus import Reservation, check_gpu_count, gpus_needed, memory_fraction
 from llmserve.doctor.machine import Machine, Package, locate
 from llmserve.repository.errors import RepositoryError
-from llmserve.repository.reader import PLACEHOLDER, StoredModel, read_plain_utf8, settings_in
+from llmserve.repository.reader import PLACEHOLDER, StoredModel, read_mapping, read_plain_utf8
 from llmserve.worker.spec import LoadError, ModelSpec
 
 _MULTI_NODE_KEYS = ("nnodes", "distributed_executor_backend", "data_parallel_address")
@@ -25,7 +25,7 @@ def check_model_json(
     model: StoredModel, folder: Path, machine: Machine, parameters: Mapping[str, str]
 ) -> Iterator[Finding | Reservation]:
     is_stock = model.config.backend == "vllm" and machine.has_stock_backend
-    arguments = settings_in(folder / "model.json")
+    arguments = read_mapping(folder / "model.json")
     try:
         ModelSpec.read(model.name, folder)
     except LoadError as error:
@@ -80,8 +80,8 @@ def _for_the_stock_backend(folder: Path, arguments: Mapping[str, Any]) -> Iterat
 
 def _adapter_ranks(folder: Path, arguments: Mapping[str, Any]) -> Iterator[Finding]:
     max_rank = arguments.get("max_lora_rank", _DEFAULT_LORA_RANK)
-    for name, path in settings_in(folder / "multi_lora.json").items():
-        rank = settings_in(folder / str(path) / "adapter_config.json").get("r")
+    for name, path in read_mapping(folder / "multi_lora.json").items():
+        rank = read_mapping(folder / str(path) / "adapter_config.json").get("r")
         if Path(str(path)).is_absolute() and not Path(path).is_dir():
             yield warning(f"adapter '{name}' is at {path}, which is not a folder")
         elif isinstance(rank, int) and isinstance(max_rank, int) and rank > max_rank:
@@ -91,7 +91,7 @@ def _adapter_ranks(folder: Path, arguments: Mapping[str, Any]) -> Iterator[Findi
 def _gpus(
     model: StoredModel, arguments: Mapping[str, Any], machine: Machine, *, is_stock: bool
 ) -> Iterator[Finding | Reservation]:
-    needed, share = gpus_needed(arguments), fraction(arguments, "gpu_memory_utilization")
+    needed, share = gpus_needed(arguments), memory_fraction(arguments, "gpu_memory_utilization")
     if all(arguments.get(key) in (None, "mp", "uni", 1) for key in _MULTI_NODE_KEYS):
         yield from check_gpu_count(needed, machine.gpus)
     for group in model.config.instance_group or [ModelInstanceGroup(count=1)]:

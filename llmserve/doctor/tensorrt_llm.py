@@ -6,10 +6,10 @@ from pathlib import Path
 import yaml
 
 from llmserve.doctor.findings import Finding, warning
-from llmserve.doctor.gpus import Reservation, check_gpu_count, fraction, gpus_needed
+from llmserve.doctor.gpus import Reservation, check_gpu_count, gpus_needed, memory_fraction
 from llmserve.doctor.machine import Machine
 from llmserve.repository.engine import BuiltEngine
-from llmserve.repository.reader import settings_in
+from llmserve.repository.reader import read_mapping
 from llmserve.repository.releases import LAST_WITH_ENGINES, base_version, has_engines
 
 
@@ -39,7 +39,7 @@ def check_engine(
     yield from check_gpu_count(engine.world_size, machine.gpus)
     listed = parameters.get("gpu_device_ids", "").partition(";")[0].split(",")
     devices = [int(device) for device in listed if device.strip().isdecimal()]
-    share = fraction(parameters, "kv_cache_free_gpu_mem_fraction")
+    share = memory_fraction(parameters, "kv_cache_free_gpu_mem_fraction")
     yield Reservation(name, devices or range(engine.world_size), share, is_of_free_memory=True)
 
 
@@ -52,8 +52,8 @@ def check_llm_api(name: str, folder: Path, machine: Machine) -> Iterator[Finding
     except (OSError, yaml.YAMLError) as error:
         yield Finding(f"cannot read model.yaml: {' '.join(str(error).split())}")
         return
-    arguments = settings_in(folder / "model.yaml")
+    arguments = read_mapping(folder / "model.yaml")
     needed, cache = gpus_needed(arguments), arguments.get("kv_cache_config")
     yield from check_gpu_count(needed, machine.gpus)
-    share = fraction(cache if isinstance(cache, dict) else {}, "free_gpu_memory_fraction")
+    share = memory_fraction(cache if isinstance(cache, dict) else {}, "free_gpu_memory_fraction")
     yield Reservation(name, range(needed), share, is_of_free_memory=True)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from llmserve.chat.conversation import Message, instructed
+from llmserve.chat.conversation import Message, with_instructions
 from llmserve.chat.output import OutputSpec
 from llmserve.chat.template import ChatTemplate, Prompt
 from llmserve.chat.tools import Tool, ToolUse
@@ -39,15 +39,17 @@ def prepare_chat(model: TextModel, chat: Chat, options: GenerationOptions) -> Jo
     answer = constraint_for(model, options.format) if options.format else None
     tools = {tool.name: constraint_for(model, tool.arguments) for tool in chat.use.allowed}
     prompt = encode_chat(model, chat, options.format)
-    must_think = chat.effort not in (None, "none") or chat.template_variables.get("enable_thinking")
+    reasoning_required = chat.effort not in (None, "none") or chat.template_variables.get(
+        "enable_thinking"
+    )
     output = OutputSpec(
-        prompt.thinking,
+        prompt.reasoning,
         answer,
         tools,
         template.tool_format,
         chat.use.required,
         chat.use.parallel,
-        bool(must_think),
+        bool(reasoning_required),
     )
     return prepare(model, [prompt], chat.param, options, output)
 
@@ -66,7 +68,7 @@ def encode_chat(model: TextModel, chat: Chat, output_format: OutputFormat | None
         output_format and output_format.kind == "json" and output_format.source != ANY_OBJECT
     )
     if output_format and has_schema and model.prompt_options.schema_in_prompt:
-        messages = instructed(messages, output_format.describe())
+        messages = with_instructions(messages, output_format.render_instructions())
     variables = template.variables(chat.template_variables, chat.effort, chat.effort_param)
     # A model that is shown tools it may not call writes its calls into the text.
     return template.encode(messages, chat.tools if chat.use.allowed else (), variables, chat.param)

@@ -6,11 +6,11 @@ from typing import Any
 
 import msgspec
 
-from llmserve.chat.guide import guided
+from llmserve.chat.guide import build_guide
 from llmserve.chat.output import OutputSpec, grammar_for
 from llmserve.chat.template import Prompt
 from llmserve.constraints.constraint import Constraint, OutputFormat
-from llmserve.decoding.decoder import Decoding
+from llmserve.decoding.decoder import DecoderConfig
 from llmserve.protocol.card import check_task
 from llmserve.protocol.errors import ContextExceeded, InvalidRequest, Unsupported
 from llmserve.protocol.tasks import Generate, Guide
@@ -42,7 +42,7 @@ class Job:
     tasks: list[Generate]
     """There is one task for each choice: `n` for the first prompt, then `n` for the next."""
     n: int
-    decoding: Decoding
+    decoding: DecoderConfig
 
 
 def prepare_completion(
@@ -97,7 +97,7 @@ def prepare(
         )
         check_task(task, model.card, options.top_logprobs_param)
         tasks += [reseeded(task, choice) for choice in range(options.n)]
-    decoding = Decoding(
+    decoding = DecoderConfig(
         model.vocabulary,
         output,
         options.stops,
@@ -146,7 +146,7 @@ def _enforcement(
     if "grammar" not in model.card.features:
         if output.call_required and "guide" not in model.card.features:
             raise _unenforceable(model, "tool_choice")
-        output, guide = guided(output)
+        output, guide = build_guide(output)
         return output, None, guide
     grammar = grammar_for(output, model.vocabulary)
     # Each part has been checked alone, but the limits on a grammar's size apply to the whole.
@@ -161,10 +161,10 @@ def _unenforceable(model: TextModel, param: str) -> Unsupported:
 
 def _has_special_markers(model: TextModel, output: OutputSpec) -> bool:
     """Returns whether a backend that answers in text must keep special tokens in the reply."""
-    if not (model.card.text_input and model.vocabulary.special_among(output.markers)):
+    if not (model.card.text_input and model.vocabulary.special_token_ids(output.markers)):
         return False
     if "special_tokens" not in model.card.features:
-        calls = output.tools and model.vocabulary.special_among(output.tool_format.markers)
+        calls = output.tools and model.vocabulary.special_token_ids(output.tool_format.markers)
         param, marks = ("tools", "a call") if calls else ("reasoning_effort", "reasoning")
         raise Unsupported(param, f"this backend leaves out the special tokens that mark {marks}")
     return True
@@ -175,10 +175,10 @@ def encode_prompt(model: TextModel, prompt: str | list[int]) -> Prompt:
     if not text_input:
         text, tokens = None, vocabulary.encode_raw(prompt) if isinstance(prompt, str) else prompt
     elif isinstance(prompt, str):
-        text, tokens = vocabulary.as_text(prompt, text_input, raw=True)
+        text, tokens = vocabulary.to_text_input(prompt, text_input, raw=True)
     else:
         check_token_ids(model, prompt, "prompt")
-        text, tokens = vocabulary.as_text(vocabulary.decode(prompt), text_input)
+        text, tokens = vocabulary.to_text_input(vocabulary.decode(prompt), text_input)
         if tokens != prompt:
             raise Unsupported("prompt", "this backend takes text, and no text gives these ids")
     if tokens:

@@ -21,7 +21,7 @@ from llmserve.repository.errors import RepositoryError
 from llmserve.repository.inspection import infer_profile
 from llmserve.repository.layout import CONFIG, STAGING_PREFIX, family_of, folder_name
 from llmserve.repository.locking import locked
-from llmserve.repository.rollout import hold_traffic, rollout_file
+from llmserve.repository.rollout import pin_live_version, rollout_file
 
 log = logging.getLogger("llmserve")
 
@@ -73,7 +73,7 @@ def add_version(
                 log.info("%s", step)
                 step.run(staged, repository)
             with locked(repository):
-                hold_traffic(repository, family)
+                pin_live_version(repository, family)
                 folder = _publish(staged, repository, family, recipe, policy)
                 if reader.StoredModel.read(folder.parent).policy == "latest":
                     rollout_file(repository, family).unlink(missing_ok=True)

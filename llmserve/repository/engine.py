@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Self
 
 from llmserve.repository.errors import RepositoryError
-from llmserve.repository.reader import StoredModel, settings_in
+from llmserve.repository.reader import StoredModel, read_mapping
 
 # This maps an engine's `speculative_decoding_mode` to the `decoding_mode` that runs it.
 _SPECULATION = {4: "medusa", 8: "lookahead", 16: "redrafter", 32: "eagle"}
@@ -29,11 +29,13 @@ class BuiltEngine:
 
     @staticmethod
     def is_in(folder: Path) -> bool:
-        return bool(settings_in(folder / "config.json").keys() & {"build_config", "builder_config"})
+        return bool(
+            read_mapping(folder / "config.json").keys() & {"build_config", "builder_config"}
+        )
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        config = settings_in(path := folder / "config.json")
+        config = read_mapping(path := folder / "config.json")
         if not cls.is_in(folder):
             raise RepositoryError(f"{folder} has no TensorRT-LLM engine's config.json")
         if "version" not in config:

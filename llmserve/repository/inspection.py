@@ -11,7 +11,7 @@ from llmserve.repository.engine import BuiltEngine
 from llmserve.repository.errors import RepositoryError
 from llmserve.repository.layout import PROFILE_PARAMETER
 from llmserve.repository.profile import Profile
-from llmserve.repository.reader import settings_in
+from llmserve.repository.reader import read_mapping
 
 
 def infer_profile(parameters: Mapping[str, str], version_folder: Path | None) -> Profile:
@@ -39,9 +39,9 @@ def _from_parameters(parameters: Mapping[str, str]) -> Iterator[tuple[str, Any]]
 
 
 def _from_files(folder: Path) -> dict[str, Any]:
-    vllm, llm_api = settings_in(folder / "model.json"), settings_in(folder / "model.yaml")
+    vllm, llm_api = read_mapping(folder / "model.json"), read_mapping(folder / "model.yaml")
     arguments = vllm or llm_api
-    adapters = settings_in(folder / "multi_lora.json")
+    adapters = read_mapping(folder / "multi_lora.json")
     if vllm and str(vllm.get("enable_lora")).lower() != "true":
         adapters = {}
     is_guidance = vllm.get("structured_outputs_config") == {"backend": "guidance"}

@@ -15,7 +15,7 @@ from llmserve.repository.reader import StoredModel
 
 @dataclass(frozen=True)
 class Profiles:
-    for_all: Profile = field(default_factory=Profile)
+    defaults: Profile = field(default_factory=Profile)
     by_model: Mapping[str, Profile] = field(default_factory=dict)
     repository: Path | None = None
     """This is Triton's model repository, or a copy of it."""
@@ -31,11 +31,11 @@ class Profiles:
         folder = self.repository / name / version if self.repository and version else None
         layers = [  # A later layer overrides an earlier one.
             Profile(names=[family_of(name)]),
-            self.for_all,  # This only fills gaps: another model's tokenizer would give wrong ids.
+            self.defaults,  # This only fills gaps: another model's tokenizer would give wrong ids.
             *(_inheritable(infer_profile(of_part, None)) for _, of_part in parts),
             infer_profile(parameters, folder),
             *(_inheritable(self.by_model[part]) for part, _ in parts if part in self.by_model),
-            self.stated(name),
+            self.configured(name),
         ]
         shortest = min(filter(None, (layer.context_length for layer in layers)), default=None)
         return reduce(Profile.updated, [*layers, Profile(context_length=shortest)])
@@ -55,7 +55,7 @@ class Profiles:
                 return self.of_stored(StoredModel.read(self.repository / name))
         return self.of(name)
 
-    def stated(self, name: str) -> Profile:
+    def configured(self, name: str) -> Profile:
         """Returns what the settings file says of this model alone."""
         return self.by_model.get(name) or self.by_model.get(family_of(name)) or Profile()
 

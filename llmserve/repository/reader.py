@@ -80,7 +80,7 @@ class StoredModel:
         """Returns `latest`, `all` or `specific`, or None if the config has no version policy."""
         return self.config.version_policy.WhichOneof("policy_choice")  # type: ignore[no-any-return]
 
-    def only(self, versions: Collection[int] | None) -> Self:
+    def with_versions(self, versions: Collection[int] | None) -> Self:
         """Returns a copy whose policy loads just these versions, if any are given."""
         config = copy.deepcopy(self.config)
         if versions:
@@ -157,7 +157,7 @@ def read_plain_utf8(path: Path, errors: str = "strict") -> str:
         raise RepositoryError(f"{path.name} is not UTF-8 text: save it as UTF-8") from error
 
 
-def settings_in(path: Path) -> dict[str, Any]:
+def read_mapping(path: Path) -> dict[str, Any]:
     """Returns a file's JSON or YAML object. A bad file gives {}, and the doctor reports it."""
     with contextlib.suppress(OSError, ValueError, yaml.YAMLError):
         content = (yaml.safe_load if path.suffix == ".yaml" else json.loads)(path.read_bytes())

@@ -44,11 +44,11 @@ class Rollout(BaseModel):
     def is_under_way(self) -> bool:
         return self.candidate is not None and time.time() < self.until
 
-    def lapsed(self) -> "Rollout":
+    def expired(self) -> "Rollout":
         """Expires the candidate, which then serves only while no replica has the live version."""
         return self.model_copy(update={"until": 0})
 
-    def settled(self) -> "Rollout":
+    def without_candidate(self) -> "Rollout":
         return Rollout(live=self.live, previous=self.previous)
 
 
@@ -77,7 +77,7 @@ def update_rollout(
         raise RepositoryError(f"cannot write in the repository: {error.strerror}") from error
 
 
-def hold_traffic(repository: Path, family: str) -> None:
+def pin_live_version(repository: Path, family: str) -> None:
     """Pins traffic to the current version before another is added. The caller holds the lock."""
     if not rollout_file(repository, family).exists():
         model = newest_member(repository, family)

@@ -8,7 +8,7 @@ from huggingface_hub import errors, hf_hub_download, snapshot_download
 from tokenizers import Tokenizer
 
 from llmserve.repository.errors import RepositoryError
-from llmserve.repository.reader import settings_in
+from llmserve.repository.reader import read_mapping
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt", "*.py"]
 
@@ -65,7 +65,7 @@ def file_of(source: str, name: str, revision: str | None = None) -> Path | None:
 
 def json_of(source: str, name: str, revision: str | None = None) -> dict[str, Any]:
     """Returns the object in one of a model's JSON files, or {} if there is none."""
-    return settings_in(path) if (path := file_of(source, name, revision)) else {}
+    return read_mapping(path) if (path := file_of(source, name, revision)) else {}
 
 
 def absolute_source(given: str) -> str:

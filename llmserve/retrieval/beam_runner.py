@@ -68,7 +68,7 @@ class BeamRun:
                 origin=self.origin,
             )
         )
-        return sorted(delta.beams or (), key=search.merit, reverse=True)
+        return sorted(delta.beams or (), key=search.normalised_score, reverse=True)
 
     async def _expand(self, tokens: list[int]) -> Sequence[tuple[int, float]]:
         if not self.allowed:

@@ -24,7 +24,7 @@ class Search:
     keeps_every_ending: bool = False
     """Keeps a finished beam that is outside its step's top `width`, which transformers drops."""
 
-    def merit(self, beam: Beam) -> float:
+    def normalised_score(self, beam: Beam) -> float:
         return beam.score / math.pow(max(1, len(beam.tokens)), self.length_penalty)
 
     async def run(self, expand: Expand) -> list[Beam]:
@@ -51,9 +51,11 @@ class Search:
                         running.append(Beam([*beam.tokens, token], score))
                 elif rank < self.width or self.keeps_every_ending:
                     finished.append(Beam([*beam.tokens, token], score))
-            finished = sorted(finished, key=self.merit, reverse=True)[: self.width]
-            best = max(map(self.merit, running), default=None)
-            if best is None or (len(finished) == self.width and best <= self.merit(finished[-1])):
+            finished = sorted(finished, key=self.normalised_score, reverse=True)[: self.width]
+            best = max(map(self.normalised_score, running), default=None)
+            if best is None or (
+                len(finished) == self.width and best <= self.normalised_score(finished[-1])
+            ):
                 break
         return finished
 

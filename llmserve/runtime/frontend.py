@@ -25,7 +25,7 @@ from llmserve.routing.balancer import BalancerOptions
 from llmserve.routing.registry import ModelRegistry
 from llmserve.routing.text_model import PromptOptions
 from llmserve.runtime.keys import Keys
-from llmserve.runtime.listener import Http, address_of
+from llmserve.runtime.listener import HttpServer, address_of
 from llmserve.runtime.local_triton import EngineFeeds
 from llmserve.runtime.preflight import Preflight
 from llmserve.runtime.remote_triton import RemoteReplicas
@@ -60,7 +60,7 @@ class Frontend:
         fleet = Fleet(ModelRegistry(settings.required_model), loader, settings.lora_separator)
         if local:
             fleet.join(local)
-        async with RemoteReplicas(settings, fleet).followed():
+        async with RemoteReplicas(settings, fleet).watching():
             yield fleet
 
     @contextlib.asynccontextmanager
@@ -81,13 +81,15 @@ class Frontend:
             AppState(fleet.registry, metrics, admission, body_options),
             scraper.scrape,
             self._access(listener),
-            ModelControl(fleet, self.preflight.faults) if self.preflight else ModelControl(fleet),
+            ModelControl(fleet, self.preflight.load_errors)
+            if self.preflight
+            else ModelControl(fleet),
             lambda: not (self.launch and self.launch.unrecoverable_marker.exists()),
             LogOptions(settings.log_requests, settings.log_prompts, tracer),
         )
         tune()
         with contextlib.closing(await serve_metrics(own_socket, metrics.expose)):
-            async with self.http.answering(app, listener):
+            async with self.http.serving(app, listener):
                 try:
                     yield
                 finally:
@@ -96,10 +98,10 @@ class Frontend:
                     fleet.close()
 
     @property
-    def http(self) -> Http:
+    def http(self) -> HttpServer:
         settings = self.settings
         verbosity = settings.uvicorn_log_level or "warning"
-        return Http(verbosity, settings.tls_cert, settings.tls_key, settings.client_timeout)
+        return HttpServer(verbosity, settings.tls_cert, settings.tls_key, settings.client_timeout)
 
     def admission(self) -> Admission:
         settings = self.settings

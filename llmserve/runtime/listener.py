@@ -53,7 +53,7 @@ def url_of(listener: socket.socket, scheme: str = "http") -> str:
 
 
 @dataclass(frozen=True)
-class Http:
+class HttpServer:
     log_level: str = "warning"
     certificate: Path | None = None
     key: Path | None = None
@@ -69,7 +69,7 @@ class Http:
             raise UsageError(f"--tls-cert and --tls-key must be {expected}: {error}") from error
 
     @contextlib.asynccontextmanager
-    async def answering(self, app: ASGIApp, listener: socket.socket) -> AsyncIterator[None]:
+    async def serving(self, app: ASGIApp, listener: socket.socket) -> AsyncIterator[None]:
         # The kernel's buffers can hide for minutes that a client has stopped reading, or has gone.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(self.timeout * 1000))
         config = uvicorn.Config(

@@ -50,7 +50,9 @@ class LocalTriton:
         profiles: Profiles | None = None,
     ) -> None:
         self._installation = installation
-        machine = Machine.detect(installation).but(gpus=0 if settings.gpu is False else None)
+        machine = Machine.detect(installation).with_overrides(
+            gpus=0 if settings.gpu is False else None
+        )
         if settings.gpu and not machine.gpus:
             raise UsageError("a GPU is required (--gpu, TRITON_GPU_ENABLED), and none is visible")
         if ports:  # Triton itself would report a taken port only after loading its models.
@@ -63,7 +65,7 @@ class LocalTriton:
             repository, machine, settings.default_parameters, profiles, installation.private_python
         )
         requested, self._unloadable = _plan_loads(settings, repository)
-        self._unloadable |= self.preflight.faults(requested)
+        self._unloadable |= self.preflight.load_errors(requested)
         self.plan = {name: requested[name] for name in requested if name not in self._unloadable}
         if self._unloadable and not self.plan:
             raise UsageError(join_errors(self._unloadable))
@@ -185,7 +187,7 @@ def _repository_view(repository: Path, scratch: Path, only: LoadPlan | None) -> 
             (view / name).symlink_to(repository / name)
             continue
         (view / name).mkdir()
-        config = StoredModel.read(repository / name).only(versions).config
+        config = StoredModel.read(repository / name).with_versions(versions).config
         (view / name / CONFIG).write_text(str(config), encoding="utf-8")
         for entry in (repository / name).iterdir():
             if entry.name != CONFIG:

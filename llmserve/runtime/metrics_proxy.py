@@ -13,9 +13,9 @@ from llmserve.errors import UsageError
 from llmserve.metrics.multiprocess import MultiprocessFolder
 from llmserve.metrics.naming import Names
 from llmserve.metrics.sources import Feed, Scraper, folder_feed, http_source
-from llmserve.repository.reader import model_folders, settings_in, versions_in
+from llmserve.repository.reader import model_folders, read_mapping, versions_in
 from llmserve.runtime.layers import key_values
-from llmserve.runtime.listener import Http, listen, url_of
+from llmserve.runtime.listener import HttpServer, listen, url_of
 from llmserve.runtime.settings import metrics_url
 from llmserve.runtime.signals import Shutdown, interruptible, run_until_signalled
 
@@ -58,7 +58,7 @@ async def _serve(
             address = urlsplit(url).netloc.rpartition("@")[2]
             feeds.append(Feed("replica", read, address) if len(urls) > 1 else Feed("triton", read))
         app = create_health_app(scraper.scrape, always_ready)
-        await stack.enter_async_context(Http().answering(app, listener))
+        await stack.enter_async_context(HttpServer().serving(app, listener))
         print(f"Serving {url_of(listener)}/metrics", flush=True)
         while True:
             await asyncio.sleep(_REREAD_SECONDS)
@@ -71,7 +71,7 @@ def _names(given: Names, repository: Path | None) -> Names:
     with contextlib.suppress(OSError):
         for model in model_folders(repository) if repository else ():
             for version in versions_in(model) if model.name not in given else ():
-                arguments = settings_in(model / str(version) / "model.json")
+                arguments = read_mapping(model / str(version) / "model.json")
                 if name := arguments.get("served_model_name") or arguments.get("model"):
                     first = name[0] if isinstance(name, list) else name
                     found[f"{model.name}:{version}"] = str(first)

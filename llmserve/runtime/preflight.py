@@ -24,7 +24,7 @@ class Preflight:
     private_python: Path | None = None
     can_add_ranks: bool = True
 
-    def faults(self, plan: LoadPlan) -> dict[str, str]:
+    def load_errors(self, plan: LoadPlan) -> dict[str, str]:
         """Maps each model that cannot load to the reason, and logs the warnings."""
         errors: dict[str, str] = {}
         folders = [self.repository / name for name in plan]

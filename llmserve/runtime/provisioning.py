@@ -25,7 +25,7 @@ def install_requirements(environment: Path, repository: Path, plan: LoadPlan) ->
     return errors
 
 
-def provide_for_all(environment: Path, repository: Path) -> dict[str, str]:
+def install_all_requirements(environment: Path, repository: Path) -> dict[str, str]:
     plan: LoadPlan = {folder.name: versions_in(folder) for folder in model_folders(repository)}
     return install_requirements(environment, repository, plan)
 
@@ -33,7 +33,7 @@ def provide_for_all(environment: Path, repository: Path) -> dict[str, str]:
 def _requirements(folder: Path, versions: list[int] | None, seen: set[Path]) -> Iterator[bytes]:
     """Yields the text of a model's requirements files, and of an ensemble's steps."""
     with contextlib.suppress(OSError, RepositoryError):  # The doctor's checks say what is wrong.
-        model = StoredModel.read(folder).only(versions)
+        model = StoredModel.read(folder).with_versions(versions)
         if runner := RUNNERS.get(model.backend):
             yield runner.requirements.encode()
         elif model.backend == "python":

@@ -43,7 +43,7 @@ class RemoteReplicas:
             self._tls = Tls(authority, key, certificate)
 
     @contextlib.asynccontextmanager
-    async def followed(self) -> AsyncIterator[None]:
+    async def watching(self) -> AsyncIterator[None]:
         async def follow() -> None:
             while True:
                 await asyncio.sleep(_RESOLVE_SECONDS)

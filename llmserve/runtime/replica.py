@@ -11,9 +11,9 @@ from llmserve.errors import UsageError
 from llmserve.metrics.sources import Feed, Scraper
 from llmserve.protocol.errors import Unavailable
 from llmserve.repository.reader import checked_repository
-from llmserve.runtime.listener import Http, address_of, listen, url_of
+from llmserve.runtime.listener import HttpServer, address_of, listen, url_of
 from llmserve.runtime.local_triton import EngineFeeds, LocalTriton, join_errors
-from llmserve.runtime.provisioning import provide_for_all
+from llmserve.runtime.provisioning import install_all_requirements
 from llmserve.runtime.settings import ReplicaSettings
 from llmserve.runtime.signals import Shutdown, interruptible, run_until_signalled
 from llmserve.triton.base import ModelVersion, Triton
@@ -40,7 +40,7 @@ def run_replica(settings: ReplicaSettings) -> None:
         local = LocalTriton(settings, installation, scratch, repository, ports)
         if local.launch.controlled and installation.private_python:
             # A frontend's load request goes straight to Triton, so install all packages now.
-            provide_for_all(installation.private_python, repository)
+            install_all_requirements(installation.private_python, repository)
         shutdown = Shutdown(settings.drain_seconds)
         run_until_signalled(_serve(local, listener, ports, shutdown), shutdown)
 
@@ -61,7 +61,7 @@ async def _serve(
     async with local.run() as (replica, supervisor):
         is_unrecoverable = local.launch.unrecoverable_marker.exists
         app = create_health_app(Scraper(feeds).scrape, check_ready, lambda: not is_unrecoverable())
-        async with Http().answering(app, listener):
+        async with HttpServer().serving(app, listener):
             errors = await local.load(replica.triton)
             index, is_loading = await replica.triton.index(), False
             errors = load_failures(index) | errors

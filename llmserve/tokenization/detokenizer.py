@@ -12,7 +12,7 @@ class Detokenizer:
     def __init__(self, vocabulary: Vocabulary, markers: Iterable[str] = ()) -> None:
         self._piece = vocabulary.piece
         self._skipped = vocabulary.skipped_tokens
-        if kept := vocabulary.special_among(markers):
+        if kept := vocabulary.special_token_ids(markers):
             self._skipped -= kept
         self._partial = b""
 

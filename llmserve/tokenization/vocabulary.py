@@ -101,7 +101,9 @@ class Vocabulary:
         """Encodes texts as a model would write them, with no BOS."""
         return _encode_all(self._tokenizer, texts, add_special_tokens=False)
 
-    def as_text(self, text: str, backend: TextInput, *, raw: bool = False) -> tuple[str, list[int]]:
+    def to_text_input(
+        self, text: str, backend: TextInput, *, raw: bool = False
+    ) -> tuple[str, list[int]]:
         """Returns the text to send to a backend so that it has no second BOS, and the text's ids.
 
         A `raw` prompt gets the tokenizer's BOS, whether or not the backend adds one.
@@ -146,7 +148,7 @@ class Vocabulary:
         special = {token for token, added in self._added.items() if added.special}
         return frozenset(special.union(self.end_tokens))
 
-    def special_among(self, markers: Iterable[str]) -> set[int]:
+    def special_token_ids(self, markers: Iterable[str]) -> set[int]:
         return set(self.skipped_tokens.intersection(map(self.added_token, markers)))
 
     def strip_special_tokens(self, text: str, markers: Collection[str]) -> str:

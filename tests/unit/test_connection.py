@@ -11,7 +11,7 @@ import httpx
 import pytest
 
 from llmserve.errors import UsageError
-from llmserve.runtime.listener import Http, listen, url_of
+from llmserve.runtime.listener import HttpServer, listen, url_of
 from tests.replies import chat_chunks, streamed_text, total
 from tests.unit.conftest import Api
 from tests.unit.toys import toy_card
@@ -24,7 +24,7 @@ HEAD = b"POST /v1/chat/completions HTTP/1.1\r\nhost: x\r\n"
 async def serving(api, **options):
     with listen("127.0.0.1", 0) as listener:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
-        async with Http(**options).answering(api.app, listener):
+        async with HttpServer(**options).serving(api.app, listener):
             yield listener
 
 
@@ -100,7 +100,7 @@ async def test_tls(api, tmp_path):
     command += ["subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate]
     await asyncio.to_thread(subprocess.run, command, check=True, capture_output=True)
     with pytest.raises(UsageError, match="--tls-key"):
-        Http(certificate=certificate).check_certificate()
+        HttpServer(certificate=certificate).check_certificate()
     trust = ssl.create_default_context(cafile=certificate)
     async with (
         serving(api, certificate=certificate, key=key) as listener,

@@ -137,7 +137,7 @@ async def test_a_name_is_followed_to_each_of_its_addresses(monkeypatch):
     fleet = Fleet(ModelRegistry(), ModelLoader(Profiles(), PromptOptions(), BalancerOptions()))
     settings = Settings(triton_url="replicas:1", triton_metrics_url="replicas:2")
     remote, addresses = RemoteReplicas(settings, fleet), ["127.0.0.2", "127.0.0.3", "::1"]
-    async with remote.followed():  # The fleet is not following, so nothing is connected to.
+    async with remote.watching():  # The fleet is not following, so nothing is connected to.
         assert sorted(fleet.replicas) == ["127.0.0.2:1", "127.0.0.3:1"]
         assert all(each.replica.metrics for each in fleet.replicas.values())
         for addresses in (["127.0.0.3", "127.0.0.4"], []):  # noqa: B007

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llmserve.chat.reasoning import ReasoningParser, Thinking
+from llmserve.chat.reasoning import ReasoningMarkers, ReasoningParser
 from llmserve.chat.tools import HERMES, LLAMA3, MISTRAL, MISTRAL_ARGS
 from llmserve.decoding.call_parser import CallArguments, CallName, CallParser, Content
 from llmserve.protocol.errors import OutputRejected
@@ -87,8 +87,8 @@ def test_a_malformed_call_is_rejected(call):
     assert outcome(HERMES, HERMES.spell([call])) == "malformed"
 
 
-def split(pieces, begun):
-    parser = ReasoningParser(Thinking("<think>", "</think>", begun))
+def split(pieces, opened_by_prompt):
+    parser = ReasoningParser(ReasoningMarkers("<think>", "</think>", opened_by_prompt))
     reasoning, content = zip(*map(parser.feed, pieces), parser.flush(), strict=True)
     return "".join(reasoning), "".join(content)
 
@@ -98,9 +98,9 @@ def split(pieces, begun):
     CUTS,
     st.booleans(),
 )
-def test_any_text_splits_the_same_in_any_chunks(words, cuts, begun):
+def test_any_text_splits_the_same_in_any_chunks(words, cuts, opened_by_prompt):
     text = "".join(words)
-    assert split(cut(text, cuts), begun) == split([text], begun)
+    assert split(cut(text, cuts), opened_by_prompt) == split([text], opened_by_prompt)
 
 
 @pytest.mark.parametrize(
@@ -112,5 +112,5 @@ def test_any_text_splits_the_same_in_any_chunks(words, cuts, begun):
         ("<think>a</thi", False, ("a</thi", "")),
     ],
 )
-def test_reasoning_is_split_from_content(text, begun, expected):
-    assert split(text, begun) == expected
+def test_reasoning_is_split_from_content(text, opened_by_prompt, expected):
+    assert split(text, opened_by_prompt) == expected
