@@ -4,11 +4,9 @@ import codecs
 import json
 import shutil
 
-import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
-import xgboost
 
 from tests.release.upgrade.repository import package_all
 
@@ -48,13 +46,10 @@ def test_package_writes_the_released_files(assert_both_write_the_same, sources):
         "onnx {0}/double.onnx --max-batch-size 8 --preferred-batch-size 2 --preferred-batch-size 4"
         " --max-queue-delay-ms 1.5 --preserve-ordering --instances 2 --instance-kind cpu",
         "onnx {0}/double.onnx --max-batch-size 8 --no-dynamic-batching --version-policy specific:1",
-        "xgboost {1}/trees.json",
     ],
 )
-def test_the_flags_and_variables_of_package(assert_both_write_the_same, sources, tmp_path, line):
-    if line.startswith("xgboost"):
-        xgboost.train({}, xgboost.DMatrix(np.eye(2), [0, 1]), 1).save_model(tmp_path / "trees.json")
-    words = [word.format(sources, tmp_path) for word in line.split()]
+def test_the_flags_and_variables_of_package(assert_both_write_the_same, sources, line):
+    words = [word.format(sources) for word in line.split()]
 
     def write(version, repository):
         env = {

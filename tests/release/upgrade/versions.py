@@ -32,7 +32,11 @@ REPLICA_HOSTS = {"released": loopback_address(2), "present": loopback_address(3)
 class Version:
     def __init__(self, source):
         self.source = source
-        self._environment = clean_environment() | {"PYTHONPATH": str(source), "HF_HUB_OFFLINE": "1"}
+        self._environment = clean_environment() | {
+            "PYTHONPATH": str(source),
+            "HF_HUB_OFFLINE": "1",
+            "OMP_NUM_THREADS": "1",
+        }
 
     def __enter__(self):
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
