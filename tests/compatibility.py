@@ -1,4 +1,4 @@
-"""The table in docs/openai-compatibility.md, and a request that exercises each of its cells."""
+"""Reads the table in docs/openai-compatibility.md, and builds a request for each of its cells."""
 
 import re
 from pathlib import Path
@@ -22,7 +22,7 @@ _TOOLS = {
     "chat": [{"type": "function", "function": {"name": "f"}}],
     "responses": [{"type": "function", "name": "f"}],
 }
-# Values that ask for something. Any field that is not here gets the string "x".
+# Each of these values has an effect. Any field that is not here gets the string "x".
 _VALUES = {
     "messages": [{"role": "user", "content": "x"}],
     "stream_options": {
@@ -63,7 +63,7 @@ class Cell(NamedTuple):
         return f"{self.route}-{self.field}"
 
     def bodies(self, model):
-        """A request without the field, and the same with it."""
+        """Returns a request without the field, and the same request with it."""
         base = {"model": model, **_MINIMAL[self.route]} | {
             "stream_options": {"stream": True},
             "top_logprobs": {"logprobs": True} if self.route == "chat" else {},
@@ -72,10 +72,10 @@ class Cell(NamedTuple):
             "tool_choice": {"tools": _TOOLS.get(self.route)},
             "parallel_tool_calls": {"tools": _TOOLS.get(self.route)},
         }.get(self.field, {})
-        particular = {"model": model, "tools": _TOOLS.get(self.route), "logprobs": True}
+        route_values = {"model": model, "tools": _TOOLS.get(self.route), "logprobs": True}
         if self.route == "completions":
-            particular["logprobs"] = 1
-        return base, base | {self.field: (_VALUES | particular).get(self.field, "x")}
+            route_values["logprobs"] = 1
+        return base, base | {self.field: (_VALUES | route_values).get(self.field, "x")}
 
 
 def _read_table():
@@ -94,7 +94,7 @@ CELLS = list(_read_table())
 
 
 def untrue_cells(server, engine, embedder):
-    """The cells of an engine's column that a running server, with SmolLM2 as `m`, contradicts."""
+    """Returns the cells of an engine's column that a server with SmolLM2 as `m` contradicts."""
     untrue = []
     for cell in CELLS:
         model = embedder if cell.route == "embeddings" else "m"

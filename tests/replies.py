@@ -1,4 +1,4 @@
-"""Reading replies as strictly as the `openai` SDK's types allow."""
+"""Reads replies as strictly as the `openai` SDK's types allow."""
 
 import json
 import re
@@ -9,7 +9,7 @@ from openai.types.responses import Response, ResponseStreamEvent
 from prometheus_client.parser import text_string_to_metric_families
 from pydantic import BaseModel, TypeAdapter
 
-# What llmserve adds to OpenAI's objects. Any other unknown field is a fault.
+# llmserve adds these fields to OpenAI's objects. Any other unknown field fails a test.
 EXTENSIONS = {
     "max_model_len",
     "capabilities",
@@ -20,15 +20,15 @@ EXTENSIONS = {
     "reasoning_content",
 }
 
-_BEYOND_THE_SDK = {
-    "response.failed": {"error"},  # Ours: it makes SDKs raise.
-    "response.function_call_arguments.done": {"name"},  # Required by OpenAI's schema.
+_EXTRA_EVENT_FIELDS = {
+    "response.failed": {"error"},  # llmserve adds it so that SDKs raise.
+    "response.function_call_arguments.done": {"name"},  # OpenAI's schema requires it.
 }
 _RESPONSE_EVENTS = TypeAdapter(ResponseStreamEvent)
 
 
-def strictly(shape, data):
-    parsed = shape.model_validate_json(json.dumps(data), strict=True)
+def strictly(reply_type, data):
+    parsed = reply_type.model_validate_json(json.dumps(data), strict=True)
     assert set(_unknown_fields(parsed)) <= EXTENSIONS
     return parsed
 
@@ -45,7 +45,7 @@ def _unknown_fields(value):
 def chat_reply(response):
     assert response.status_code == 200, response.text
     for choice in response.json()["choices"]:
-        # Required by OpenAI's schema, though optional in the SDK.
+        # OpenAI's schema requires these, though the SDK does not.
         assert "logprobs" in choice
         assert {"content", "refusal"} <= choice["message"].keys()
     return strictly(ChatCompletion, response.json())
@@ -74,7 +74,7 @@ def chat_chunks(response):
 def completion_chunks(response):
     *data, done = sse_data(response)
     assert done == "[DONE]"
-    chunks = [json.loads(each) for each in data]
+    chunks = [json.loads(chunk) for chunk in data]
     for chunk in chunks:
         # OpenAI sends null until the last chunk, which its own type does not allow.
         ended = [c | {"finish_reason": c["finish_reason"] or "stop"} for c in chunk["choices"]]
@@ -94,7 +94,7 @@ def response_events(response):
         name, data = re.fullmatch(r"event: (.*)\ndata: (.*)", block).groups()
         event = _RESPONSE_EVENTS.validate_json(data, strict=True)
         assert (event.type, event.sequence_number) == (name, number)
-        assert set(_unknown_fields(event)) == _BEYOND_THE_SDK.get(name, set())
+        assert set(_unknown_fields(event)) == _EXTRA_EVENT_FIELDS.get(name, set())
         events.append(event)
     return events
 
@@ -117,7 +117,7 @@ def error_object(body):
 
 
 def total(exposition, name, **labels):
-    """What `sum(name{labels})` gives."""
+    """Returns what PromQL's `sum(name{labels})` would."""
     # Triton's counters lack the suffix, and this parser adds it.
     return sum(
         sample.value

@@ -1,1 +1,1 @@
-"""HTTP: OpenAI's wire types, routes and streams."""
+"""Serves HTTP. Each protocol has a folder, and what they share is here. Start at `app.py`."""

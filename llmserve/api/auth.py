@@ -1,115 +1,102 @@
-"""Who may call what. Every path is guarded unless it is listed as public, unknown ones too."""
+"""Decides who may call what. Every path needs a key unless it is public, even an unknown one."""
 
 import hashlib
 import hmac
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from llmserve.api.errors import error_response
+from llmserve.api.errors import ErrorBody, error_response
+from llmserve.api.headers import header
+from llmserve.api.health import LIVE_PATHS, READY_PATHS
 from llmserve.api.page import page
 from llmserve.protocol.errors import Forbidden, Unauthorized
 
-Api = Literal["inference", "model-repository", "metrics", "health"]
+ApiGroup = Literal["inference", "model-repository", "metrics", "health"]
 
-LIVE, READY = ("/health/live", "/v2/health/live"), ("/health/ready", "/v2/health/ready")
-
-_KSERVE = re.compile(r"/v2/models/[^/]+(?:/versions/[^/]+)?/(infer|stats)$")
-_KEY = "llmserve.key"
+_KEY_NUMBER = "llmserve.key"
 
 
 @dataclass(frozen=True)
 class AccessPolicy:
     keys: Sequence[str] = field(default=(), repr=False)
     admin_keys: Sequence[str] = field(default=(), repr=False)
-    """These open everything else too."""
+    """An admin key is also accepted wherever an API key is."""
     keyless_admin: bool = False
-    """Whether, with no admin key set, any client may manage models."""
+    """If this is true and no admin key is set, any client but a browser may manage models."""
     public_metrics: bool = False
-    restricted: Mapping[Api, tuple[str, str]] = field(default_factory=dict, repr=False)
-    """A header and its value, which an API needs as well as any key."""
+    restricted: Mapping[ApiGroup, tuple[str, str]] = field(default_factory=dict, repr=False)
+    """Maps a group of routes to the header and value that it requires besides a key."""
     origins: Sequence[str] = ()
-    """The web pages that may call the API."""
+    """CORS allows these origins."""
 
     def require_admin(self, request: Request) -> None:
-        """A dependency of the routes that manage models."""
         if self.is_admin(request):
             return
         if self.admin_keys:
             raise Forbidden("Managing models needs the admin key.")
         if not self.keyless_admin:
-            raise Forbidden("Managing models is off. Start the server with --admin-key.")
+            raise Forbidden("Managing models is disabled. Start the server with --admin-key.")
         raise Forbidden("Managing models from a browser needs an admin key.")
 
     def is_admin(self, request: Request) -> bool:
         if self.admin_keys:
-            return key_of(request.scope) > len(self.keys)
-        # Any web page can send a POST to localhost.
+            return key_number(request.scope) > len(self.keys)
+        # Browsers are refused, because any web page can send a POST to localhost.
         return self.keyless_admin and "origin" not in request.headers
 
 
-def key_of(scope: Scope) -> int:
-    """Its place among the keys and then the admin keys, counting from 1. Without a key, 0."""
-    return int(scope.get(_KEY, 0))
+def key_number(scope: Scope) -> int:
+    """Returns the position of the request's key in `keys + admin_keys`, from 1, or 0 for none."""
+    return int(scope.get(_KEY_NUMBER, 0))
 
 
 class AuthMiddleware:
-    def __init__(self, app: ASGIApp, access: AccessPolicy) -> None:
-        self._app = app
-        self._needs_key = bool(access.keys)
+    def __init__(
+        self,
+        app: ASGIApp,
+        access: AccessPolicy,
+        api_group: Callable[[str], ApiGroup],
+        error_body_for: Callable[[str], ErrorBody],
+    ) -> None:
+        self._app, self._access = app, access
+        self._api_group, self._error_body_for = api_group, error_body_for
         self._digests = [_digest(key.encode()) for key in (*access.keys, *access.admin_keys)]
-        self._keyless = {*LIVE, *READY, *(["/metrics"] if access.public_metrics else [])}
-        self._restricted = access.restricted
+        self._public = {*LIVE_PATHS, *READY_PATHS, *(["/metrics"] if access.public_metrics else [])}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "lifespan" and (refusal := self._refusal(scope)):
-            # A browser cannot send a key for a page, so the refusal is one that asks for it.
+        try:
+            if scope["type"] != "lifespan":
+                self._authenticate(scope)
+        except Unauthorized as error:
+            response = error_response(error, self._error_body_for(scope["path"]))
+            # A browser cannot send a key when it opens a page, so it gets the page, which asks.
             is_page = scope["path"] == "/" and b"text/html" in header(scope, b"accept")
-            response = page(status=401) if is_page else error_response(scope, Unauthorized(refusal))
-            await response(scope, receive, send)
+            await (page(status=401) if is_page else response)(scope, receive, send)
         else:
             await self._app(scope, receive, send)
 
-    def _refusal(self, scope: Scope) -> str | None:
-        path = scope["path"]
-        scope[_KEY] = self._identify(scope)
-        if self._needs_key and not scope[_KEY] and path not in self._keyless:
-            return "Missing or incorrect API key. Send 'Authorization: Bearer KEY'."
-        if (
-            self._restricted
-            and path not in LIVE
-            and (needed := self._restricted.get(_api_of(path)))
-        ):
-            name, value = needed
+    def _authenticate(self, scope: Scope) -> None:
+        path, restricted = scope["path"], self._access.restricted
+        scope[_KEY_NUMBER] = self._find_key(scope)
+        if self._access.keys and not scope[_KEY_NUMBER] and path not in self._public:
+            raise Unauthorized("Missing or incorrect API key. Send 'Authorization: Bearer KEY'.")
+        if restricted and path not in LIVE_PATHS and (group := self._api_group(path)) in restricted:
+            name, value = restricted[group]
             if not hmac.compare_digest(header(scope, name.lower().encode()), value.encode()):
-                return f"This API is restricted: the header '{name}' is missing or incorrect."
-        return None
+                message = f"This API is restricted: the header '{name}' is missing or incorrect."
+                raise Unauthorized(message)
 
-    def _identify(self, scope: Scope) -> int:
-        """Takes as long whichever key it is, however near, and whatever its length."""
-        scheme, _, given = header(scope, b"authorization").partition(b" ")
-        digest = _digest(given.strip()) if scheme.lower() == b"bearer" else b""
+    def _find_key(self, scope: Scope) -> int:
+        """Compares digests with every key, so that the time taken reveals nothing about them."""
+        scheme, _, token = header(scope, b"authorization").partition(b" ")
+        digest = _digest(token.strip()) if scheme.lower() == b"bearer" else b""
         matches = (hmac.compare_digest(digest, known) for known in self._digests)
-        return max((place * is_it for place, is_it in enumerate(matches, 1)), default=0)
+        return max((number * is_match for number, is_match in enumerate(matches, 1)), default=0)
 
 
 def _digest(key: bytes) -> bytes:
     return hashlib.sha256(key).digest()
-
-
-def _api_of(path: str) -> Api:
-    if kserve := _KSERVE.match(path):
-        return "inference" if kserve[1] == "infer" else "metrics"
-    if path in ("/metrics", "/v2/models/stats"):
-        return "metrics"
-    if path.startswith(("/v1/models", "/v2/models", "/admin")):
-        return "model-repository"
-    return "health" if path in READY else "inference"
-
-
-def header(scope: Scope, wanted: bytes) -> bytes:
-    return next((value for name, value in scope["headers"] if name == wanted), b"")

@@ -1,4 +1,4 @@
-"""Receiving a request's body, and refusing one that would cost too much to parse."""
+"""Receives a request's body, and refuses one that would cost too much to parse."""
 
 import zlib
 from collections.abc import Callable
@@ -7,7 +7,7 @@ import numpy as np
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope
 
-from llmserve.api.auth import header
+from llmserve.api.headers import header
 from llmserve.protocol.errors import BodyTooLarge, InvalidRequest, Unsupported
 
 MAX_DEPTH = 256
@@ -39,7 +39,7 @@ async def read_body(
 def inflate(body: bytes, encoding: bytes, limit: int) -> bytes:
     if encoding not in (b"gzip", b"deflate"):
         raise Unsupported("content-encoding", "use gzip or deflate")
-    inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)  # It tells the two apart by itself.
+    inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)  # zlib detects gzip or deflate by itself.
     try:
         inflated = inflater.decompress(body, limit + 1)
     except zlib.error as error:
@@ -52,7 +52,7 @@ def inflate(body: bytes, encoding: bytes, limit: int) -> bytes:
 
 
 def check_structure(body: bytes) -> None:
-    """Parsed, a few bytes of JSON become a hundred. This counts them first, a piece at a time."""
+    """Limits depth and values before parsing, which can turn a few bytes into a hundred."""
     if len(body) < MAX_VALUES and body.count(b"[") + body.count(b"{") <= MAX_DEPTH:
         return
     quotes = depth = containers = commas = 0
@@ -70,9 +70,8 @@ def check_structure(body: bytes) -> None:
         commas += int((outside == b",").sum())
         depth += int(opens.sum() - closes.sum())
         if depths.max(initial=0) > MAX_DEPTH:
-            raise InvalidRequest(
-                f"The request body is nested too deeply: the limit is {MAX_DEPTH}."
-            )
+            message = f"The request body is nested too deeply: the limit is {MAX_DEPTH}."
+            raise InvalidRequest(message)
         if containers > MAX_CONTAINERS or commas >= MAX_VALUES:
             limits = f"{MAX_VALUES} values, and {MAX_CONTAINERS} arrays and objects"
             raise BodyTooLarge(f"The request body is above the limit of {limits}.")

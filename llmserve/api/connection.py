@@ -1,4 +1,4 @@
-"""uvicorn's connection, with what it lacks: deadlines, and writing without waking a task."""
+"""Extends uvicorn's HTTP connection with client timeouts and with writes that wake no task."""
 
 import asyncio
 import sys
@@ -8,29 +8,29 @@ import msgspec
 from starlette.types import Scope
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from llmserve.api.errors import error_body
+from llmserve.api.openai.errors import error_body
 from llmserve.protocol.errors import InvalidRequest
 
 _EXTENSION = "llmserve.connection"
-_LARGEST_HEAD = 64 * 2**10
+_MAX_HEADER_BYTES = 64 * 2**10
 
-# A step's tokens are all decoded and then all written. Taking turns, the system calls would push
-# the interpreter out of the processor's caches, and wake a client for each one.
+# All of an engine step's tokens are decoded before any is written. If the two alternated, each
+# system call would push the interpreter out of the CPU's caches and wake a client.
 _outbox: list[tuple[asyncio.Transport, bytes]] = []
 
 
 class Connection(HttpToolsProtocol):
     timeout: float = 60
-    """How long a client may take to send a request, and may leave its reply unread."""
+    """A client has this many seconds to send a request, and to read more of its reply."""
 
-    _head_bytes: int | None = 0
+    _head_bytes: int | None = 0  # This is None while the body is being received.
     _is_receiving = False
     _receive_deadline: asyncio.TimerHandle | None = None
     _read_deadline: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._receive_deadline = self.loop.call_later(self.timeout, self._too_slow)
+        self._receive_deadline = self.loop.call_later(self.timeout, self._on_receive_timeout)
 
     def connection_lost(self, exc: Exception | None) -> None:
         for deadline in filter(None, (self._receive_deadline, self._read_deadline)):
@@ -42,11 +42,11 @@ class Connection(HttpToolsProtocol):
         super().data_received(data)
         # Any bytes stop uvicorn's idle timer, even an empty line or the rest of a refused request.
         if (self._is_receiving or not self._is_replying) and not self._receive_deadline:
-            self._receive_deadline = self.loop.call_later(self.timeout, self._too_slow)
+            self._receive_deadline = self.loop.call_later(self.timeout, self._on_receive_timeout)
         if self._is_receiving and was_in_head and self._head_bytes is not None:
             self._head_bytes += len(data)
-            if self._head_bytes > _LARGEST_HEAD:
-                self._refuse(431, f"The headers are above the limit of {_LARGEST_HEAD} bytes.")
+            if self._head_bytes > _MAX_HEADER_BYTES:
+                self._refuse(431, f"The headers are above the limit of {_MAX_HEADER_BYTES} bytes.")
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
@@ -73,14 +73,14 @@ class Connection(HttpToolsProtocol):
             self._read_deadline.cancel()
 
     @property
-    def keeps_up(self) -> bool:
+    def is_writable(self) -> bool:
         return not (self.flow.write_paused or self.transport.is_closing())
 
     def write_chunk(self, data: bytes) -> None:
-        """Adds to a chunked response that has begun, before any task that wakes later can."""
+        """Queues a chunk of a started response. It is sent before any later task can write."""
         if not _outbox:
             self.loop.call_soon(_flush)
-        if data:  # An empty chunk would end it.
+        if data:  # An empty chunk would end the response.
             _outbox.append((self.transport, b"%x\r\n%b\r\n" % (len(data), data)))
 
     @property
@@ -93,7 +93,7 @@ class Connection(HttpToolsProtocol):
         else:
             self.transport.abort()
 
-    def _too_slow(self) -> None:
+    def _on_receive_timeout(self) -> None:
         if self._is_replying and self._head_bytes is not None:
             self.cycle.keep_alive = False  # The request before this one still gets its reply.
         elif self._is_receiving:
@@ -103,8 +103,8 @@ class Connection(HttpToolsProtocol):
 
     def _refuse(self, status: int, message: str) -> None:
         is_in_body = self._head_bytes is None
-        is_free = not (self.cycle.response_started if is_in_body else self._is_replying)
-        if is_free and not self.transport.is_closing():
+        can_reply = not (self.cycle.response_started if is_in_body else self._is_replying)
+        if can_reply and not self.transport.is_closing():
             body = msgspec.json.encode(error_body(InvalidRequest(message)))
             head = (
                 f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\nconnection: close\r\n"
@@ -115,11 +115,9 @@ class Connection(HttpToolsProtocol):
 
 
 def connection_of(scope: Scope) -> Connection | None:
-    """None under any other server."""
-    connection: Connection | None = (
-        scope.get("extensions", {}).get(_EXTENSION, {}).get("connection")
-    )
-    return connection
+    """Returns the request's connection, or None under another ASGI server."""
+    extension: dict[str, Connection] = scope.get("extensions", {}).get(_EXTENSION, {})
+    return extension.get("connection")
 
 
 def _flush() -> None:

@@ -1,4 +1,4 @@
-"""One request from its body to its last byte, streamed or not, whichever route it came by."""
+"""Takes an inference request through admission, its reply and its metrics, in any protocol."""
 
 import asyncio
 import contextlib
@@ -8,19 +8,20 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-import msgspec
+from fastapi import FastAPI
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
+from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from llmserve.api.auth import key_of
+from llmserve.api.auth import key_number
 from llmserve.api.body import read_body
 from llmserve.api.connection import Connection, connection_of
-from llmserve.api.encoding import Encoder
-from llmserve.api.errors import error_response
+from llmserve.api.encoding import Encoder, encode_json
+from llmserve.api.errors import ErrorBody, error_response
+from llmserve.api.headers import rate_limit_headers
 from llmserve.api.parsing import BodyOptions
-from llmserve.api.rate_headers import rate_limit_headers
-from llmserve.api.request_log import record_of
+from llmserve.api.request_log import RECORD_KEY, RequestRecord
 from llmserve.decoding.events import Event
 from llmserve.inference.admission import Admission, AdmissionSlot
 from llmserve.inference.job import Job
@@ -35,13 +36,13 @@ _OUTCOMES = {"invalid_request_error": "refused", "rate_limit_error": "throttled"
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # Or nginx holds events back.
+    (b"x-accel-buffering", b"no"),  # Without this, nginx buffers the events.
 ]
 
 
 @dataclass(frozen=True)
 class AppState:
-    """What every request for a model passes through."""
+    """Holds what all of one process's inference requests share."""
 
     registry: ModelRegistry
     metrics: FrontendMetrics
@@ -51,62 +52,79 @@ class AppState:
 
 @dataclass(frozen=True)
 class Endpoint:
+    """Serves one inference route as an ASGI application."""
+
     state: AppState
-    route: str
+    metric_label: str
     answer: Callable[["RequestHandler", bytes], Awaitable[None]]
+    error_body: ErrorBody
+
+    def add_to(self, app: FastAPI, path: str) -> None:
+        # A plain ASGI route goes first, because FastAPI's handling would add a tenth to a request.
+        app.router.routes.insert(0, Route(path, self, methods=["POST"]))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        meter = RequestMeter(self.state.metrics, self.route)
-        slot = AdmissionSlot(self.state.admission, key_of(scope))
-        await RequestHandler(meter, slot, scope, receive, send).serve(self)
+        await RequestHandler(self, scope, receive, send).serve()
 
 
 class RequestHandler:
-    def __init__(
-        self, meter: RequestMeter, slot: AdmissionSlot, scope: Scope, receive: Receive, send: Send
-    ) -> None:
-        self.meter, self.slot = meter, slot
-        self.headers: dict[str, str] = {}
-        """For the reply, whatever it turns out to be."""
-        self.record = record_of(scope)
+    def __init__(self, endpoint: Endpoint, scope: Scope, receive: Receive, send: Send) -> None:
+        self._endpoint, self.state = endpoint, endpoint.state
         self.scope, self._receive, self._send = scope, receive, send
-        self._streaming: Encoder | None = None
+        self.meter = RequestMeter(self.state.metrics, endpoint.metric_label)
+        self.slot = AdmissionSlot(self.state.admission, key_number(scope))
+        self.record: RequestRecord = scope[RECORD_KEY]
+        self.headers: dict[str, str] = {}
+        """These are added to the reply, even if it is an error."""
+        self._stream_encoder: Encoder | None = None
 
-    @property
-    def has_begun(self) -> bool:
-        return self._streaming is not None
+    def is_streaming(self) -> bool:
+        return self._stream_encoder is not None
 
-    async def serve(self, endpoint: Endpoint) -> None:
-        async def answer() -> None:
-            await slot.acquire()
-            await endpoint.answer(self, body)
-
-        state, slot, outcome = endpoint.state, self.slot, "disconnected"
+    async def serve(self) -> None:
+        slot, outcome = self.slot, "disconnected"
         try:
             try:
                 slot.check_key()
             finally:
                 self.headers |= rate_limit_headers(slot.quotas())
-            largest = state.body_options.max_body_bytes
-            body = await read_body(self.scope, self._receive, largest, slot.hold_body)
-            self.record.body = body
-            await self._while_connected(answer(), self._receive)
+            max_bytes = self.state.body_options.max_body_bytes
+            self.record.body = await read_body(self.scope, self._receive, max_bytes, slot.hold_body)
+            await self._answer_while_connected()
             outcome = "success"
         except ClientDisconnect:
             pass
         except Exception as caught:
             error = _as_serving_error(caught)
             outcome = _OUTCOMES.get(error.type, "failed")
-            self.record.facts["error"] = error.code or error.type
-            await self._fail(error)
+            self.record.fields["error"] = error.code or error.type
+            await self._send_error(error)
         finally:
             slot.close(self.meter.prompt_tokens + self.meter.completion_tokens)
-            self._account(outcome)
+            self._record_outcome(outcome)
 
-    def _account(self, outcome: str) -> None:
+    async def _answer_while_connected(self) -> None:
+        async def expire_on_disconnect() -> None:
+            await self._receive()  # The body has been read, so only a disconnect is left to come.
+            connected.reschedule(0)
+
+        try:
+            async with asyncio.timeout(None) as connected:
+                watcher = asyncio.create_task(expire_on_disconnect())
+                try:
+                    await self.slot.acquire()
+                    await self._endpoint.answer(self, self.record.body)
+                finally:
+                    watcher.cancel()
+        except TimeoutError:
+            if connected.expired():
+                raise ClientDisconnect from None
+            raise
+
+    def _record_outcome(self, outcome: str) -> None:
         meter = self.meter
         meter.end(outcome)
-        self.record.facts.update(
+        self.record.fields.update(
             outcome=outcome,
             model=meter.model or None,
             version=self.headers.get("x-model-version"),
@@ -116,17 +134,17 @@ class RequestHandler:
             retries=meter.retries or None,
         )
 
-    async def generate(self, job: Job, encoder: Encoder, *, stream: bool) -> None:
+    async def run_job(self, job: Job, encoder: Encoder, *, stream: bool) -> None:
         with contextlib.closing(Run(job, self.meter, self.record.origin, streamed=stream)) as run:
             if stream:
                 await self._stream(run, encoder)
             else:
-                await self.reply(encoder.whole(await anext(run), run.usage))
+                await self.send_json(encoder.full_reply(await anext(run), run.usage))
 
-    async def reply(self, body: dict[str, Any]) -> None:
-        await self.respond(Response(msgspec.json.encode(body), media_type="application/json"))
+    async def send_json(self, body: dict[str, Any]) -> None:
+        await self.send_response(Response(encode_json(body), media_type="application/json"))
 
-    async def respond(self, response: Response) -> None:
+    async def send_response(self, response: Response) -> None:
         response.raw_headers += self._raw_headers()
         await response(self.scope, self._receive, self._send)
 
@@ -134,49 +152,31 @@ class RequestHandler:
         return [(name.encode(), value.encode()) for name, value in self.headers.items()]
 
     async def _stream(self, run: Run, encoder: Encoder) -> None:
-        # The header waits for the first token, so that until then an error has its own status.
+        # The headers wait for the first token, so that an earlier error gets its own HTTP status.
         first = await anext(run)
-        self._streaming = encoder
+        self._stream_encoder = encoder
         headers = _STREAM_HEADERS + self._raw_headers()
         await self._send({"type": "http.response.start", "status": 200, "headers": headers})
-        await self._write(encoder.opening() + b"".join(map(encoder.event, first)))
+        await self._write(encoder.start() + b"".join(map(encoder.event, first)))
         if connection := connection_of(self.scope):
-            run.shortcut = partial(_write_at_once, connection, encoder)
+            run.shortcut = partial(_write_directly, connection, encoder)
         async for events in run:
             await self._write(b"".join(map(encoder.event, events)))
-        await self._write(encoder.closing(run.usage), more=False)
+        await self._write(encoder.end(run.usage), more=False)
 
-    async def _fail(self, error: ServingError) -> None:
-        if self._streaming:
-            await self._write(self._streaming.failure(error), more=False)
+    async def _send_error(self, error: ServingError) -> None:
+        if self._stream_encoder:
+            await self._write(self._stream_encoder.error(error), more=False)
         else:
-            await self.respond(error_response(self.scope, error))
+            await self.send_response(error_response(error, self._endpoint.error_body))
 
     def _write(self, data: bytes, *, more: bool = True) -> Awaitable[None]:
         return self._send({"type": "http.response.body", "body": data, "more_body": more})
 
-    @staticmethod
-    async def _while_connected(work: Awaitable[None], receive: Receive) -> None:
-        async def expire_on_disconnect() -> None:
-            await receive()  # The body has been read, so only a disconnect is left to come.
-            connected.reschedule(0)
 
-        try:
-            async with asyncio.timeout(None) as connected:
-                watcher = asyncio.create_task(expire_on_disconnect())
-                try:
-                    await work
-                finally:
-                    watcher.cancel()
-        except TimeoutError:
-            if connected.expired():
-                raise ClientDisconnect from None
-            raise
-
-
-def _write_at_once(connection: Connection, encoder: Encoder, events: list[Event]) -> bool:
-    """The path of nearly every token. For a client that is behind, events wait and merge."""
-    if not connection.keeps_up:
+def _write_directly(connection: Connection, encoder: Encoder, events: list[Event]) -> bool:
+    """Writes tokens without waking a task. Returns false if the client is behind, so they queue."""
+    if not connection.is_writable:
         return False
     connection.write_chunk(b"".join(map(encoder.event, events)))
     return True

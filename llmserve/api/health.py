@@ -1,4 +1,4 @@
-"""Metrics and health, which is all that a replica or a proxy has."""
+"""Serves /metrics and the health probes, which are the only routes of a replica or a proxy."""
 
 from collections.abc import Awaitable, Callable
 
@@ -7,16 +7,26 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
 from llmserve import __version__
-from llmserve.api.errors import error_response
+from llmserve.api.errors import ErrorBody, error_response
+from llmserve.api.kserve import errors as kserve
+from llmserve.api.openai import errors as openai
 from llmserve.protocol.errors import InvalidRequest, ServingError, Unavailable
 
+LIVE_PATHS = ("/health/live", "/v2/health/live")
+READY_PATHS = ("/health/ready", "/v2/health/ready")
 _PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
+
+
+def _health_error_body(path: str) -> ErrorBody:
+    """Stands in for the table of protocols, which would make a proxy import the whole frontend."""
+    return kserve.error_body if path.startswith(kserve.PREFIX) else openai.error_body
 
 
 def create_health_app(
     scrape: Callable[[], Awaitable[str]],
     check_ready: Callable[[], Awaitable[None]],
     is_live: Callable[[], bool] = lambda: True,
+    error_body_for: Callable[[str], ErrorBody] = _health_error_body,
 ) -> FastAPI:
     app = FastAPI(title="llmserve", version=__version__, redirect_slashes=False)
 
@@ -39,12 +49,13 @@ def create_health_app(
 
     @app.exception_handler(ServingError)
     async def serving_error(request: Request, error: ServingError) -> Response:
-        return error_response(request.scope, error)
+        return error_response(error, error_body_for(request.scope["path"]))
 
     @app.exception_handler(HTTPException)
     async def routing_error(request: Request, error: HTTPException) -> Response:
-        message = f"{error.detail}: {request.method} {request.scope['path'][:200]}"
-        response = error_response(request.scope, InvalidRequest(message), error.status_code)
+        path = request.scope["path"]
+        invalid = InvalidRequest(f"{error.detail}: {request.method} {path[:200]}")
+        response = error_response(invalid, error_body_for(path), error.status_code)
         response.headers.update(error.headers or {})
         return response
 

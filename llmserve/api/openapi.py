@@ -1,4 +1,4 @@
-"""/openapi.json. The routes read their own bodies, so FastAPI has to be told their shapes."""
+"""Adds the plain ASGI routes, which FastAPI cannot see, to /openapi.json."""
 
 from collections.abc import Mapping
 from functools import cache
@@ -9,24 +9,22 @@ from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
 
-def describe_bodies(app: FastAPI, shapes: Mapping[str, type[BaseModel]]) -> None:
-    plain = app.openapi
+def document_routes(app: FastAPI, body_types: Mapping[str, type[BaseModel]]) -> None:
+    generate = app.openapi
 
     @cache
-    def described() -> dict[str, Any]:
-        document = plain()
+    def openapi() -> dict[str, Any]:
+        document = generate()
         references, schemas = models_json_schema(
-            [(shape, "validation") for shape in shapes.values()],
+            [(body_type, "validation") for body_type in body_types.values()],
             ref_template="#/components/schemas/{model}",
         )
         document.setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
-        for path, shape in shapes.items():
-            content = {"application/json": {"schema": references[shape, "validation"]}}
-            operation = {
-                "requestBody": {"required": True, "content": content},
-                "responses": {"200": {"description": "As in OpenAI's or vLLM's API."}},
-            }
-            document["paths"][path] = {"post": operation}
+        responses = {"200": {"description": "The reply follows the route's protocol."}}
+        for path, body_type in body_types.items():
+            content = {"application/json": {"schema": references[body_type, "validation"]}}
+            body = {"required": True, "content": content}
+            document["paths"][path] = {"post": {"requestBody": body, "responses": responses}}
         return document
 
-    app.openapi = described  # type: ignore[method-assign]
+    app.openapi = openapi  # type: ignore[method-assign]

@@ -1,11 +1,10 @@
-"""The page at `/`. It holds no data: all that it shows, it asks for with the user's key."""
+"""Serves the status page at `/`. The page holds no data, and fetches it with the user's key."""
 
 import base64
 import hashlib
 import re
 from importlib.resources import files
 
-from fastapi import FastAPI
 from starlette.responses import HTMLResponse
 
 _HTML = files(__package__).joinpath("page.html").read_text("utf-8")
@@ -25,7 +24,3 @@ _POLICY = (
 def page(status: int = 200) -> HTMLResponse:
     challenge = {"www-authenticate": "Bearer"} if status == 401 else {}
     return HTMLResponse(_HTML, status, {"content-security-policy": _POLICY, **challenge})
-
-
-def add_page(app: FastAPI) -> None:
-    app.add_route("/", lambda _: page(), ["GET"], include_in_schema=False)

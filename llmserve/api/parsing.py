@@ -1,4 +1,4 @@
-"""Reading a request body into a wire type, with errors that name the field."""
+"""Parses a JSON request body into its pydantic type, with errors that name the field."""
 
 import re
 from dataclasses import dataclass
@@ -19,8 +19,8 @@ from llmserve.api.body import check_structure
 from llmserve.api.validation_errors import explain
 from llmserve.protocol.errors import InvalidRequest
 
-_MOST_FAULTS_TO_EXPLAIN = 10_000
-# What clients and gateways add to follow a request.
+_MAX_ERRORS_TO_EXPLAIN = 10_000
+# Clients and gateways add these fields to trace a request.
 _TRACING_FIELD = re.compile(
     r"(x[-_]|litellm_)[\w-]+|(request|trace|span|session|correlation)_id|trace(parent|state)"
     r"|client_metadata"
@@ -34,65 +34,63 @@ Integer = Annotated[
 
 @dataclass(frozen=True)
 class BodyOptions:
-    """The operator's choices about request bodies."""
-
     ignore_unknown_fields: bool = False
     max_body_bytes: int = 64 * 2**20
 
 
-class Wire(BaseModel):
-    """An object in a request. `null` means unset, and an unknown field is refused."""
+class RequestObject(BaseModel):
+    """Validates a JSON object in a request. `null` means unset, and unknown fields are refused."""
 
     model_config = ConfigDict(strict=True, extra="forbid", frozen=True)
 
-    inert: ClassVar[frozenset[str]] = frozenset()
-    """Fields that cannot change the output, and so are accepted with any value."""
-    only_as: ClassVar[dict[str, tuple[Any, ...]]] = {}
-    """Fields that aren't implemented, with the values of each that ask for nothing."""
+    ignored_fields: ClassVar[frozenset[str]] = frozenset()
+    """These fields cannot change the output, so any value is accepted."""
+    no_op_values: ClassVar[dict[str, tuple[Any, ...]]] = {}
+    """These fields are not implemented, and are accepted only with values that ask for nothing."""
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_unset(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
+    def _drop_unset(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
         return {
             name: value
-            for name, value in given.items()
+            for name, value in data.items()
             if value is not None
-            and name not in cls.inert
+            and name not in cls.ignored_fields
             and not _TRACING_FIELD.fullmatch(name)
-            and value not in cls.only_as.get(name, ())
+            and value not in cls.no_op_values.get(name, ())
         }
 
 
-class ModelBody(Wire):
+class ModelBody(RequestObject):
     model: str
 
 
-_Body = TypeVar("_Body", bound=Wire)
+_Body = TypeVar("_Body", bound=RequestObject)
 
 
 def by_type(default: str) -> Discriminator:
-    """For a union whose `type` clients may leave out."""
+    """Discriminates a union by its `type` field, which clients may leave out."""
     return Discriminator(lambda v: (v.get("type") or default) if isinstance(v, dict) else default)
 
 
-def refusal(reason: str) -> PydanticCustomError:
-    """For a validator to raise about a value that is well formed but cannot be honoured."""
+def unsupported(reason: str) -> PydanticCustomError:
+    """Returns the error that a validator raises for a valid value that cannot be honoured."""
     return PydanticCustomError("unsupported", "{reason}", {"reason": reason})
 
 
-def parse(body: bytes, shape: type[_Body], *, ignore_unknown: bool) -> _Body:
+def parse(body: bytes, body_type: type[_Body], *, ignore_unknown: bool) -> _Body:
     check_structure(body)
     try:
-        given = msgspec.json.decode(body)
+        data = msgspec.json.decode(body)
     except (msgspec.MsgspecError, UnicodeDecodeError) as error:
         raise InvalidRequest(f"The request body is not valid JSON: {error}") from error
-    if not isinstance(given, dict):
+    if not isinstance(data, dict):
         raise InvalidRequest("The request body must be a JSON object.")
     try:
-        return shape.model_validate(given, extra="ignore" if ignore_unknown else None)
+        return body_type.model_validate(data, extra="ignore" if ignore_unknown else None)
     except ValidationError as error:
-        if (count := error.error_count()) > _MOST_FAULTS_TO_EXPLAIN:
-            raise InvalidRequest(f"The request body has {count} faults.") from error
-        raise explain(error.errors(), given) from error
+        if (count := error.error_count()) > _MAX_ERRORS_TO_EXPLAIN:
+            raise InvalidRequest(f"The request body has {count} validation errors.") from error
+        raise explain(error.errors(), data) from error

@@ -1,4 +1,4 @@
-"""What is kept of each request: its id, one line in the log, and perhaps a span."""
+"""Gives each request an id, and optionally a line in the log and a span."""
 
 import contextlib
 import json
@@ -13,16 +13,18 @@ from typing import Any
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from llmserve.api.auth import LIVE, READY, header, key_of
+from llmserve.api.auth import key_number
+from llmserve.api.headers import header
+from llmserve.api.health import LIVE_PATHS, READY_PATHS
 from llmserve.api.tracing import Tracer
 from llmserve.protocol.tasks import Origin
 
 log = logging.getLogger("llmserve")
 
-_RECORD = "llmserve.record"
+RECORD_KEY = "llmserve.record"
 _REQUEST_ID = re.compile(rb"[A-Za-z0-9_.:+=-]{1,128}")
-_PROBES = (*LIVE, *READY, "/metrics")
-_LONGEST_PATH, _LONGEST_BODY = 200, 16_384
+_PROBES = (*LIVE_PATHS, *READY_PATHS, "/metrics")
+_MAX_LOGGED_PATH, _MAX_LOGGED_BODY = 200, 16_384
 
 
 @dataclass(frozen=True)
@@ -33,15 +35,10 @@ class LogOptions:
 
 
 @dataclass
-class Record:
+class RequestRecord:
     origin: Origin
-    facts: dict[str, Any] = field(default_factory=dict)
+    fields: dict[str, Any] = field(default_factory=dict)
     body: bytes = b""
-
-
-def record_of(scope: Scope) -> Record:
-    record: Record = scope[_RECORD]
-    return record
 
 
 class RequestLogMiddleware:
@@ -56,33 +53,33 @@ class RequestLogMiddleware:
         given, tracer, began = header(scope, b"x-request-id"), self._log_options.tracer, time.time()
         request_id = given.decode() if _REQUEST_ID.fullmatch(given) else secrets.token_hex(12)
         span = tracer.start(scope) if tracer else None
-        record = scope[_RECORD] = Record(Origin(request_id, span.traceparent if span else None))
-        facts = record.facts
-        facts.update(
-            request_id=request_id, method=scope["method"], path=scope["path"][:_LONGEST_PATH]
+        record = scope[RECORD_KEY] = RequestRecord(
+            Origin(request_id, span.traceparent if span else None)
         )
+        fields, path = record.fields, scope["path"][:_MAX_LOGGED_PATH]
+        fields.update(request_id=request_id, method=scope["method"], path=path)
 
-        async def sending(message: Message) -> None:
+        async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
-                facts["status"] = message["status"]
+                fields["status"] = message["status"]
                 message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
             await send(message)
 
         try:
-            await self._app(scope, receive, sending)
+            await self._app(scope, receive, send_with_id)
         finally:
-            facts.update(key=key_of(scope) or None, seconds=round(time.time() - began, 4))
+            fields.update(key=key_number(scope) or None, seconds=round(time.time() - began, 4))
             if span:
-                span.end(facts)
-                facts["trace_id"] = span.trace_id
+                span.end(fields)
+                fields["trace_id"] = span.trace_id
             if self._log_options.lines and log.isEnabledFor(logging.INFO):
                 self._write(record, began)
 
-    def _write(self, record: Record, began: float) -> None:
+    def _write(self, record: RequestRecord, began: float) -> None:
         line = {"time": datetime.fromtimestamp(began, UTC).isoformat(timespec="milliseconds")}
-        line |= {name: value for name, value in record.facts.items() if value is not None}
+        line |= {name: value for name, value in record.fields.items() if value is not None}
         if self._log_options.prompts and record.body:
-            line["body"] = record.body[:_LONGEST_BODY].decode(errors="replace")
-        # In ASCII, so that nothing that a client wrote can end the line or drive a terminal.
+            line["body"] = record.body[:_MAX_LOGGED_BODY].decode(errors="replace")
+        # The line is ASCII, so that a client's text cannot end it or control a terminal.
         with contextlib.suppress(OSError):
             sys.stderr.write(json.dumps(line, separators=(",", ":")) + "\n")

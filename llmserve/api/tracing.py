@@ -1,4 +1,4 @@
-"""OpenTelemetry spans. Its packages are an extra, so they are imported only if asked for."""
+"""Exports OpenTelemetry spans. Its packages are optional, so they are imported on first use."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -25,15 +25,15 @@ class Span:
         self.trace_id = f"{context.trace_id:032x}"
         self.traceparent = f"00-{self.trace_id}-{context.span_id:016x}-{context.trace_flags:02x}"
 
-    def end(self, facts: Mapping[str, Any]) -> None:
+    def end(self, fields: Mapping[str, Any]) -> None:
         from opentelemetry.trace import StatusCode
 
-        for name, value in facts.items():
+        for name, value in fields.items():
             if value is not None:
                 self._span.set_attribute(_ATTRIBUTES.get(name, f"llmserve.{name}"), value)
-        if "outcome" in facts:  # Otherwise the path is the client's own text.
-            self._span.update_name(f"{facts['method']} {facts['path']}")
-        if facts.get("outcome") == "failed" or facts.get("status", 0) >= 500:
+        if "outcome" in fields:  # On other routes, the path may be any text that a client sent.
+            self._span.update_name(f"{fields['method']} {fields['path']}")
+        if fields.get("outcome") == "failed" or fields.get("status", 0) >= 500:
             self._span.set_status(StatusCode.ERROR)
         self._span.end()
 

@@ -1,4 +1,4 @@
-"""pydantic's validation errors, as one error that names the field."""
+"""Turns pydantic's validation errors into one error that names the field."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -8,58 +8,50 @@ from pydantic_core import ErrorDetails
 from llmserve.protocol.errors import InvalidRequest, Unsupported
 
 
-def explain(faults: list[ErrorDetails], body: dict[str, Any]) -> InvalidRequest:
+def explain(errors: list[ErrorDetails], body: dict[str, Any]) -> InvalidRequest:
     # A union reports once per alternative. The one that got furthest is what the client meant.
-    path, fault = max(
-        (
-            (_path(fault, body), fault)
-            for fault in faults
-            if fault["loc"][:1] == faults[0]["loc"][:1]
-        ),
-        key=lambda found: (len(found[0]), not found[1]["type"].endswith("_type")),
-    )
+    paths = [(_path(e, body), e) for e in errors if e["loc"][:1] == errors[0]["loc"][:1]]
+    path, error = max(paths, key=lambda pair: (len(pair[0]), not pair[1]["type"].endswith("_type")))
     param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path)[1:200]
-    match fault["type"]:
+    match error["type"]:
         case "extra_forbidden":
             return Unsupported(param, "this server does not implement it")
         case "unsupported":
-            return Unsupported(param, fault["msg"])
+            return Unsupported(param, error["msg"])
         case "missing" | "union_tag_not_found":
             return InvalidRequest(f"Missing required parameter: '{param}'.", param=param)
         case "union_tag_invalid":
-            reason = f"expected one of {fault['ctx']['expected_tags']}"
+            reason = f"expected one of {error['ctx']['expected_tags']}"
         case "too_long":
-            reason = f"it is above the limit of {fault['ctx']['max_length']} items"
+            reason = f"it is above the limit of {error['ctx']['max_length']} items"
         case "model_type" | "model_attributes_type":
             reason = "expected an object"
         case _:
-            reason = fault["msg"].removeprefix("Value error, ")
+            reason = error["msg"].removeprefix("Value error, ")
     return InvalidRequest(f"Invalid '{param}': {reason}.", param=param)
 
 
-def _path(fault: ErrorDetails, body: Any) -> list[str | int]:
-    """The fault's place in the body, without the labels of unions that pydantic mixes in."""
-    steps = list(fault["loc"])
-    last = [steps.pop()] if fault["type"] in ("missing", "extra_forbidden") else []
-    if fault["type"].startswith("union_tag"):
-        last = ["role" if fault["ctx"]["discriminator"] == "'role'" else "type"]
-    return (
-        max(_readings(steps, body), key=lambda found: (_is_at(fault, found[1]), len(found[0])))[0]
-        + last
-    )
+def _path(error: ErrorDetails, body: Any) -> list[str | int]:
+    """Returns the error's path in the body, without the union labels that pydantic mixes in."""
+    steps = list(error["loc"])
+    last = [steps.pop()] if error["type"] in ("missing", "extra_forbidden") else []
+    if error["type"].startswith("union_tag"):
+        last = ["role" if error["ctx"]["discriminator"] == "'role'" else "type"]
+    paths = _follow(steps, body)
+    return max(paths, key=lambda pair: (_is_about(error, pair[1]), len(pair[0])))[0] + last
 
 
-def _readings(steps: list[str | int], value: Any) -> Iterator[tuple[list[str | int], Any]]:
-    """Each way to follow `steps`. A label can be a key too, as in {"type": "text", "text": ...}."""
+def _follow(steps: list[str | int], value: Any) -> Iterator[tuple[list[str | int], Any]]:
+    """Yields each way to follow `steps`, because a union's label, like "text", can be a key too."""
     if not steps:
         yield [], value
         return
     step, *rest = steps
     if _has(value, step):
-        for path, end in _readings(rest, value[step]):
+        for path, end in _follow(rest, value[step]):
             yield [step, *path], end
     if isinstance(step, str):
-        yield from _readings(rest, value)
+        yield from _follow(rest, value)
 
 
 def _has(value: Any, step: str | int) -> bool:
@@ -68,10 +60,10 @@ def _has(value: Any, step: str | int) -> bool:
     return isinstance(value, dict) and step in value
 
 
-def _is_at(fault: ErrorDetails, value: Any) -> bool:
-    given = fault["input"]
-    if fault["type"] == "extra_forbidden":
-        return isinstance(value, dict) and value.get(fault["loc"][-1]) is given
-    if isinstance(given, dict) and isinstance(value, dict):  # A copy, without what was unset.
+def _is_about(error: ErrorDetails, value: Any) -> bool:
+    given = error["input"]
+    if error["type"] == "extra_forbidden":
+        return isinstance(value, dict) and value.get(error["loc"][-1]) is given
+    if isinstance(given, dict) and isinstance(value, dict):  # It is a copy without unset fields.
         return all(value.get(name) is item for name, item in given.items())
     return given is value

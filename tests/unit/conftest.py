@@ -22,7 +22,7 @@ from tests.unit.toys import END, ScriptedBackend, routes_to, served, spelled
 
 
 class Api(httpx.AsyncClient):
-    """The real application over a scripted backend."""
+    """Calls the real application, which runs over a scripted backend."""
 
     def __init__(
         self,
@@ -80,7 +80,7 @@ class Api(httpx.AsyncClient):
         return openai.AsyncOpenAI(base_url="http://test/v1", api_key="-", http_client=client)
 
     def allows(self, text):
-        """Whether the grammar of the last request would let an engine write `text` and stop."""
+        """Returns whether the last request's grammar lets an engine write `text` and stop."""
         vocabulary = self.backend.vocabulary
         grammar = LLMatcher.grammar_from_lark(self.sent.grammar)
         matcher = LLMatcher(vocabulary.llguidance_tokenizer, grammar, log_level=0)

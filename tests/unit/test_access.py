@@ -71,6 +71,32 @@ async def test_a_wrong_key(api, header):
     assert error_reply(response, 401).code == "invalid_api_key"
 
 
+@pytest.mark.parametrize("keys", [[], ["key"]])
+@pytest.mark.parametrize(("path", "error_type"), [("/v1/nothing", dict), ("/v2/nothing", str)])
+async def test_an_error_has_the_format_of_its_paths_protocol(keys, path, error_type):
+    response = await Api(keys=keys).get(path)
+    assert response.status_code == (401 if keys else 404)
+    assert isinstance(response.json()["error"], error_type)
+
+
+@pytest.mark.parametrize(
+    ("group", "paths"),
+    [
+        ("inference", {"/v1/completions", "/v2", "/v2/models/m/versions/1/infer"}),
+        ("model-repository", {"/v1/models", "/v2/models/m/config", "/admin/models"}),
+        ("metrics", {"/metrics", "/v2/models/stats", "/v2/models/m/stats"}),
+        ("health", {"/health/ready", "/v2/health/ready"}),
+    ],
+)
+async def test_a_restriction_covers_its_group_in_every_protocol(group, paths):
+    groups = ("inference", "model-repository", "metrics", "health")
+    api = Api(restricted={name: ("x-group", name) for name in groups})
+    for path in paths:  # No route takes PUT, so a request that is let in gets 405.
+        assert (await api.put(path)).status_code == 401
+        assert (await api.put(path, headers={"x-group": group})).status_code == 405
+    assert (await api.get("/v2/health/live")).status_code == 200
+
+
 async def test_the_host_header_cannot_change_the_path(api):
     error_reply(await api.get("/v1/models", headers={"host": "localhost/health/live?"}), 401)
 

@@ -12,14 +12,14 @@ from tests.unit.conftest import Api
 SECOND = {"authorization": "Bearer second"}
 
 
-def keyed(**limits):
+def api_with_limits(**limits):
     api = Api(admission=Admission([KeyLimits(**limits)] * 3), keys=["first", "second"])
     api.headers["authorization"] = "Bearer first"
     return api
 
 
-async def test_requests_per_minute_are_counted_by_key_and_come_back(monkeypatch):
-    api = keyed(requests_per_minute=2)
+async def test_requests_per_minute_are_counted_by_key_and_refill(monkeypatch):
+    api = api_with_limits(requests_per_minute=2)
     replies = [await api.chat(stream=stream) for stream in (False, True, False)]
     assert [r.headers["x-ratelimit-remaining-requests"] for r in replies] == ["1", "0", "0"]
     assert [r.headers["x-ratelimit-reset-requests"] for r in replies] == ["30s", "1m0s", "1m0s"]
@@ -35,14 +35,14 @@ async def test_requests_per_minute_are_counted_by_key_and_come_back(monkeypatch)
 
 
 async def test_tokens_are_charged_as_used():
-    api = keyed(tokens_per_minute=40)
+    api = api_with_limits(tokens_per_minute=40)
     used = (await api.chat()).json()["usage"]["total_tokens"]
     assert (await api.chat()).headers["x-ratelimit-remaining-tokens"] == str(40 - used)
     assert "40 tokens per minute" in error_reply(await api.chat(), 429).message
 
 
 async def test_a_keys_concurrency():
-    api = keyed(concurrency=2)
+    api = api_with_limits(concurrency=2)
     api.backend.replies = ["x" * 200]
     replies = await asyncio.gather(*(api.chat() for _ in range(5)))
     assert sorted(reply.status_code for reply in replies) == [200, 200, 429, 429, 429]
@@ -60,7 +60,7 @@ async def test_the_queue_is_bounded_and_in_order():
     assert (api.admission.running, api.admission.queued, api.admission.open_slots) == (0, 0, 0)
 
 
-async def test_workers_share_seats_bodies_and_allowances(tmp_path, monkeypatch):
+async def test_workers_share_slots_body_memory_and_rate_limits(tmp_path, monkeypatch):
     monkeypatch.setattr(module, "_QUEUE_SECONDS", 0.05)
     capacity = Capacity(running=1, queued=1, body_bytes=300_000)
     workers = [
@@ -79,5 +79,5 @@ async def test_workers_share_seats_bodies_and_allowances(tmp_path, monkeypatch):
     await first.acquire()
     with pytest.raises(RateLimited, match="made room"):
         await second.acquire()
-    workers[1].counters.clear(0)  # As when the first has died.
+    workers[1].counters.clear(0)  # This happens when the first worker dies.
     await second.acquire()

@@ -13,17 +13,17 @@ from tests.unit.conftest import Api
 from tests.unit.toys import toy_card
 
 
-def saying(content, role="user"):
+def with_message(content, role="user"):
     return {"messages": [{"role": role, "content": content}]}
 
 
-def calling(function):
+def with_tool_call(function):
     call = {"id": "1", "type": "function", "function": function}
     return {"messages": [{"role": "assistant", "tool_calls": [call]}]}
 
 
-def showing(url):
-    return saying([{"type": "image_url", "image_url": {"url": url}}])
+def with_image(url):
+    return with_message([{"type": "image_url", "image_url": {"url": url}}])
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -35,16 +35,19 @@ def showing(url):
         ({"messages": []}, "messages"),
         ({"messages": ["Hi"]}, "messages[0]"),
         ({"messages": [{"content": "Hi"}]}, "messages[0].role"),
-        (saying("Hi", role="robot"), "messages[0].role"),
-        (saying("Hi", role="tool"), "messages[0].tool_call_id"),
-        (saying(None), "messages[0].content"),
-        (saying(5), "messages[0].content"),
-        (saying([{"type": "text"}]), "messages[0].content[0].text"),
-        (saying([{"type": "text", "text": 5}]), "messages[0].content[0].text"),
-        (saying([{"type": "video"}]), "messages[0].content[0].type"),
-        (calling({"name": "f", "arguments": {}}), "messages[0].tool_calls[0].function.arguments"),
-        (calling({"arguments": ""}), "messages[0].tool_calls[0].function.name"),
-        (showing("data:image/png;base64,?"), "messages[0].content[0].image_url.url"),
+        (with_message("Hi", role="robot"), "messages[0].role"),
+        (with_message("Hi", role="tool"), "messages[0].tool_call_id"),
+        (with_message(None), "messages[0].content"),
+        (with_message(5), "messages[0].content"),
+        (with_message([{"type": "text"}]), "messages[0].content[0].text"),
+        (with_message([{"type": "text", "text": 5}]), "messages[0].content[0].text"),
+        (with_message([{"type": "video"}]), "messages[0].content[0].type"),
+        (
+            with_tool_call({"name": "f", "arguments": {}}),
+            "messages[0].tool_calls[0].function.arguments",
+        ),
+        (with_tool_call({"arguments": ""}), "messages[0].tool_calls[0].function.name"),
+        (with_image("data:image/png;base64,?"), "messages[0].content[0].image_url.url"),
         ({"logit_bias": dict.fromkeys(map(str, range(1025)), 1)}, "logit_bias"),
         ({"tools": [{"type": "function"}]}, "tools[0].function"),
         ({"tools": [{"type": "function", "function": {"name": "a b"}}]}, "tools[0].function.name"),
@@ -92,13 +95,13 @@ async def test_a_bad_value_is_named_before_any_stream(api, fields, param, stream
         ({"reasoning_effort": "high"}, "reasoning_effort"),
         ({"guided_regex": "a", "min_tokens": 1}, "min_tokens"),
         ({"guided_regex": "a", "ignore_eos": True}, "ignore_eos"),
-        (showing("data:image/png;base64,AAAA"), "messages"),
+        (with_image("data:image/png;base64,AAAA"), "messages"),
         ({"store": True}, "store"),
         ({"modalities": ["audio"]}, "modalities"),
         ({"web_search_options": {}}, "web_search_options"),
         ({"chat_template": "MARK"}, "chat_template"),
         ({"stream_options": {"include_obfuscation": True}}, "stream_options.include_obfuscation"),
-        (saying([{"type": "input_audio", "input_audio": {}}]), "messages[0].content[0]"),
+        (with_message([{"type": "input_audio", "input_audio": {}}]), "messages[0].content[0]"),
         ({"messages": [{"role": "assistant", "audio": {"id": "a"}}]}, "messages[0].audio"),
     ],
 )
@@ -140,7 +143,7 @@ async def test_neither_images_nor_schemas_are_fetched():
     api = Api(toy_card(takes_images=True))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}/x"
-        assert "not fetched" in error_reply(await api.chat(**showing(url)), 400).message
+        assert "not fetched" in error_reply(await api.chat(**with_image(url)), 400).message
         assert "fetched" in error_reply(await api.chat(guided_json={"$ref": url}), 400).message
         chat_reply(await api.chat(guided_json={"$schema": url, "$id": url}, max_tokens=1))
         assert select.select([listener], [], [], 0)[0] == []
@@ -195,7 +198,7 @@ async def test_no_value_of_any_field_is_a_server_error(api, name, value):
 
 
 async def test_a_prompt_beyond_the_context_gives_both_counts(api):
-    error = error_reply(await api.chat(**saying("x" * 3000), stream=True), 400)
+    error = error_reply(await api.chat(**with_message("x" * 3000), stream=True), 400)
     assert (error.code, error.param) == ("context_length_exceeded", "messages")
     assert "2048" in error.message
     assert "3019" in error.message
@@ -219,7 +222,7 @@ async def test_chat_needs_a_template():
     assert "/v1/completions" in error_reply(await Api(toy_card(None)).chat(), 400).message
 
 
-async def test_unknown_routes_and_methods_get_openais_shape(api):
+async def test_unknown_routes_and_methods_get_openai_errors(api):
     error_reply(await api.get("/v1/nothing"), 404)
     error_reply(await api.get("/v1/chat/completions"), 405)
 

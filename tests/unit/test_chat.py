@@ -49,12 +49,13 @@ async def test_usage_is_streamed_only_when_asked_for(api, options):
 
 
 @pytest.mark.parametrize(
-    ("said", "shown", "cancelled"), [("aENDb", "a", 2), ("aEN", "aEN", 0), ("鱻 🦜", "鱻 🦜", 0)]
+    ("generated", "returned", "cancelled"),
+    [("aENDb", "a", 2), ("aEN", "aEN", 0), ("鱻 🦜", "鱻 🦜", 0)],
 )
-async def test_stop_strings_are_held_back_and_trimmed(api, said, shown, cancelled):
-    api.backend.replies = [said]
-    assert chat_reply(await api.chat(stop=["END"])).choices[0].message.content == shown
-    assert streamed_text(chat_chunks(await api.chat(stop="END", stream=True))) == shown
+async def test_stop_strings_are_held_back_and_trimmed(api, generated, returned, cancelled):
+    api.backend.replies = [generated]
+    assert chat_reply(await api.chat(stop=["END"])).choices[0].message.content == returned
+    assert streamed_text(chat_chunks(await api.chat(stop="END", stream=True))) == returned
     assert api.backend.cancelled == cancelled
 
 
@@ -109,20 +110,20 @@ async def test_choices_get_their_own_seeds_and_share_the_prompt(api):
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (PROMPT_TOKENS, 9)
 
 
-async def test_logprobs_are_finite_and_spell_partial_characters(api):
+async def test_logprobs_are_finite_and_encode_partial_characters(api):
     api.backend.replies = ["é"]
     fields = {"logprobs": True, "top_logprobs": 2}
     content = chat_reply(await api.chat(**fields)).choices[0].logprobs.content
-    assert [(each.token, each.bytes) for each in content] == [
+    assert [(entry.token, entry.bytes) for entry in content] == [
         ("bytes:\\xc3", [0xC3]),
         ("bytes:\\xa9", [0xA9]),
     ]
     assert [other.logprob for other in content[0].top_logprobs] == [-0.25, -9999]
     choices = [chunk.choices[0] for chunk in chat_chunks(await api.chat(**fields, stream=True))]
-    assert [each for c in choices if c.logprobs for each in c.logprobs.content] == content
+    assert [entry for c in choices if c.logprobs for entry in c.logprobs.content] == content
 
 
-async def test_every_role_and_content_shape_reaches_the_prompt(api):
+async def test_every_role_and_content_type_reaches_the_prompt(api):
     def parts(*texts):
         return [{"type": "text", "text": text} for text in texts]
 
@@ -140,8 +141,8 @@ async def test_every_role_and_content_shape_reaches_the_prompt(api):
         {"role": "tool", "tool_call_id": "1", "content": parts("T1")},
     ]
     chat_reply(await api.chat(messages=messages))
-    said = ["S1", "D1", "U1\nU2", "U3", "F1", "T1", *(f"A{n}" for n in range(1, 8))]
-    assert [text for text in said if text not in api.prompt] == []
+    texts = ["S1", "D1", "U1\nU2", "U3", "F1", "T1", *(f"A{n}" for n in range(1, 8))]
+    assert [text for text in texts if text not in api.prompt] == []
 
 
 async def test_a_failure_in_mid_stream_is_one_error_event(api):

@@ -1,4 +1,4 @@
-"""The compatibility table is complete, and its words mean what they say."""
+"""Checks that the compatibility table is complete and true."""
 
 import re
 
@@ -18,7 +18,7 @@ from tests.unit.toys import THINKER, toy_card
 
 
 @pytest.mark.parametrize(
-    ("route", "ours", "openais"),
+    ("route", "body_type", "sdk_type"),
     [
         ("chat", ChatBody, chat_create_params.CompletionCreateParamsStreaming),
         ("completions", CompletionBody, completion_create_params.CompletionCreateParamsStreaming),
@@ -26,12 +26,12 @@ from tests.unit.toys import THINKER, toy_card
         ("embeddings", EmbeddingBody, embedding_create_params.EmbeddingCreateParams),
     ],
 )
-def test_every_field_has_one_row(route, ours, openais):
+def test_every_field_has_one_row(route, body_type, sdk_type):
     listed = [cell.field for cell in CELLS if cell.route == route]
-    assert sorted(listed) == sorted({*ours.model_fields, *openais.__annotations__})
+    assert sorted(listed) == sorted({*body_type.model_fields, *sdk_type.__annotations__})
 
 
-async def test_yes_has_an_effect_inert_has_none_and_no_is_named():
+async def test_each_field_takes_effect_is_ignored_or_is_refused_as_listed():
     generator, embedder = Api(toy_card(THINKER, max_logprobs=9)), Api(toy_card(embedding_size=3))
 
     async def effect(api, route, body):

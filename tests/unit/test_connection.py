@@ -1,4 +1,4 @@
-"""Slow and odd clients, on a real socket."""
+"""Tests slow and unusual clients on a real socket."""
 
 import asyncio
 import contextlib

@@ -1,4 +1,4 @@
-"""KServe's bodies, against tritonclient's own writer and reader."""
+"""Tests KServe's bodies against tritonclient's own writer and reader."""
 
 import contextlib
 import gzip
@@ -30,14 +30,14 @@ NUMBERS = st.sampled_from(
 TEXTS = arrays.arrays(object, SHAPES, elements=st.text().map(str.encode))
 
 
-def asked(binary=b"", request=None, **fields):
+def read_request(binary=b"", request=None, **fields):
     tensor = {"name": "x", "datatype": "FP32", "shape": [2]} | fields
     head = json.dumps({"inputs": [tensor]} | (request or {})).encode()
     return read(head + binary, str(len(head)).encode(), ignore_unknown=False)
 
 
 @given(NUMBERS | TEXTS, st.booleans(), st.booleans())
-def test_any_tensor_goes_there_and_back(array, binary_in, binary_out):
+def test_any_tensor_survives_a_round_trip(array, binary_in, binary_out):
     tensor = InferInput("x", array.shape, np_to_triton_dtype(array.dtype))
     body, length = InferenceServerClient.generate_request_body(
         [tensor.set_data_from_numpy(array, binary_in)], [InferRequestedOutput("x", binary_out)]
@@ -70,21 +70,21 @@ def test_anything_is_refused_or_has_as_many_values_as_its_shape(datatype, shape,
     size = {"parameters": {"binary_data_size": len(data)}}
     content = {"binary": data, **size} if isinstance(data, bytes) else {"data": data}
     with contextlib.suppress(InvalidRequest):
-        tensor = asked(datatype=datatype, shape=shape, **content).call.inputs["x"]
+        tensor = read_request(datatype=datatype, shape=shape, **content).call.inputs["x"]
         count = len(tensor.content) / 2 if datatype == "BF16" else len(tensor.values())
         assert count == np.prod(shape)
 
 
 def test_data_may_be_nested_as_its_shape_is():
-    tensor = asked(shape=[2, 1], datatype="FP16", data=[[1], [2.5]]).call.inputs["x"]
+    tensor = read_request(shape=[2, 1], datatype="FP16", data=[[1], [2.5]]).call.inputs["x"]
     assert tensor.array().tolist() == [[1], [2.5]]
 
 
 @pytest.mark.parametrize(
-    ("fields", "said"),
+    ("fields", "message"),
     [
-        ({"data": [1, 2, 3]}, "has the shape [2], but its data [3]"),
-        ({"shape": [2, 3], "data": [[1, 2]] * 3}, "but its data [3, 2]"),
+        ({"data": [1, 2, 3]}, "has the shape [2], but its data has the shape [3]"),
+        ({"shape": [2, 3], "data": [[1, 2]] * 3}, "but its data has the shape [3, 2]"),
         ({"data": [1, [2]]}, "not FP32"),
         ({"data": [1, None]}, "not FP32"),
         ({"data": [1, "2"]}, "not FP32"),
@@ -105,14 +105,14 @@ def test_data_may_be_nested_as_its_shape_is():
         ),
     ],
 )
-def test_a_wrong_tensor_is_refused_by_name(fields, said):
+def test_a_wrong_tensor_is_refused_by_name(fields, message):
     with pytest.raises(InvalidRequest, match="input 'x'") as caught:
-        asked(**fields)
-    assert said in caught.value.message
+        read_request(**fields)
+    assert message in caught.value.message
 
 
 @pytest.mark.parametrize(
-    ("fields", "said"),
+    ("fields", "message"),
     [
         ({"parameters": {"shared_memory_region": "r"}}, "shared_memory_region"),
         (
@@ -129,9 +129,9 @@ def test_a_wrong_tensor_is_refused_by_name(fields, said):
         ({"binary": b"more"}, "4 bytes after"),
     ],
 )
-def test_what_cannot_be_honoured_is_refused_by_name(fields, said):
-    with pytest.raises(InvalidRequest, match=said):
-        asked(data=[1, 2], **fields)
+def test_what_cannot_be_honoured_is_refused_by_name(fields, message):
+    with pytest.raises(InvalidRequest, match=message):
+        read_request(data=[1, 2], **fields)
 
 
 @pytest.mark.parametrize("length", [b"0", b"-1", b"x", b"99", b"9" * 5000])
@@ -141,7 +141,7 @@ def test_the_header_must_say_where_the_json_ends(length):
 
 
 def test_json_loses_no_output():
-    request = asked(data=[1, 2])
+    request = read_request(data=[1, 2])
     odd = Tensor.of([np.nan, -np.inf], "FP32", 1)
     assert b'"data":[NaN,-Infinity]' in request.reply("m", 1, Result({"y": odd}, {})).body
     for tensor in (Tensor("BYTES", (1,), b"\1\0\0\0\xff"), Tensor("BF16", (1,), b"\0\0")):

@@ -1,4 +1,4 @@
-"""Past each limit there is a refusal that names it."""
+"""Checks that a request past any limit gets an error that names the limit."""
 
 import json
 
@@ -68,9 +68,9 @@ def test_depth_is_measured_exactly_wherever_the_body_is_cut(value, piece):
     text, depth = json.dumps([value]).encode(), depth_of(value) + 1
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(body, "_SCAN_BYTES", piece)
-        patch.setattr(body, "DEEPEST", depth)
+        patch.setattr(body, "MAX_DEPTH", depth)
         body.check_structure(text)
-        patch.setattr(body, "DEEPEST", depth - 1)
+        patch.setattr(body, "MAX_DEPTH", depth - 1)
         with pytest.raises(InvalidRequest, match="nested"):
             body.check_structure(text)
 

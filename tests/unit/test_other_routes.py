@@ -1,4 +1,4 @@
-"""Embeddings, tokenising, images and adapters, as far as the frontend takes them."""
+"""Tests the frontend's part in embeddings, tokenising, images and adapters."""
 
 import base64
 import struct
@@ -23,7 +23,7 @@ def embed():
 )
 async def test_every_form_of_input_is_embedded_in_order(embed, given, lengths):
     reply = strictly(CreateEmbeddingResponse, (await embed(input=given)).json())
-    assert [(each.index, each.embedding) for each in reply.data] == [
+    assert [(item.index, item.embedding) for item in reply.data] == [
         (index, [3, 4, length]) for index, length in enumerate(lengths)
     ]
     assert reply.usage.prompt_tokens == reply.usage.total_tokens == sum(lengths)
@@ -83,7 +83,7 @@ async def test_tokenize_and_detokenize_text(api):
     error_reply(await api.post("/tokenize", json={"model": "toy"}), 400)
 
 
-SEEING = (
+VISION_TEMPLATE = (
     "{% for m in messages %}{% for part in m.content %}"
     "{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}{% endfor %}"
 )
@@ -95,7 +95,7 @@ def image(data, **rest):
 
 
 async def test_images_keep_their_places_among_the_text():
-    api = Api(toy_card(SEEING, takes_images=True))
+    api = Api(toy_card(VISION_TEMPLATE, takes_images=True))
     content = [image(b"1"), {"type": "text", "text": "or"}, image(b"2", detail="low")]
     chat_reply(await api.chat(messages=[{"role": "user", "content": content, "name": "Ada"}]))
     assert api.prompt == "Ada: <image>or<image>"
@@ -105,7 +105,7 @@ async def test_images_keep_their_places_among_the_text():
 @pytest.mark.parametrize(("size", "count"), [(1, 17), (20 * 2**20 + 1, 1)])
 async def test_image_limits(size, count):
     messages = [{"role": "user", "content": [image(b"x" * size)] * count}]
-    response = await Api(toy_card(SEEING, takes_images=True)).chat(messages=messages)
+    response = await Api(toy_card(VISION_TEMPLATE, takes_images=True)).chat(messages=messages)
     assert "above the limit" in error_reply(response, 400).message
 
 

@@ -33,15 +33,15 @@ async def test_a_response(api):
     assert (response.usage.input_tokens, response.usage.output_tokens) == (len(api.sent.prompt), 6)
 
 
-@pytest.mark.parametrize("said", ["", "Hi", "<think>Hm</think>Wait." + CALL])
+@pytest.mark.parametrize("generated", ["", "Hi", "<think>Hm</think>Wait." + CALL])
 @pytest.mark.parametrize("limit", [None, 9, 75])
-async def test_a_stream_ends_in_the_unstreamed_response(api, said, limit):
-    api.backend.replies = [said]
+async def test_a_stream_ends_in_the_unstreamed_response(api, generated, limit):
+    api.backend.replies = [generated]
     fields = {"tools": [WEATHER], "max_output_tokens": limit}
     whole = response_reply(await api.respond(**fields))
     events = response_events(await api.respond(**fields, stream=True))
     assert without_ids(events[-1].response) == without_ids(whole)
-    is_cut = limit is not None and limit <= len(said)
+    is_cut = limit is not None and limit <= len(generated)
     assert events[-1].type == ("response.incomplete" if is_cut else "response.completed")
     assert whole.output[-1].status == whole.status
 
@@ -72,10 +72,10 @@ async def test_output_items_can_be_sent_back_as_one_turn(api):
 
 
 async def test_text_format_is_enforced(api):
-    wanted = {"format": {"type": "json_schema", "name": "n", "schema": {"type": "integer"}}}
+    text = {"format": {"type": "json_schema", "name": "n", "schema": {"type": "integer"}}}
     api.backend.replies = ["1", "one"]
-    assert response_reply(await api.respond(text=wanted)).output_text == "1"
-    assert error_reply(await api.respond(text=wanted), 422).param == "text.format"
+    assert response_reply(await api.respond(text=text)).output_text == "1"
+    assert error_reply(await api.respond(text=text), 422).param == "text.format"
 
 
 async def test_a_failure_in_mid_stream_makes_the_sdk_raise(api):
@@ -93,7 +93,7 @@ async def test_a_call_that_fails_verification_is_never_announced_as_done(api):
     assert [item.status for item in events[-1].response.output] == ["incomplete"]
 
 
-async def test_a_request_shaped_like_codexs(api):
+async def test_a_request_as_codex_sends_it(api):
     namespace = {"type": "namespace", "name": "sky", "description": "Above.", "tools": [WEATHER]}
     api.backend.replies = [HERMES.spell([("sky.weather", "{}")])]
     response = response_reply(

@@ -1,1 +1,1 @@
-"""KServe's v2 protocol, with Triton's extensions for binary tensors, configs and statistics."""
+"""Serves KServe's v2 protocol, with Triton's binary tensors, configs and statistics."""

@@ -1,4 +1,4 @@
-"""An inference request and its response: a JSON object, and then any tensors that are binary."""
+"""Reads inference requests and writes responses. Each is JSON, followed by binary tensors."""
 
 from typing import Annotated, Any, ClassVar, NamedTuple
 
@@ -7,7 +7,7 @@ from pydantic import Field
 from starlette.responses import Response
 
 from llmserve.api.kserve.contents import from_binary, from_json, to_json
-from llmserve.api.parsing import Wire, parse
+from llmserve.api.parsing import RequestObject, parse
 from llmserve.protocol.errors import InvalidRequest, Unsupported
 from llmserve.routing.tensor_model import DATATYPES, Call, Result, Tensor
 
@@ -16,8 +16,8 @@ JSON_LENGTH = "inference-header-content-length"
 _Name = Annotated[str, Field(max_length=256)]
 _Text = Annotated[str, Field(max_length=2**20)]
 _Size = Annotated[int, Field(ge=0, lt=2**31)]
-_LONGEST_SEQUENCE_ID = 128
-_SCHEDULING: dict[str, tuple[type, ...]] = {
+_MAX_SEQUENCE_ID_BYTES = 128
+_PARAMETER_TYPES: dict[str, tuple[type, ...]] = {
     "sequence_id": (int, str),
     "sequence_start": (bool,),
     "sequence_end": (bool,),
@@ -27,11 +27,11 @@ _SCHEDULING: dict[str, tuple[type, ...]] = {
 }
 
 
-class InputParameters(Wire):
+class InputParameters(RequestObject):
     binary_data_size: _Size | None = None
 
 
-class Input(Wire):
+class Input(RequestObject):
     name: _Name
     shape: Annotated[list[int], Field(max_length=32)]
     datatype: _Name
@@ -51,18 +51,18 @@ class Input(Wire):
         return from_json(name, self.datatype, shape, self.data)
 
 
-class OutputParameters(Wire):
+class OutputParameters(RequestObject):
     binary_data: bool | None = None
     classification: _Size = 0
 
 
-class Output(Wire):
+class Output(RequestObject):
     name: _Name
     parameters: OutputParameters = OutputParameters()
 
 
-class InferBody(Wire):
-    inert: ClassVar = frozenset({"model_name"})
+class InferBody(RequestObject):
+    ignored_fields: ClassVar = frozenset({"model_name"})
 
     id: _Name = ""
     inputs: Annotated[list[Input], Field(max_length=4096)]
@@ -70,10 +70,10 @@ class InferBody(Wire):
     parameters: dict[_Name, bool | int | float | _Text] = Field({}, max_length=256)
 
 
-class Asked(NamedTuple):
+class InferRequest(NamedTuple):
     call: Call
     binary: dict[str, bool]
-    """For the outputs that say."""
+    """Holds `binary_data` for each output that sets it."""
     is_binary_by_default: bool
 
     def reply(self, name: str, version: int, result: Result) -> Response:
@@ -96,7 +96,7 @@ class Asked(NamedTuple):
         return Response(b"".join([head, *contents]), headers=headers)
 
 
-def read(raw: bytes, json_length: bytes, *, ignore_unknown: bool) -> Asked:
+def read(raw: bytes, json_length: bytes, *, ignore_unknown: bool) -> InferRequest:
     if json_length == b"0":
         raise Unsupported(JSON_LENGTH, "a request must start with its JSON object")
     is_number = json_length.isdigit() and len(json_length) < 20
@@ -104,13 +104,13 @@ def read(raw: bytes, json_length: bytes, *, ignore_unknown: bool) -> Asked:
     if (json_length and not is_number) or start > len(raw):
         raise InvalidRequest(f"The header '{JSON_LENGTH}' must be a length within the body.")
     body, inputs = parse(raw[:start], InferBody, ignore_unknown=ignore_unknown), {}
-    for each in body.inputs:
-        if each.name in inputs:
-            raise InvalidRequest(f"The input {each.name!r} is given twice.")
-        end = start + (each.parameters.binary_data_size or 0)
+    for given in body.inputs:
+        if given.name in inputs:
+            raise InvalidRequest(f"The input {given.name!r} is given twice.")
+        end = start + (given.parameters.binary_data_size or 0)
         if end > len(raw):
-            raise InvalidRequest(f"The body ends before the input {each.name!r} does.")
-        inputs[each.name], start = each.tensor(raw[start:end]), end
+            raise InvalidRequest(f"The body ends before the input {given.name!r} does.")
+        inputs[given.name], start = given.tensor(raw[start:end]), end
     if start < len(raw):
         raise InvalidRequest(f"The body has {len(raw) - start} bytes after its last input.")
 
@@ -118,19 +118,18 @@ def read(raw: bytes, json_length: bytes, *, ignore_unknown: bool) -> Asked:
         _check_parameter(key, value)
     parameters = dict(body.parameters)
     is_binary = bool(parameters.pop("binary_data_output", False))
-    wanted = {each.name: each.parameters for each in body.outputs}
-    call = Call(inputs, {n: p.classification for n, p in wanted.items()}, parameters, body.id)
-    return Asked(
-        call, {n: p.binary_data for n, p in wanted.items() if p.binary_data is not None}, is_binary
-    )
+    outputs = {output.name: output.parameters for output in body.outputs}
+    call = Call(inputs, {n: p.classification for n, p in outputs.items()}, parameters, body.id)
+    binary = {n: p.binary_data for n, p in outputs.items() if p.binary_data is not None}
+    return InferRequest(call, binary, is_binary)
 
 
 def _check_parameter(key: str, value: object) -> None:
     if key == "headers" or key.startswith("triton_"):
-        raise Unsupported(f"parameters.{key}", "Triton keeps that name for itself")
-    least = 0 if key in _SCHEDULING else -(2**63)
-    is_in_range = not isinstance(value, int) or least <= value < 2**63
-    if key == "sequence_id" and len(str(value).encode()) > _LONGEST_SEQUENCE_ID:
+        raise Unsupported(f"parameters.{key}", "Triton reserves that name")
+    minimum = 0 if key in _PARAMETER_TYPES else -(2**63)
+    is_in_range = not isinstance(value, int) or minimum <= value < 2**63
+    if key == "sequence_id" and len(str(value).encode()) > _MAX_SEQUENCE_ID_BYTES:
         is_in_range = False
-    if not is_in_range or type(value) not in _SCHEDULING.get(key, [type(value)]):
+    if not is_in_range or type(value) not in _PARAMETER_TYPES.get(key, [type(value)]):
         raise InvalidRequest(f"Invalid 'parameters.{key}': it has the wrong type or range.")

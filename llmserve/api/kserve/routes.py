@@ -1,18 +1,21 @@
-"""/v2. Triton's routes for its repository, shared memory, traces and log stay closed."""
+"""Serves /v2, without Triton's routes for its repository, shared memory, traces and log."""
 
 import asyncio
+import re
 from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.responses import JSONResponse
-from starlette import routing
 
 from llmserve import __version__
-from llmserve.api.auth import AccessPolicy, header
+from llmserve.api.auth import AccessPolicy, ApiGroup
 from llmserve.api.body import inflate
 from llmserve.api.handler import AppState, Endpoint, RequestHandler
+from llmserve.api.headers import header
+from llmserve.api.http_protocol import HttpProtocol
+from llmserve.api.kserve.errors import PREFIX, error_body
 from llmserve.api.kserve.messages import JSON_LENGTH, read
 from llmserve.inference.retry import call_with_retries
 from llmserve.protocol.errors import Unavailable
@@ -21,17 +24,18 @@ from llmserve.routing.route import Route
 from llmserve.routing.tensor_model import TensorModel
 
 _MODEL_PATHS = ("/v2/models/{name}", "/v2/models/{name}/versions/{version}")
+_INFER_OR_STATS = re.compile(r"/v2/models/[^/]+(?:/versions/[^/]+)?/(infer|stats)$")
 _EXTENSIONS = (
     *("binary_tensor_data", "classification", "model_configuration", "parameters"),
     *("schedule_policy", "sequence", "statistics"),
 )
-# Up to this size, converting takes about a millisecond.
-_QUICK = 16 * 2**10
+# Up to this size, converting tensors takes about a millisecond, so it needs no thread.
+_MAX_INLINE_BYTES = 16 * 2**10
 
 _Result = TypeVar("_Result")
 
 
-def add_kserve_routes(app: FastAPI, state: AppState, access: AccessPolicy) -> None:
+def _add_routes(app: FastAPI, state: AppState, access: AccessPolicy) -> None:
     @app.get("/v2")
     async def server() -> Response:
         return JSONResponse({"name": "llmserve", "version": __version__, "extensions": _EXTENSIONS})
@@ -41,9 +45,9 @@ def add_kserve_routes(app: FastAPI, state: AppState, access: AccessPolicy) -> No
         state.registry.require_loaded()
         return await _statistics(*state.registry.table.kserve.values())
 
-    infer = Endpoint(state, "infer", partial(_infer, state))
+    infer = Endpoint(state, "infer", _infer, error_body)
     for path in _MODEL_PATHS:
-        app.router.routes.append(routing.Route(f"{path}/infer", infer, methods=["POST"]))
+        infer.add_to(app, f"{path}/infer")
         extra = [Depends(_declare_version)] if "{version}" in path else []
         routes = _model_routes(state.registry, access.is_admin)
         app.include_router(routes, prefix=path, dependencies=extra)
@@ -57,8 +61,8 @@ def _model_routes(registry: ModelRegistry, is_admin: Callable[[Request], bool]) 
         route, version = registry.kserve_route(name), _version(request)
         model = route.pinned(version).live_model.any_backend
         tensors = {
-            key: [{"name": t.name, "datatype": t.datatype, "shape": t.shape} for t in each.values()]
-            for key, each in (("inputs", model.inputs), ("outputs", model.outputs))
+            key: [{"name": t.name, "datatype": t.datatype, "shape": t.shape} for t in side.values()]
+            for key, side in (("inputs", model.inputs), ("outputs", model.outputs))
         }
         versions = [version] if version else [str(number) for number in sorted(route.versions)]
         platform = model.loaded.config.platform or model.loaded.config.backend
@@ -74,7 +78,7 @@ def _model_routes(registry: ModelRegistry, is_admin: Callable[[Request], bool]) 
     async def config(name: str, request: Request) -> Response:
         model = registry.kserve_route(name).pinned(_version(request)).live_model
         found = await model.any_backend.config()
-        if not is_admin(request):  # They hold paths, and sometimes secrets.
+        if not is_admin(request):  # A model's parameters hold paths, and sometimes secrets.
             del found["parameters"]
         return JSONResponse(found)
 
@@ -93,17 +97,17 @@ async def _statistics(*routes: Route[TensorModel]) -> Response:
 
 
 async def _declare_version(version: str) -> None:
-    """For /openapi.json. Declared by the routes, it would be a query where the path has none."""
+    """Lists `version` in /openapi.json. On a route, it would be a query where the path lacks it."""
 
 
 def _version(request: Request) -> str | None:
     return request.path_params.get("version")
 
 
-async def _infer(state: AppState, handler: RequestHandler, raw: bytes) -> None:
-    scope, body_options = handler.scope, state.body_options
+async def _infer(handler: RequestHandler, raw: bytes) -> None:
+    scope, body_options = handler.scope, handler.state.body_options
     name, version = scope["path_params"]["name"], scope["path_params"].get("version")
-    route = state.registry.kserve_route(name)
+    route = handler.state.registry.kserve_route(name)
     handler.meter.identify(route.family)
     if (encoding := header(scope, b"content-encoding").lower()) not in (b"", b"identity"):
         raw = await asyncio.to_thread(inflate, raw, encoding, body_options.max_body_bytes)
@@ -111,14 +115,26 @@ async def _infer(state: AppState, handler: RequestHandler, raw: bytes) -> None:
 
     json_length = header(scope, JSON_LENGTH.encode())
     reader = partial(read, raw, json_length, ignore_unknown=body_options.ignore_unknown_fields)
-    asked = await _here_if_quick(reader, len(raw))
+    request = await _convert(reader, len(raw))
     route = route.pinned(version) if version else route
-    answered, result = await call_with_retries(route, asked.call, handler.meter)
+    version_used, result = await call_with_retries(route, request.call, handler.meter)
 
-    handler.headers["x-model-version"] = str(answered)
+    handler.headers["x-model-version"] = str(version_used)
     size = sum(len(tensor.content) for tensor in result.outputs.values())
-    await handler.respond(await _here_if_quick(partial(asked.reply, name, answered, result), size))
+    response = await _convert(partial(request.reply, name, version_used, result), size)
+    await handler.send_response(response)
 
 
-async def _here_if_quick(work: Callable[[], _Result], size: int) -> _Result:
-    return work() if size <= _QUICK else await asyncio.to_thread(work)
+async def _convert(work: Callable[[], _Result], size: int) -> _Result:
+    return work() if size <= _MAX_INLINE_BYTES else await asyncio.to_thread(work)
+
+
+def _api_group(path: str) -> ApiGroup:
+    if match := _INFER_OR_STATS.match(path):
+        return "inference" if match[1] == "infer" else "metrics"
+    if path == "/v2/models/stats":
+        return "metrics"
+    return "model-repository" if path.startswith("/v2/models") else "inference"
+
+
+KSERVE = HttpProtocol(PREFIX, error_body, add_other_routes=_add_routes, api_group=_api_group)

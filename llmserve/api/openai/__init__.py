@@ -1,1 +1,1 @@
-"""OpenAI's API, with vLLM's extensions to it and llmserve's own."""
+"""Serves OpenAI's API, with vLLM's extensions and llmserve's. `routes.py` lists the routes."""

@@ -1,14 +1,13 @@
-"""/v1/chat/completions."""
+"""Serves /v1/chat/completions."""
 
-import time
-from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, assert_never
 
 from pydantic import Field
 
-from llmserve.api.encoding import BLANK, ChunkEncoder, Encoder, new_id, token_text, usage_body
-from llmserve.api.openai.fields import INERT, Effort, GenerationBody
-from llmserve.api.openai.messages import MAX_MESSAGES, ChatMessage
+from llmserve.api.encoding import Encoder, encode_json
+from llmserve.api.openai.chunks import ChunkEncoder, token_text
+from llmserve.api.openai.fields import IGNORED_FIELDS, Effort, GenerationBody
+from llmserve.api.openai.messages import ChatMessages
 from llmserve.api.openai.tools import ChatToolChoice, ChatTools, read_chat_tools, tool_use
 from llmserve.api.parsing import Integer
 from llmserve.decoding.events import (
@@ -28,18 +27,19 @@ from llmserve.inference.job import Job
 from llmserve.protocol.errors import InvalidRequest
 from llmserve.routing.text_model import TextModel
 
+_PLACEHOLDER = "____"
 _TokenLimit = Annotated[Integer, Field(ge=1)]
 
 
 class ChatBody(GenerationBody):
-    inert: ClassVar = INERT | {"prediction"}
-    only_as: ClassVar = {
+    ignored_fields: ClassVar = IGNORED_FIELDS | {"prediction"}
+    no_op_values: ClassVar = {
         "modalities": (["text"],),
         "store": (False,),
         "verbosity": ("medium",),
     }
 
-    messages: Annotated[list[ChatMessage], Field(min_length=1, max_length=MAX_MESSAGES)]
+    messages: ChatMessages
     max_completion_tokens: _TokenLimit | None = None
     max_tokens: _TokenLimit | None = None
     logprobs: bool = False
@@ -56,18 +56,16 @@ class ChatBody(GenerationBody):
 
     def prepare(self, model: TextModel) -> tuple[Job, Encoder]:
         if self.top_logprobs and not self.logprobs:
-            raise InvalidRequest(
-                "'top_logprobs' needs 'logprobs' to be true.", param="top_logprobs"
-            )
+            message = "'top_logprobs' needs 'logprobs' to be true."
+            raise InvalidRequest(message, param="top_logprobs")
         limit = self.max_completion_tokens or self.max_tokens
         if self.max_tokens not in (None, limit):
             message = "'max_tokens' and 'max_completion_tokens' disagree. Set only one."
             raise InvalidRequest(message, param="max_tokens")
+        param = "max_completion_tokens" if self.max_completion_tokens else "max_tokens"
         options = self.options(
             max_tokens=limit,
-            max_tokens_param="max_completion_tokens"
-            if self.max_completion_tokens
-            else "max_tokens",
+            max_tokens_param=param,
             logprobs=self.top_logprobs if self.logprobs else None,
             top_logprobs_param="top_logprobs",
         )
@@ -85,18 +83,13 @@ class ChatBody(GenerationBody):
 class ChatEncoder(ChunkEncoder):
     def __init__(self, body: ChatBody) -> None:
         self._body = body
-        self._stencils: dict[tuple[int, str | int], Callable[[str], bytes]] = {}
-        envelope = {
-            "id": new_id("chatcmpl-"),
-            "object": "chat.completion.chunk" if body.stream else "chat.completion",
-            "created": int(time.time()),
-            "model": body.model,
-        }
-        include_usage = body.stream_options.include_usage
-        super().__init__(envelope, include_usage, **({"usage": None} if include_usage else {}))
+        self._templates: dict[tuple[int, str | int], tuple[bytes, bytes]] = {}
+        kind = "chat.completion.chunk" if body.stream else "chat.completion"
+        extra = {"usage": None} if body.stream_options.include_usage else {}
+        super().__init__(body, "chatcmpl-", kind, **extra)
 
-    def whole(self, events: list[Event], usage: Usage) -> dict[str, Any]:
-        encoded = [
+    def full_reply(self, events: list[Event], usage: Usage) -> dict[str, Any]:
+        choices = [
             {
                 "index": index,
                 "message": _message(choice),
@@ -105,20 +98,20 @@ class ChatEncoder(ChunkEncoder):
             }
             for index, choice in enumerate(fold(events))
         ]
-        return self._envelope | {"choices": encoded, "usage": usage_body(usage)}
+        return self.with_usage(choices, usage)
 
-    def opening(self) -> bytes:
+    def start(self) -> bytes:
         role = {"role": "assistant", "content": ""}
         return b"".join(self._delta(index, role) for index in range(self._body.n))
 
     def event(self, event: Event) -> bytes:
         match event:
             case Text() if not event.logprobs:
-                return self._stencil(event.choice, "content")(event.text)
+                return self._text_delta(event.choice, "content", event.text)
             case CallDelta():
-                return self._stencil(event.choice, event.index)(event.arguments)
+                return self._text_delta(event.choice, event.index, event.arguments)
             case Reasoning():
-                return self._stencil(event.choice, "reasoning_content")(event.text)
+                return self._text_delta(event.choice, "reasoning_content", event.text)
             case Text():
                 logprobs = _logprobs(event.logprobs or [])
                 return self._delta(event.choice, {"content": event.text}, logprobs)
@@ -130,19 +123,18 @@ class ChatEncoder(ChunkEncoder):
             case _:
                 assert_never(event)
 
-    def _stencil(self, index: int, field_or_call: str | int) -> Callable[[str], bytes]:
-        if stencil := self._stencils.get((index, field_or_call)):
-            return stencil
-        call = {"index": field_or_call, "function": {"arguments": BLANK}}
-        delta = {field_or_call: BLANK} if isinstance(field_or_call, str) else {"tool_calls": [call]}
-        return self._stencils.setdefault((index, field_or_call), self.stencil(_part(index, delta)))
+    def _text_delta(self, index: int, target: str | int, text: str) -> bytes:
+        """Encodes more text for a field or a call's index. The rest of the chunk is cached."""
+        if not (template := self._templates.get((index, target))):
+            call = {"index": target, "function": {"arguments": _PLACEHOLDER}}
+            delta = {target: _PLACEHOLDER} if isinstance(target, str) else {"tool_calls": [call]}
+            before, _, after = self._delta(index, delta).rpartition(encode_json(_PLACEHOLDER))
+            template = self._templates[index, target] = before, after
+        return template[0] + encode_json(text) + template[1]
 
     def _delta(self, index: int, delta: Any, logprobs: Any = None, reason: Any = None) -> bytes:
-        return self.chunk(_part(index, delta, logprobs, reason))
-
-
-def _part(index: int, delta: Any, logprobs: Any = None, reason: Any = None) -> dict[str, Any]:
-    return {"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": reason}
+        choice = {"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": reason}
+        return self.chunk(choice)
 
 
 def _message(choice: Choice) -> dict[str, Any]:
@@ -159,13 +151,13 @@ def _call(call_id: str, name: str, arguments: str) -> dict[str, Any]:
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def _logprobs(scores: list[TokenLogprob]) -> dict[str, Any]:
+def _logprobs(tokens: list[TokenLogprob]) -> dict[str, Any]:
     def entry(piece: bytes, logprob: float | None) -> dict[str, Any]:
         return {"token": token_text(piece), "logprob": logprob, "bytes": list(piece)}
 
     content = [
-        entry(score.piece, score.logprob)
-        | {"top_logprobs": [entry(*other) for other in score.top_logprobs]}
-        for score in scores
+        entry(token.piece, token.logprob)
+        | {"top_logprobs": [entry(*other) for other in token.top_logprobs]}
+        for token in tokens
     ]
     return {"content": content, "refusal": None}

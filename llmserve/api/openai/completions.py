@@ -1,34 +1,41 @@
-"""/v1/completions."""
+"""Serves /v1/completions, by sampling or by beam search."""
 
-import time
+import asyncio
 from collections import Counter
 from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
-from llmserve.api.encoding import ChunkEncoder, Encoder, new_id, token_text, usage_body
-from llmserve.api.openai.fields import GenerationBody
+from llmserve.api.encoding import Encoder
+from llmserve.api.handler import RequestHandler
+from llmserve.api.inference import generate
+from llmserve.api.openai.chunks import ChunkEncoder, token_text
+from llmserve.api.openai.fields import GenerationBody, Prompts, StreamOptions, as_batch
+from llmserve.api.openai.formats import TextFormat
 from llmserve.api.parsing import Integer
 from llmserve.decoding.events import Event, Finish, Text, TokenLogprob, Usage, fold
-from llmserve.inference.job import Job, prepare_completion
+from llmserve.inference.job import GenerationOptions, Job, prepare_completion
 from llmserve.protocol.errors import Unsupported
-from llmserve.retrieval.beam_runner import MAX_BEAM_WIDTH
+from llmserve.retrieval.beam_runner import MAX_BEAM_WIDTH, BeamRun, check_width
+from llmserve.retrieval.beam_search import Search
 from llmserve.routing.text_model import TextModel
+from llmserve.tokenization.detokenizer import Detokenizer
 
-DEFAULT_MAX_TOKENS = 16
-
-_SOME = Field(min_length=1, fail_fast=True)
-_Tokens = Annotated[list[int], _SOME]
-Prompts = str | _Tokens | Annotated[list[str], _SOME] | Annotated[list[_Tokens], _SOME]
-
-
-def as_batch(prompts: Any) -> list[str | list[int]]:
-    is_one = isinstance(prompts, str) or isinstance(prompts[0], int)
-    return [prompts] if is_one else prompts
+_DEFAULT_MAX_TOKENS = 16
+_BEAM_FIELDS = {"model", "prompt", "max_tokens", "n", "beam_width", "length_penalty", "seed"}
+# Clients send these values by default, so a beam search accepts them.
+_BEAM_NO_OP_VALUES: dict[str, tuple[object, ...]] = {
+    "temperature": (0, 1),
+    "top_p": (1,),
+    "repetition_penalty": (1,),
+    "top_k": (0, -1),
+    "response_format": (TextFormat(type="text"),),
+    "stream_options": (StreamOptions(),),
+}
 
 
 class CompletionBody(GenerationBody):
-    only_as: ClassVar = {"best_of": (1,), "suffix": ("",)}
+    no_op_values: ClassVar = {"best_of": (1,), "suffix": ("",)}
 
     prompt: Prompts
     max_tokens: Annotated[Integer, Field(ge=0)] | None = None
@@ -42,64 +49,101 @@ class CompletionBody(GenerationBody):
             raise Unsupported("length_penalty", "it needs a 'beam_width'")
         options = self.options(
             max_tokens=self.max_tokens,
-            default_max_tokens=DEFAULT_MAX_TOKENS,
+            default_max_tokens=_DEFAULT_MAX_TOKENS,
             logprobs=self.logprobs,
             echo=self.echo,
         )
         return prepare_completion(model, as_batch(self.prompt), options), CompletionEncoder(self)
 
 
+async def complete(handler: RequestHandler, body: CompletionBody, model: TextModel) -> None:
+    await (_beam_search if body.beam_width else generate)(handler, body, model)
+
+
 class CompletionEncoder(ChunkEncoder):
     def __init__(self, body: CompletionBody) -> None:
-        self._scored = body.logprobs is not None
+        self._has_logprobs = body.logprobs is not None
         self._characters: Counter[int] = Counter()
-        envelope = {
-            "id": new_id("cmpl-"),
-            "object": "text_completion",
-            "created": int(time.time()),
-            "model": body.model,
-        }
-        super().__init__(envelope, body.stream_options.include_usage)
+        super().__init__(body, "cmpl-", "text_completion")
 
-    def whole(self, events: list[Event], usage: Usage) -> dict[str, Any]:
-        encoded = [
+    def full_reply(self, events: list[Event], usage: Usage) -> dict[str, Any]:
+        choices = [
             self._choice(index, choice.text, choice.logprobs, choice.reason)
             for index, choice in enumerate(fold(events))
         ]
-        return self._envelope | {"choices": encoded, "usage": usage_body(usage)}
+        return self.with_usage(choices, usage)
 
-    def opening(self) -> bytes:
+    def start(self) -> bytes:
         return b""
 
     def event(self, event: Event) -> bytes:
         if isinstance(event, Finish):
             return self.chunk(self._choice(event.choice, "", [], event.reason))
-        assert isinstance(event, Text), "a completion has neither thoughts nor calls"
+        assert isinstance(event, Text), "a completion has neither reasoning nor tool calls"
         return self.chunk(self._choice(event.choice, event.text, event.logprobs or [], None))
 
     def _choice(
-        self, index: int, text: str, scores: list[TokenLogprob], reason: str | None
+        self, index: int, text: str, tokens: list[TokenLogprob], reason: str | None
     ) -> dict[str, Any]:
-        logprobs = self._logprobs(index, scores) if self._scored else None
+        logprobs = self._logprobs(index, tokens) if self._has_logprobs else None
         return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": reason}
 
-    def _logprobs(self, index: int, scores: list[TokenLogprob]) -> dict[str, Any]:
+    def _logprobs(self, index: int, tokens: list[TokenLogprob]) -> dict[str, Any]:
         offsets = []
-        for score in scores:
+        for token in tokens:
             offsets.append(self._characters[index])
             # Every byte of UTF-8 but a continuation byte starts a character.
-            self._characters[index] += sum(byte & 0xC0 != 0x80 for byte in score.piece)
+            self._characters[index] += sum(byte & 0xC0 != 0x80 for byte in token.piece)
         return {
-            "tokens": [token_text(score.piece) for score in scores],
-            "token_logprobs": [score.logprob for score in scores],
-            "top_logprobs": [_top_logprobs(score) for score in scores],
+            "tokens": [token_text(token.piece) for token in tokens],
+            "token_logprobs": [token.logprob for token in tokens],
+            "top_logprobs": [_top_logprobs(token) for token in tokens],
             "text_offset": offsets,
         }
 
 
-def _top_logprobs(score: TokenLogprob) -> dict[str, float] | None:
-    if score.logprob is None:
+def _top_logprobs(token: TokenLogprob) -> dict[str, float] | None:
+    if token.logprob is None:
         return None
-    return {
-        token_text(piece): p for piece, p in [*score.top_logprobs, (score.piece, score.logprob)]
-    }
+    candidates = [*token.top_logprobs, (token.piece, token.logprob)]
+    return {token_text(piece): logprob for piece, logprob in candidates}
+
+
+async def _beam_search(handler: RequestHandler, body: CompletionBody, model: TextModel) -> None:
+    assert body.beam_width
+    _check_beam_fields(body, body.beam_width)
+    check_width(model, body.beam_width, confined=False)
+    options = GenerationOptions(max_tokens=body.max_tokens, default_max_tokens=_DEFAULT_MAX_TOKENS)
+    job = await asyncio.to_thread(prepare_completion, model, as_batch(body.prompt), options)
+
+    events: list[Event] = []
+    scores: list[float] = []
+    usage, ends = Usage(0, 0), model.card.end_tokens
+    for task in job.tasks:
+        plan = Search(body.beam_width, task.max_tokens, ends, body.length_penalty)
+        beams = await BeamRun(model, task.prompt, plan, handler.record.origin).beams()
+        usage.prompt_tokens += len(task.prompt)
+        for beam in beams[: body.n]:
+            detokenizer = Detokenizer(model.vocabulary)
+            text = "".join(map(detokenizer.feed, beam.tokens)) + detokenizer.flush()
+            events.append(Text(len(scores), text))
+            events.append(Finish(len(scores), "stop" if beam.tokens[-1] in ends else "length"))
+            scores.append(beam.score)
+            usage.completion_tokens += len(beam.tokens)
+        handler.meter.used(usage.prompt_tokens, usage.completion_tokens)
+    reply = CompletionEncoder(body).full_reply(events, usage)
+    for choice, score in zip(reply["choices"], scores, strict=True):
+        choice["score"] = score
+    await handler.send_json(reply)
+
+
+def _check_beam_fields(body: CompletionBody, width: int) -> None:
+    for name in sorted(body.model_fields_set - _BEAM_FIELDS):
+        value, no_ops = getattr(body, name), _BEAM_NO_OP_VALUES.get(name)
+        is_no_op = value in no_ops if no_ops else not value
+        if not is_no_op or name == "logprobs":
+            raise Unsupported(name, "a beam search ranks whole replies by their raw probability")
+    if body.n > width:
+        raise Unsupported("n", "it is above 'beam_width'")
+    if body.max_tokens == 0:
+        raise Unsupported("max_tokens", "a beam search needs at least one token")

@@ -1,26 +1,26 @@
-"""/v1/embeddings."""
+"""Serves /v1/embeddings."""
 
+import asyncio
 import base64
-from collections.abc import Sequence
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from llmserve.api.openai.completions import Prompts, as_batch
-from llmserve.api.openai.fields import INERT
+from llmserve.api.handler import RequestHandler
+from llmserve.api.openai.fields import IGNORED_FIELDS, Prompts, as_batch
 from llmserve.api.parsing import Integer, ModelBody
-from llmserve.inference.embedding import prepare_embedding
+from llmserve.inference.embedding import embed, prepare_embedding
 from llmserve.protocol.errors import InvalidRequest
 from llmserve.protocol.tasks import Embed
 from llmserve.routing.text_model import TextModel
 
-_MOST_INPUTS = 2048
+_MAX_INPUTS = 2048
 
 
 class EmbeddingBody(ModelBody):
-    inert: ClassVar = INERT
+    ignored_fields: ClassVar = IGNORED_FIELDS
 
     input: Prompts
     encoding_format: Literal["float", "base64"] = "float"
@@ -28,20 +28,25 @@ class EmbeddingBody(ModelBody):
 
     def prepare(self, model: TextModel) -> list[Embed]:
         inputs = as_batch(self.input)
-        if len(inputs) > _MOST_INPUTS:
-            message = f"'input' has {len(inputs)} items, above the limit of {_MOST_INPUTS}."
+        if len(inputs) > _MAX_INPUTS:
+            message = f"'input' has {len(inputs)} items, above the limit of {_MAX_INPUTS}."
             raise InvalidRequest(message, param="input")
         return prepare_embedding(model, inputs, self.dimensions)
 
-    def reply(self, vectors: Sequence[NDArray[np.float32]], tokens: int) -> dict[str, Any]:
-        def encoded(vector: NDArray[np.float32]) -> Any:
-            if self.encoding_format == "float":
-                return vector.tolist()
-            return base64.b64encode(vector.astype("<f4").tobytes()).decode()
+    def encode(self, vector: NDArray[np.float32]) -> object:
+        if self.encoding_format == "float":
+            return vector.tolist()
+        return base64.b64encode(vector.astype("<f4").tobytes()).decode()
 
-        data = [
-            {"object": "embedding", "index": index, "embedding": encoded(vector)}
-            for index, vector in enumerate(vectors)
-        ]
-        usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-        return {"object": "list", "model": self.model, "data": data, "usage": usage}
+
+async def create_embeddings(handler: RequestHandler, body: EmbeddingBody, model: TextModel) -> None:
+    tasks = await asyncio.to_thread(body.prepare, model)
+    vectors = await embed(model, tasks, body.dimensions, handler.record.origin)
+    tokens = sum(len(task.prompt) for task in tasks)
+    handler.meter.used(tokens, 0)
+    data = [
+        {"object": "embedding", "index": index, "embedding": body.encode(vector)}
+        for index, vector in enumerate(vectors)
+    ]
+    usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+    await handler.send_json({"object": "list", "model": body.model, "data": data, "usage": usage})

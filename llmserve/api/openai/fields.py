@@ -1,11 +1,11 @@
-"""The request fields that chat and completions share."""
+"""Defines the request fields that several routes share."""
 
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, field_validator
 
-from llmserve.api.openai.formats import Constrained
-from llmserve.api.parsing import Integer, Wire
+from llmserve.api.openai.formats import ConstrainedBody
+from llmserve.api.parsing import Integer, RequestObject
 from llmserve.inference.job import GenerationOptions
 from llmserve.protocol.tasks import SAMPLING_RANGES, Sampling
 
@@ -18,32 +18,31 @@ def _in_range(name: str) -> Any:
 Probability = Annotated[float, _in_range("top_p")]
 Temperature = Annotated[float, _in_range("temperature")]
 _Stop = Annotated[str, Field(max_length=1024)]
-# More than this crashes vLLM's GPU worker, which checks too late.
+# More entries than this crash vLLM's GPU worker, which checks too late.
 _Biases = Annotated[dict[str, Annotated[float, Field(ge=-100, le=100)]], Field(max_length=1024)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+_NON_EMPTY = Field(min_length=1, fail_fast=True)
+_Tokens = Annotated[list[int], _NON_EMPTY]
+Prompts = str | _Tokens | Annotated[list[str], _NON_EMPTY] | Annotated[list[_Tokens], _NON_EMPTY]
 
-# OpenAI's bookkeeping, and hints about cost or speed.
-INERT = frozenset(
-    {
-        "metadata",
-        "prompt_cache_key",
-        "prompt_cache_options",
-        "prompt_cache_retention",
-        "safety_identifier",
-        "service_tier",
-        "user",
-    }
-)
+# These are OpenAI's bookkeeping fields, and its hints about cost or speed.
+_CACHE_HINTS = {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
+IGNORED_FIELDS = frozenset({"metadata", "safety_identifier", "service_tier", "user", *_CACHE_HINTS})
 
 
-class StreamOptions(Wire):
-    only_as: ClassVar = {"include_obfuscation": (False,)}
+def as_batch(prompts: Any) -> list[str | list[int]]:
+    is_one = isinstance(prompts, str) or isinstance(prompts[0], int)
+    return [prompts] if is_one else prompts
+
+
+class StreamOptions(RequestObject):
+    no_op_values: ClassVar = {"include_obfuscation": (False,)}
 
     include_usage: bool = False
 
 
-class GenerationBody(Constrained):
-    inert: ClassVar = INERT
+class GenerationBody(ConstrainedBody):
+    ignored_fields: ClassVar = IGNORED_FIELDS
 
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -56,7 +55,7 @@ class GenerationBody(Constrained):
     frequency_penalty: Annotated[float, _in_range("frequency_penalty")] | None = None
     logit_bias: _Biases | None = None
     seed: Annotated[Integer, Field(ge=-(2**63), le=2**63)] | None = None
-    # vLLM's extensions.
+    # The remaining fields are vLLM's extensions.
     top_k: Annotated[Integer, _in_range("top_k")] | None = None
     min_p: Annotated[float, _in_range("min_p")] | None = None
     repetition_penalty: Annotated[float, _in_range("repetition_penalty")] | None = None
@@ -70,14 +69,12 @@ class GenerationBody(Constrained):
             raise ValueError("its keys must be token ids")
         return bias
 
-    def options(self, **particular: Any) -> GenerationOptions:
+    def options(self, **route_options: Any) -> GenerationOptions:
         names = self.model_fields_set.intersection(Sampling.__struct_fields__)
         sampling = {name: getattr(self, name) for name in names}
         if self.logit_bias is not None:
-            sampling["logit_bias"] = {
-                int(key): bias for key, bias in self.logit_bias.items()
-            } or None
+            sampling["logit_bias"] = {int(t): bias for t, bias in self.logit_bias.items()} or None
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
         return GenerationOptions(
-            sampling, self.n, stops=list(filter(None, stops)), format=self.format(), **particular
+            sampling, self.n, stops=list(filter(None, stops)), format=self.format(), **route_options
         )

@@ -1,4 +1,4 @@
-"""The fields that constrain a reply's text: OpenAI's, vLLM's, and those that vLLM has retired."""
+"""Reads the fields that constrain a reply's text: OpenAI's, vLLM's, and vLLM's retired ones."""
 
 import json
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from llmserve.api.parsing import ModelBody, Wire
+from llmserve.api.parsing import ModelBody, RequestObject
 from llmserve.constraints.constraint import ANY_OBJECT, OutputFormat
 from llmserve.protocol.errors import InvalidRequest
 
@@ -14,31 +14,33 @@ _Schema = dict[str, Any] | str
 _Choices = Annotated[list[str], Field(min_length=1)]
 
 
-class TextFormat(Wire):
+class TextFormat(RequestObject):
     type: Literal["text"]
 
     def read(self, param: str) -> None:
         return None
 
 
-class JsonObjectFormat(Wire):
+class JsonObjectFormat(RequestObject):
     type: Literal["json_object"]
 
     def read(self, param: str) -> OutputFormat:
         return OutputFormat("json", ANY_OBJECT, param)
 
 
-class JsonSchema(Wire):
+class JsonSchema(RequestObject):
     name: str | None = None
     description: str | None = None
     schema_: dict[str, Any] = Field({}, alias="schema")
     strict: bool = False
 
     def read(self, param: str) -> OutputFormat:
-        return OutputFormat("json", as_text(self.schema_), param, self.strict, self.description)
+        return OutputFormat(
+            "json", to_json_text(self.schema_), param, self.strict, self.description
+        )
 
 
-class JsonSchemaFormat(Wire):
+class JsonSchemaFormat(RequestObject):
     type: Literal["json_schema"]
     json_schema: JsonSchema
 
@@ -46,9 +48,9 @@ class JsonSchemaFormat(Wire):
         return self.json_schema.read(param)
 
 
-class StructuredOutputs(Wire):
-    # Whitespace is always bounded.
-    only_as: ClassVar = {
+class StructuredOutputs(RequestObject):
+    # The grammar always allows a bounded amount of whitespace.
+    no_op_values: ClassVar = {
         "disable_any_whitespace": (False,),
         "disable_additional_properties": (False,),
     }
@@ -60,7 +62,7 @@ class StructuredOutputs(Wire):
     grammar: str | None = None
 
 
-class Constrained(ModelBody):
+class ConstrainedBody(ModelBody):
     response_format: (
         Annotated[TextFormat | JsonObjectFormat | JsonSchemaFormat, Field(discriminator="type")]
         | None
@@ -73,7 +75,7 @@ class Constrained(ModelBody):
 
     @property
     def has_constraints(self) -> bool:
-        return not self.model_fields_set.isdisjoint(Constrained.model_fields.keys() - {"model"})
+        return not self.model_fields_set.isdisjoint(ConstrainedBody.model_fields.keys() - {"model"})
 
     def format(self) -> OutputFormat | None:
         first, second, *_ = *self._formats(), None, None
@@ -83,25 +85,21 @@ class Constrained(ModelBody):
         return first
 
     def _formats(self) -> Iterator[OutputFormat]:
-        if self.response_format and (wanted := self.response_format.read("response_format")):
-            yield wanted
+        if self.response_format and (requested := self.response_format.read("response_format")):
+            yield requested
         current = self.structured_outputs or StructuredOutputs()
         if current.json_object:
             yield OutputFormat("json", ANY_OBJECT, "structured_outputs.json_object")
         for kind in ("json", "regex", "choice", "grammar"):
-            spellings = {
+            aliases = {
                 f"structured_outputs.{kind}": getattr(current, kind.replace("json", "json_")),
                 f"guided_{kind}": getattr(self, f"guided_{kind}"),
             }
-            for param, given in spellings.items():
+            for param, given in aliases.items():
                 if given is not None:
-                    yield OutputFormat(
-                        kind, given if isinstance(given, str) else as_text(given), param
-                    )
+                    source = given if isinstance(given, str) else to_json_text(given)
+                    yield OutputFormat(kind, source, param)
 
 
-def as_text(value: Any) -> str:
-    try:
-        return json.dumps(value, ensure_ascii=False)
-    except RecursionError as error:
-        raise InvalidRequest("The request body is nested too deeply.") from error
+def to_json_text(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)

@@ -1,4 +1,4 @@
-"""Images in a request: data URLs only. Nothing is ever fetched."""
+"""Decodes a request's images, which must be data URLs. Nothing is ever fetched."""
 
 import base64
 import re
@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, WithJsonSchema
 
-from llmserve.api.parsing import refusal
+from llmserve.api.parsing import unsupported
 
-_LARGEST_IMAGE = 20 * 2**20
+_MAX_IMAGE_BYTES = 20 * 2**20
 _DATA_URL = re.compile(r"data:[^,]{0,100};base64,", re.IGNORECASE)
 
 
@@ -16,10 +16,10 @@ def _decode(url: Any) -> bytes:
     if not isinstance(url, str):
         raise ValueError("expected a string")
     if not (header := _DATA_URL.match(url)):
-        raise refusal("URLs are not fetched; send the image as a base64 data URL")
+        raise unsupported("URLs are not fetched; send the image as a base64 data URL")
     data = base64.b64decode("".join(url[header.end() :].split()), validate=True)
-    if len(data) > _LARGEST_IMAGE:
-        raise ValueError(f"the image is above the limit of {_LARGEST_IMAGE} bytes")
+    if len(data) > _MAX_IMAGE_BYTES:
+        raise ValueError(f"the image is above the limit of {_MAX_IMAGE_BYTES} bytes")
     return data
 
 

@@ -1,4 +1,4 @@
-"""Chat messages as they come over the wire."""
+"""Reads the messages of a chat request."""
 
 from collections.abc import Sequence
 from itertools import groupby
@@ -7,35 +7,37 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field, Tag, model_validator
 
 from llmserve.api.openai.images import DataUrl, Detail
-from llmserve.api.parsing import Wire, by_type, refusal
+from llmserve.api.parsing import RequestObject, by_type, unsupported
 from llmserve.chat.conversation import Message, Role, ToolCall
 from llmserve.protocol.tasks import Image
 
 MAX_MESSAGES = 10_000
 
 _CACHE_HINTS = frozenset({"cache_control", "prompt_cache_breakpoint"})
+# Clients send replies back whole, with the fields that their SDK has added.
+_SDK_FIELDS = {"annotations", "parsed", "provider_specific_fields"}
 
 
-class TextPart(Wire):
-    inert: ClassVar = _CACHE_HINTS
+class _Cacheable(RequestObject):
+    ignored_fields: ClassVar = _CACHE_HINTS
 
+
+class TextPart(_Cacheable):
     type: Literal["text"]
     text: str
 
 
-class RefusalPart(Wire):
+class RefusalPart(RequestObject):
     type: Literal["refusal"]
     text: str = Field(alias="refusal")
 
 
-class ImageUrl(Wire):
+class ImageUrl(RequestObject):
     url: DataUrl
     detail: Detail = "auto"
 
 
-class ImagePart(Wire):
-    inert: ClassVar = _CACHE_HINTS
-
+class ImagePart(_Cacheable):
     type: Literal["image_url"]
     image_url: ImageUrl
 
@@ -44,13 +46,13 @@ class ImagePart(Wire):
         return Image(self.image_url.url, self.image_url.detail == "low")
 
 
-class UnreadablePart(Wire):
+class UnreadablePart(RequestObject):
     type: Literal["input_audio", "file", "input_file"]
 
     @model_validator(mode="before")
     @classmethod
     def _refuse(cls, given: Any) -> Any:
-        raise refusal(f"content of type '{given['type']}' cannot be read")
+        raise unsupported(f"content of type '{given['type']}' cannot be read")
 
 
 _Content = str | list[Annotated[TextPart | RefusalPart, Field(discriminator="type")]]
@@ -58,7 +60,7 @@ _UserPart = Annotated[TextPart | ImagePart | UnreadablePart, Field(discriminator
 
 
 def message_of(role: Role, content: str | Sequence[Any], **rest: Any) -> Message:
-    """From parts that each have a `text` or an `image`. Adjacent texts get a line each."""
+    """Builds a message from text and image parts. Adjacent texts are joined by newlines."""
     if isinstance(content, str):
         return Message(role, content, **rest)
     text, images = "", []
@@ -71,9 +73,7 @@ def message_of(role: Role, content: str | Sequence[Any], **rest: Any) -> Message
     return Message(role, text, images=tuple(images), **rest)
 
 
-class Instructions(Wire):
-    inert: ClassVar = _CACHE_HINTS
-
+class Instructions(_Cacheable):
     role: Literal["developer", "system"]
     content: _Content
     name: str | None = None
@@ -82,9 +82,7 @@ class Instructions(Wire):
         return message_of(self.role, self.content, name=self.name)
 
 
-class UserMessage(Wire):
-    inert: ClassVar = _CACHE_HINTS
-
+class UserMessage(_Cacheable):
     role: Literal["user"]
     content: str | list[_UserPart]
     name: str | None = None
@@ -93,15 +91,15 @@ class UserMessage(Wire):
         return message_of("user", self.content, name=self.name)
 
 
-class FunctionCall(Wire):
-    inert: ClassVar = frozenset({"parsed_arguments"})
+class FunctionCall(RequestObject):
+    ignored_fields: ClassVar = frozenset({"parsed_arguments"})
 
     name: str
     arguments: str = ""
 
 
-class FunctionToolCall(Wire):
-    inert: ClassVar = frozenset({"index"})
+class FunctionToolCall(RequestObject):
+    ignored_fields: ClassVar = frozenset({"index"})
 
     type: Literal["function"] = "function"
     id: str
@@ -111,12 +109,12 @@ class FunctionToolCall(Wire):
         return ToolCall(self.id, self.function.name, self.function.arguments)
 
 
-class CustomCall(Wire):
+class CustomCall(RequestObject):
     name: str
     input: str
 
 
-class CustomToolCall(Wire):
+class CustomToolCall(RequestObject):
     type: Literal["custom"]
     id: str
     custom: CustomCall
@@ -131,9 +129,8 @@ _ToolCall = Annotated[
 ]
 
 
-class AssistantMessage(Wire):
-    # Clients send replies back whole, with whatever their SDK has added.
-    inert: ClassVar = _CACHE_HINTS | {"annotations", "parsed", "provider_specific_fields"}
+class AssistantMessage(RequestObject):
+    ignored_fields: ClassVar = _CACHE_HINTS | _SDK_FIELDS
 
     role: Literal["assistant"]
     content: _Content = ""
@@ -148,15 +145,13 @@ class AssistantMessage(Wire):
         calls = [call.read() for call in self.tool_calls]
         if legacy := self.function_call:
             calls.append(ToolCall(legacy.name, legacy.name, legacy.arguments))
-        said = message_of("assistant", self.content).content
-        content = "\n".join(filter(None, [said, self.refusal]))
+        text = message_of("assistant", self.content).content
+        content = "\n".join(filter(None, [text, self.refusal]))
         reasoning = self.reasoning_content or self.reasoning
         return Message("assistant", content, self.name, tuple(calls), reasoning=reasoning)
 
 
-class ToolMessage(Wire):
-    inert: ClassVar = _CACHE_HINTS
-
+class ToolMessage(_Cacheable):
     role: Literal["tool"]
     content: _Content = ""
     tool_call_id: str
@@ -166,8 +161,8 @@ class ToolMessage(Wire):
         return message_of("tool", self.content, name=self.name, tool_call_id=self.tool_call_id)
 
 
-class FunctionMessage(Wire):
-    """What came before `tool` messages. Its calls have no ids, so the name stands in."""
+class FunctionMessage(RequestObject):
+    """This is the deprecated form of a `tool` message. The name stands in for a call id."""
 
     role: Literal["function"]
     content: str = ""
@@ -181,3 +176,4 @@ ChatMessage = Annotated[
     Instructions | UserMessage | AssistantMessage | ToolMessage | FunctionMessage,
     Field(discriminator="role"),
 ]
+ChatMessages = Annotated[list[ChatMessage], Field(min_length=1, max_length=MAX_MESSAGES)]

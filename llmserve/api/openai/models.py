@@ -1,4 +1,4 @@
-"""/v1/models."""
+"""Serves /v1/models."""
 
 import time
 from typing import Any
@@ -21,15 +21,15 @@ def add_model_routes(app: FastAPI, registry: ModelRegistry) -> None:
         return JSONResponse(describe(registry, name))
 
 
-def named(name: str) -> dict[str, Any]:
+def model_object(name: str) -> dict[str, Any]:
     return {"id": name, "object": "model", "created": int(time.time()), "owned_by": "llmserve"}
 
 
 def describe(registry: ModelRegistry, name: str) -> dict[str, Any]:
     model = registry.table.listed.get(name) or registry.get(name)
-    return named(name) | {
+    return model_object(name) | {
         "created": model.created,
-        "max_model_len": model.card.context_length,  # vLLM's name for it, which clients know.
+        "max_model_len": model.card.context_length,  # Clients know this name from vLLM.
         "capabilities": model.capabilities,
         "version": model.version,
         "versions": sorted(registry.table.text[registry.family_of(name) or ""].versions),

@@ -1,4 +1,4 @@
-"""/v1/retrieve."""
+"""Serves /v1/retrieve, which finds catalogue items by beam search."""
 
 import asyncio
 import itertools
@@ -7,9 +7,9 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
-from llmserve.api.encoding import usage_body
 from llmserve.api.handler import RequestHandler
-from llmserve.api.openai.fields import INERT, Temperature
+from llmserve.api.openai.chunks import usage_body
+from llmserve.api.openai.fields import IGNORED_FIELDS, Temperature
 from llmserve.api.parsing import Integer, ModelBody
 from llmserve.decoding.events import Usage
 from llmserve.inference.job import encode_prompt
@@ -20,12 +20,12 @@ from llmserve.retrieval.item_index import ItemIndex
 from llmserve.retrieval.search import Retrieval
 from llmserve.routing.text_model import TextModel
 
-_USUAL_WIDTH = 16
+_DEFAULT_BEAM_WIDTH = 16
 _STAGES = ("prompt_ms", "search_ms", "lookup_ms")
 
 
 class RetrieveBody(ModelBody):
-    inert: ClassVar = INERT
+    ignored_fields: ClassVar = IGNORED_FIELDS
 
     prompt: str | None = None
     features: dict[str, Any] | None = None
@@ -57,20 +57,14 @@ class RetrieveBody(ModelBody):
 async def retrieve(handler: RequestHandler, body: RetrieveBody, model: TextModel) -> None:
     times = [time.monotonic()]
     retrieval = Retrieval(model, None if body.partition is None else str(body.partition))
-    width = body.beam_width or model.card.max_beam_width or _USUAL_WIDTH
+    width = body.beam_width or model.card.max_beam_width or _DEFAULT_BEAM_WIDTH
     check_width(model, width, confined=True)
-    longest = retrieval.index.longest
+    longest, ends, temperature = retrieval.index.longest, model.card.end_tokens, body.temperature
     prompt = await asyncio.to_thread(body.encode, model, retrieval.index)
     times.append(time.monotonic())
 
     search = Search(
-        width,
-        longest,
-        model.card.end_tokens,
-        0,
-        body.temperature,
-        body.seed,
-        keeps_every_ending=not body.temperature,
+        width, longest, ends, 0, temperature, body.seed, keeps_every_ending=not temperature
     )
     beams = await retrieval.search(prompt, search, handler.record.origin)
     times.append(time.monotonic())
@@ -82,12 +76,9 @@ async def retrieve(handler: RequestHandler, body: RetrieveBody, model: TextModel
     handler.meter.used(len(prompt), tokens)
     handler.meter.retrieved(len(beams) - wasted, wasted)
     stages = (round((end - start) * 1000, 3) for start, end in itertools.pairwise(times))
-    await handler.reply(
-        {
-            "object": "list",
-            "model": body.model,
-            "data": [item._asdict() | {"score": score} for item, score in ranked],
-            "timings": dict(zip(_STAGES, stages, strict=True)),
-            "usage": usage_body(Usage(len(prompt), tokens)),
-        }
+    timings = dict(zip(_STAGES, stages, strict=True))
+    data = [item._asdict() | {"score": score} for item, score in ranked]
+    usage = usage_body(Usage(len(prompt), tokens))
+    await handler.send_json(
+        {"object": "list", "model": body.model, "data": data, "timings": timings, "usage": usage}
     )

@@ -1,4 +1,4 @@
-"""Tools and tool choices as they come over the wire."""
+"""Reads the tools and the tool choice of a request."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -6,8 +6,8 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, field_validator
 
-from llmserve.api.openai.formats import as_text
-from llmserve.api.parsing import Wire, refusal
+from llmserve.api.openai.formats import to_json_text
+from llmserve.api.parsing import RequestObject, unsupported
 from llmserve.chat.tools import NO_PARAMETERS, Tool, ToolUse
 from llmserve.protocol.errors import InvalidRequest
 
@@ -17,37 +17,35 @@ ToolName = Annotated[str, Field(pattern=r"^[a-zA-Z0-9_.:/-]{1,128}$")]
 Mode = Literal["none", "auto", "required"]
 
 
-class Function(Wire):
+class Function(RequestObject):
     name: ToolName
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool = False
 
     def read(self, where: str) -> Tool:
-        parameters = as_text(self.parameters) if self.parameters else NO_PARAMETERS
+        parameters = to_json_text(self.parameters) if self.parameters else NO_PARAMETERS
         return Tool(self.name, self.description, parameters, self.strict, f"{where}.parameters")
 
 
-class OnlyFunctions(Wire):
+class FunctionTyped(RequestObject):
     type: str = "function"
 
     @field_validator("type")
     @classmethod
     def _is_function(cls, given: str) -> str:
         if given != "function":
-            raise refusal("only tools of type 'function' can be called")
+            raise unsupported("only tools of type 'function' can be called")
         return given
 
 
-class ChatTool(OnlyFunctions):
-    inert: ClassVar = frozenset({"cache_control"})
+class ChatTool(FunctionTyped):
+    ignored_fields: ClassVar = frozenset({"cache_control"})
 
     function: Function
 
 
-class Named(Wire):
-    """One tool in a `tool_choice`, as chat spells it."""
-
+class Named(RequestObject):
     type: Literal["function"]
     function: Function
 
@@ -56,12 +54,12 @@ class Named(Wire):
         return "required", [self.function.name]
 
 
-class AllowedList(Wire):
+class AllowedList(RequestObject):
     mode: Literal["auto", "required"]
     tools: list[Named]
 
 
-class Allowed(Wire):
+class Allowed(RequestObject):
     type: Literal["allowed_tools"]
     allowed_tools: AllowedList
 
@@ -79,7 +77,7 @@ def read_chat_tools(tools: Sequence[ChatTool]) -> list[Tool]:
 
 
 def tool_use(tools: Sequence[Tool], choice: Any, *, parallel: bool) -> ToolUse:
-    """`choice` is a mode, or an object with the mode and the names that it `allowed`."""
+    """Resolves `choice`, which is a mode or an object whose `allowed` gives a mode and names."""
     by_name = {tool.name: tool for tool in tools}
     if len(by_name) < len(tools):
         ((name, _),) = Counter(tool.name for tool in tools).most_common(1)
@@ -89,9 +87,8 @@ def tool_use(tools: Sequence[Tool], choice: Any, *, parallel: bool) -> ToolUse:
         message = f"'tool_choice' names '{unknown[0]}', which is not in 'tools'."
         raise InvalidRequest(message, param="tool_choice")
     if mode == "required" and not names:
-        raise InvalidRequest(
-            "'tool_choice' requires a call, but there are no tools.", param="tool_choice"
-        )
+        message = "'tool_choice' requires a call, but there are no tools."
+        raise InvalidRequest(message, param="tool_choice")
     exactly_one = getattr(choice, "type", None) == "function"
     allowed = () if mode == "none" else tuple(by_name[name] for name in names)
     return ToolUse(allowed, required=mode == "required", parallel=parallel and not exactly_one)

@@ -1,1 +1,1 @@
-"""/v1/responses, without stored state."""
+"""Serves /v1/responses, without stored state."""

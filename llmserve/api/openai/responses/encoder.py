@@ -1,4 +1,4 @@
-"""Events as a response's output items. The unstreamed reply is where the stream would end up."""
+"""Encodes events as a response's output items. An unstreamed reply is a stream's final state."""
 
 import itertools
 import time
@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, assert_never
 
 from llmserve.api.encoding import new_id, sse
-from llmserve.api.errors import error_body
+from llmserve.api.openai.errors import error_body
 from llmserve.decoding.events import CallDelta, CallStart, Event, Finish, Reasoning, Text, Usage
 from llmserve.protocol.errors import ServingError
 
@@ -26,18 +26,18 @@ class ResponseEncoder:
             "incomplete_details": None,
             "output": self._items,
         }
-        self._open: _Json | None = None
+        self._open_item: _Json | None = None
         self._written: list[str] = []
         self._numbers = itertools.count()
 
-    def whole(self, events: list[Event], usage: Usage) -> _Json:
+    def full_reply(self, events: list[Event], usage: Usage) -> _Json:
         for event in events:
             self.event(event)
-        self.closing(usage)
+        self.end(usage)
         return self._response
 
-    def opening(self) -> bytes:
-        return self._about_response("created") + self._about_response("in_progress")
+    def start(self) -> bytes:
+        return self._response_event("created") + self._response_event("in_progress")
 
     def event(self, event: Event) -> bytes:
         match event:
@@ -47,18 +47,18 @@ class ResponseEncoder:
                 return self._continue("reasoning") + self._write(event.text)
             case CallStart():
                 call = {"call_id": event.id, "arguments": "", **self._call_names[event.name]}
-                return self._begin("function_call", call)
+                return self._begin_item("function_call", call)
             case CallDelta():
                 return self._write(event.arguments)
             case Finish():
                 status = "incomplete" if event.reason == "length" else "completed"
                 self._response["status"] = status
                 # Even a reply with nothing in it is a message.
-                return (b"" if self._items else self._continue("message")) + self._end(status)
+                return (b"" if self._items else self._continue("message")) + self._end_item(status)
             case _:
                 assert_never(event)
 
-    def closing(self, usage: Usage) -> bytes:
+    def end(self, usage: Usage) -> bytes:
         self._response["usage"] = {
             "input_tokens": usage.prompt_tokens,
             "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
@@ -70,71 +70,66 @@ class ResponseEncoder:
             self._response["incomplete_details"] = {"reason": "max_output_tokens"}
         else:
             self._response["completed_at"] = int(time.time())
-        return self._about_response(self._response["status"])
+        return self._response_event(self._response["status"])
 
-    def failure(self, error: ServingError) -> bytes:
-        if self._open:  # It is never announced as done: agents act on that.
-            self._open["status"] = "incomplete"
+    def error(self, error: ServingError) -> bytes:
+        if self._open_item:  # The item gets no `done` event, because agents would act on it.
+            self._open_item["status"] = "incomplete"
         failure = {"code": "server_error", "message": error.message}
         self._response |= {"status": "failed", "error": failure}
         # SDKs raise on a top-level `error`; without it, a failure would pass for the stream's end.
         return self._sse("failed", response=self._response, **error_body(error))
 
     def _continue(self, kind: str) -> bytes:
-        if self._open and self._open["type"] == kind:
+        if self._open_item and self._open_item["type"] == kind:
             return b""
         fields: _Json = {"role": "assistant"} if kind == "message" else {"summary": []}
-        begun = self._begin(kind, {**fields, "content": []})
-        return begun + self._about_item("content_part.added", content_index=0, part=_part(kind, ""))
+        begun = self._begin_item(kind, {**fields, "content": []})
+        return begun + self._item_event("content_part.added", content_index=0, part=_part(kind, ""))
 
-    def _begin(self, kind: str, fields: _Json) -> bytes:
-        ended = self._end("completed")
+    def _begin_item(self, kind: str, fields: _Json) -> bytes:
+        ended = self._end_item("completed")
         prefix = {"message": "msg_", "reasoning": "rs_", "function_call": "fc_"}[kind]
-        self._open = {"id": new_id(prefix), "type": kind, "status": "in_progress", **fields}
-        self._items.append(self._open)
-        return ended + self._about_output("added")
+        self._open_item = {"id": new_id(prefix), "type": kind, "status": "in_progress", **fields}
+        self._items.append(self._open_item)
+        return ended + self._output_event("added")
 
     def _write(self, text: str) -> bytes:
         self._written.append(text)
-        return self._about_text("delta", delta=text)
+        return self._text_event("delta", delta=text)
 
-    def _end(self, status: str) -> bytes:
-        if not (item := self._open):
+    def _end_item(self, status: str) -> bytes:
+        if not (item := self._open_item):
             return b""
         text = "".join(self._written)
         if item["type"] == "function_call":
             item["arguments"] = text
-            done = self._about_text("done", name=item["name"], arguments=text)
+            done = self._text_event("done", name=item["name"], arguments=text)
         else:
             item["content"] = [part := _part(item["type"], text)]
-            done = self._about_text("done", text=text)
-            done += self._about_item("content_part.done", content_index=0, part=part)
+            done = self._text_event("done", text=text)
+            done += self._item_event("content_part.done", content_index=0, part=part)
         item["status"] = status
-        self._open, self._written = None, []
-        return done + self._about_output("done")
+        self._open_item, self._written = None, []
+        return done + self._output_event("done")
 
-    def _about_text(self, stage: str, **fields: Any) -> bytes:
-        match self._items[-1]["type"]:
-            case "message":
-                return self._about_item(
-                    f"output_text.{stage}", content_index=0, logprobs=[], **fields
-                )
-            case "reasoning":
-                return self._about_item(f"reasoning_text.{stage}", content_index=0, **fields)
-            case _:
-                return self._about_item(f"function_call_arguments.{stage}", **fields)
+    def _text_event(self, stage: str, **fields: Any) -> bytes:
+        kind = self._items[-1]["type"]
+        if kind == "message":
+            return self._item_event(f"output_text.{stage}", content_index=0, logprobs=[], **fields)
+        if kind == "reasoning":
+            return self._item_event(f"reasoning_text.{stage}", content_index=0, **fields)
+        return self._item_event(f"function_call_arguments.{stage}", **fields)
 
-    def _about_item(self, kind: str, **fields: Any) -> bytes:
-        return self._sse(
-            kind, item_id=self._items[-1]["id"], output_index=len(self._items) - 1, **fields
-        )
+    def _item_event(self, kind: str, **fields: Any) -> bytes:
+        index = len(self._items) - 1
+        return self._sse(kind, item_id=self._items[index]["id"], output_index=index, **fields)
 
-    def _about_output(self, stage: str) -> bytes:
-        return self._sse(
-            f"output_item.{stage}", output_index=len(self._items) - 1, item=self._items[-1]
-        )
+    def _output_event(self, stage: str) -> bytes:
+        index = len(self._items) - 1
+        return self._sse(f"output_item.{stage}", output_index=index, item=self._items[index])
 
-    def _about_response(self, stage: str) -> bytes:
+    def _response_event(self, stage: str) -> bytes:
         return self._sse(stage, response=self._response)
 
     def _sse(self, kind: str, **fields: Any) -> bytes:

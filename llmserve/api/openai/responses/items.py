@@ -1,4 +1,4 @@
-"""The items of a request's `input`, and the conversation that they make."""
+"""Reads the items of a request's `input` into a conversation."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,16 +8,16 @@ from pydantic import Field, Tag, model_validator
 
 from llmserve.api.openai.images import DataUrl, Detail
 from llmserve.api.openai.messages import RefusalPart, UnreadablePart, message_of
-from llmserve.api.parsing import Wire, by_type, refusal
+from llmserve.api.parsing import RequestObject, by_type, unsupported
 from llmserve.chat.conversation import Message, ToolCall
 from llmserve.protocol.errors import Unsupported
 from llmserve.protocol.tasks import Image
 
 
-class Item(Wire):
+class Item(RequestObject):
     """Clients send output items back whole, with whatever their SDK has added."""
 
-    inert: ClassVar = frozenset(
+    ignored_fields: ClassVar = frozenset(
         {
             *("id", "status", "phase", "caller", "annotations", "logprobs", "summary"),
             *("parsed", "parsed_arguments", "prompt_cache_breakpoint"),
@@ -66,18 +66,18 @@ class FunctionOutputItem(Item):
 
 
 class ReasoningItem(Item):
-    # Only the server that encrypted it can read that. Ours sends its reasoning in the clear.
-    inert: ClassVar = Item.inert | {"encrypted_content"}
+    # Only the server that encrypted reasoning can read it, and llmserve encrypts none.
+    ignored_fields: ClassVar = Item.ignored_fields | {"encrypted_content"}
 
     type: Literal["reasoning"]
     content: list[TextPart] = Field(default_factory=list)
 
 
-class ItemReference(Wire):
+class ItemReference(RequestObject):
     @model_validator(mode="before")
     @classmethod
     def _refuse(cls, given: Any) -> Any:
-        raise refusal("an 'item_reference' needs stored state; send the item itself")
+        raise unsupported("an 'item_reference' needs stored state; send the item itself")
 
 
 InputItem = Annotated[
@@ -91,32 +91,27 @@ InputItem = Annotated[
 
 
 def flat_name(name: str, namespace: str | None) -> str:
-    """Models know nothing of namespaces."""
+    """Returns the name that the model sees, since models know nothing of namespaces."""
     return f"{namespace}.{name}" if namespace else name
 
 
 def conversation(items: Sequence[InputItem]) -> list[Message]:
-    """One turn of the model's is up to three kinds of item: reasoning, a message, and calls."""
+    """Converts items to messages. A turn's reasoning, text and calls become one message."""
     messages: list[Message] = []
-
-    def open_turn() -> Message:
-        is_open = messages and messages[-1].role == "assistant"
-        return messages.pop() if is_open else Message("assistant", "")
-
     for index, item in enumerate(items):
         match item:
             case ReasoningItem(content=parts) if parts:
-                messages.append(
-                    Message("assistant", "", reasoning=message_of("assistant", parts).content)
-                )
+                reasoning = message_of("assistant", parts).content
+                messages.append(Message("assistant", "", reasoning=reasoning))
             case MessageItem():
                 message = message_of(item.role, item.content)
-                if item.role == "assistant" and messages and _is_only_thought(messages[-1]):
+                if item.role == "assistant" and messages and _is_only_reasoning(messages[-1]):
                     message = replace(message, reasoning=messages.pop().reasoning)
                 messages.append(message)
             case FunctionCallItem():
                 call = ToolCall(item.call_id, flat_name(item.name, item.namespace), item.arguments)
-                turn = open_turn()
+                is_same_turn = messages and messages[-1].role == "assistant"
+                turn = messages.pop() if is_same_turn else Message("assistant", "")
                 messages.append(replace(turn, tool_calls=(*turn.tool_calls, call)))
             case FunctionOutputItem():
                 messages.append(message_of("tool", item.output, tool_call_id=item.call_id))
@@ -125,5 +120,5 @@ def conversation(items: Sequence[InputItem]) -> list[Message]:
     return messages
 
 
-def _is_only_thought(message: Message) -> bool:
+def _is_only_reasoning(message: Message) -> bool:
     return bool(message.reasoning) and not (message.content or message.tool_calls)

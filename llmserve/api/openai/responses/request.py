@@ -1,11 +1,11 @@
-"""A request's body."""
+"""Reads the body of a request to /v1/responses, and prepares its generation."""
 
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
 from llmserve.api.encoding import Encoder
-from llmserve.api.openai.fields import INERT, Effort, Probability, Temperature
+from llmserve.api.openai.fields import IGNORED_FIELDS, Effort, Probability, Temperature
 from llmserve.api.openai.formats import JsonObjectFormat, JsonSchema, TextFormat
 from llmserve.api.openai.messages import MAX_MESSAGES
 from llmserve.api.openai.responses.encoder import ResponseEncoder
@@ -17,7 +17,7 @@ from llmserve.api.openai.responses.tools import (
     flattened,
 )
 from llmserve.api.openai.tools import MAX_TOOLS, tool_use
-from llmserve.api.parsing import Integer, ModelBody, Wire
+from llmserve.api.parsing import Integer, ModelBody, RequestObject
 from llmserve.chat.conversation import Message
 from llmserve.inference.chat import Chat, prepare_chat
 from llmserve.inference.job import GenerationOptions, Job
@@ -30,25 +30,25 @@ class JsonSchemaFormat(JsonSchema):
     type: Literal["json_schema"]
 
 
-class TextOptions(Wire):
-    only_as: ClassVar = {"verbosity": ("medium",)}
+class TextOptions(RequestObject):
+    no_op_values: ClassVar = {"verbosity": ("medium",)}
 
     format: Annotated[
         TextFormat | JsonObjectFormat | JsonSchemaFormat, Field(discriminator="type")
     ] = TextFormat(type="text")
 
 
-class Reasoning(Wire):
-    # The reasoning itself is returned, so `auto` finds no need for a summary.
-    only_as: ClassVar = {"summary": ("auto",), "context": ("auto",)}
+class Reasoning(RequestObject):
+    # The reasoning itself is returned, so `auto` needs no summary.
+    no_op_values: ClassVar = {"summary": ("auto",), "context": ("auto",)}
 
     effort: Effort | None = None
 
 
 class ResponsesBody(ModelBody):
     # `max_tool_calls` limits hosted tools, which never run.
-    inert: ClassVar = INERT - {"metadata"} | {"max_tool_calls"}
-    only_as: ClassVar = {
+    ignored_fields: ClassVar = IGNORED_FIELDS - {"metadata"} | {"max_tool_calls"}
+    no_op_values: ClassVar = {
         "background": (False,),
         "store": (False,),
         "truncation": ("disabled",),
@@ -95,23 +95,21 @@ class ResponsesBody(ModelBody):
         )
         job = prepare_chat(model, chat, options)
         call_names = {tool.name: fields for tool, fields in functions}
-        return job, ResponseEncoder(self._echo(job.tasks[0].sampling), call_names)
+        return job, ResponseEncoder(self._settings(job.tasks[0].sampling), call_names)
 
     def _messages(self) -> list[Message]:
-        given = (
-            [Message("user", self.input)]
-            if isinstance(self.input, str)
-            else conversation(self.input)
-        )
+        items = self.input
+        given = [Message("user", items)] if isinstance(items, str) else conversation(items)
         messages = [Message("system", self.instructions), *given] if self.instructions else given
         if not messages:
             raise InvalidRequest("'input' holds no message.", param="input")
         return messages
 
-    def _echo(self, sampling: Sampling) -> dict[str, Any]:
-        """The settings that took effect, which every response repeats."""
+    def _settings(self, sampling: Sampling) -> dict[str, Any]:
+        """Returns the settings that took effect, which every response repeats."""
         offered = [tool for tool in self.tools if not isinstance(tool, OptionalHostedTool)]
         choice = self.tool_choice
+        tool_choice = choice if isinstance(choice, str) else choice.model_dump(exclude_none=True)
         return {
             "model": self.model,
             "instructions": self.instructions,
@@ -120,9 +118,7 @@ class ResponsesBody(ModelBody):
             "top_p": sampling.top_p,
             "text": self.text.model_dump(by_alias=True, exclude_none=True),
             "tools": [tool.model_dump() for tool in offered],
-            "tool_choice": choice
-            if isinstance(choice, str)
-            else choice.model_dump(exclude_none=True),
+            "tool_choice": tool_choice,
             "parallel_tool_calls": self.parallel_tool_calls,
             "reasoning": {"effort": self.reasoning.effort},
             "metadata": self.metadata,

@@ -1,4 +1,4 @@
-"""Tools and tool choices as the Responses API spells them."""
+"""Reads the tools and the tool choice of a request to /v1/responses."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -7,25 +7,25 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Discriminator, Field, Tag, model_validator
 
 from llmserve.api.openai.responses.items import flat_name
-from llmserve.api.openai.tools import MAX_TOOLS, Function, Mode, OnlyFunctions, ToolName
-from llmserve.api.parsing import Wire
+from llmserve.api.openai.tools import MAX_TOOLS, Function, FunctionTyped, Mode, ToolName
+from llmserve.api.parsing import RequestObject
 from llmserve.chat.tools import Tool
 
 
-class FunctionTool(Function, OnlyFunctions):
-    # Every tool is loaded from the start, and a result's schema is the client's to keep to.
-    inert: ClassVar = frozenset({"defer_loading", "output_schema"})
+class FunctionTool(Function, FunctionTyped):
+    # Every tool is loaded from the start, and only the client can enforce a result's schema.
+    ignored_fields: ClassVar = frozenset({"defer_loading", "output_schema"})
 
 
-class Namespace(Wire):
+class Namespace(RequestObject):
     type: Literal["namespace"]
     name: ToolName
     description: str = ""
     tools: Annotated[list[FunctionTool], Field(max_length=MAX_TOOLS)]
 
 
-class OptionalHostedTool(Wire):
-    """Never offered to the model. Agents such as Codex list one in every request, in case."""
+class OptionalHostedTool(RequestObject):
+    """This tool is accepted and hidden from the model, because Codex always lists one."""
 
     @model_validator(mode="before")
     @classmethod
@@ -48,7 +48,7 @@ ResponsesTool = Annotated[
 ]
 
 
-class Named(OnlyFunctions):
+class Named(FunctionTyped):
     name: str
     namespace: str | None = None
 
@@ -57,7 +57,7 @@ class Named(OnlyFunctions):
         return "required", [flat_name(self.name, self.namespace)]
 
 
-class Allowed(Wire):
+class Allowed(RequestObject):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"]
     tools: list[Named]
@@ -71,7 +71,7 @@ ResponsesToolChoice = Mode | Named | Allowed
 
 
 def flattened(tools: Sequence[ResponsesTool]) -> Iterator[tuple[Tool, dict[str, str]]]:
-    """Each function, and the fields that name it in a call."""
+    """Yields each function with the fields that name it in a call."""
     for index, tool in enumerate(tools):
         if isinstance(tool, FunctionTool):
             yield tool.read(f"tools[{index}]"), {"name": tool.name}

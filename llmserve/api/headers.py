@@ -1,9 +1,15 @@
-"""A key's balances, as OpenAI reports them."""
+"""Reads and writes the HTTP headers that all protocols share."""
 
 import math
 from collections.abc import Iterable
 
+from starlette.types import Scope
+
 from llmserve.inference.admission import Quota
+
+
+def header(scope: Scope, name: bytes) -> bytes:
+    return next((value for key, value in scope["headers"] if key == name), b"")
 
 
 def rate_limit_headers(quotas: Iterable[Quota]) -> dict[str, str]:
@@ -16,7 +22,7 @@ def rate_limit_headers(quotas: Iterable[Quota]) -> dict[str, str]:
 
 
 def _duration(seconds: float) -> str:
-    """In Go's notation: 20ms, 1s, 6m0s."""
+    """Formats a duration as OpenAI does: 20ms, 1s, 6m0s."""
     if 0 < seconds <= 0.999:
         return f"{math.ceil(seconds * 1000)}ms"
     minutes, rest = divmod(math.ceil(seconds), 60)

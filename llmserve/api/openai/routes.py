@@ -1,0 +1,31 @@
+"""Lists the routes of OpenAI's protocol. To add one, write its module and add a line here."""
+
+from llmserve.api.http_protocol import HttpProtocol
+from llmserve.api.inference import InferenceRoute, generate
+from llmserve.api.openai.chat import ChatBody
+from llmserve.api.openai.completions import CompletionBody, complete
+from llmserve.api.openai.detokenize import DetokenizeBody, detokenize
+from llmserve.api.openai.embeddings import EmbeddingBody, create_embeddings
+from llmserve.api.openai.errors import error_body
+from llmserve.api.openai.models import add_model_routes
+from llmserve.api.openai.responses.request import ResponsesBody
+from llmserve.api.openai.retrieve import RetrieveBody, retrieve
+from llmserve.api.openai.tokenize import TokenizeBody, tokenize
+
+ROUTES = (
+    InferenceRoute("/v1/chat/completions", "chat", ChatBody, generate),
+    InferenceRoute("/v1/completions", "completions", CompletionBody, complete),
+    InferenceRoute("/v1/responses", "responses", ResponsesBody, generate),
+    InferenceRoute("/v1/embeddings", "embeddings", EmbeddingBody, create_embeddings),
+    InferenceRoute("/v1/retrieve", "retrieve", RetrieveBody, retrieve),
+    InferenceRoute("/tokenize", "tokenize", TokenizeBody, tokenize),
+    InferenceRoute("/detokenize", "detokenize", DetokenizeBody, detokenize),
+)
+
+OPENAI = HttpProtocol(
+    prefix="",
+    error_body=error_body,
+    routes=ROUTES,
+    add_other_routes=lambda app, state, _: add_model_routes(app, state.registry),
+    api_group=lambda path: "model-repository" if path.startswith("/v1/models") else "inference",
+)
