@@ -127,11 +127,13 @@ def test_a_rollback_from_the_other_frontend(both):
 
 
 def test_a_killed_replica_fails_only_streams_that_had_begun_and_is_readmitted(both):
+    # The streams last four seconds, so nothing slow may come between their start and the kill.
+    triton = both.replicas[0].find("bin/tritonserver")
     with (
-        Crowd(both.first, 64, max_tokens=200, ignore_eos=True) as begun,
         Crowd(both.first, 8, repeat=True, stream=False, max_tokens=20, ignore_eos=True) as whole,
+        Crowd(both.first, 64, max_tokens=200, ignore_eos=True) as begun,
     ):
-        both.replicas[0].find("bin/tritonserver").kill()
+        triton.kill()
         both.replicas[0].process.kill()
         with Crowd(both.second, 32, max_tokens=5) as later:
             assert both.first.is_ready()
