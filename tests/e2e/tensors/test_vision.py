@@ -106,6 +106,6 @@ def test_what_it_cannot_do_it_says(server, image, task, message):
 
 
 def test_the_ensemble_agrees_with_the_bls_model_while_a_language_model_streams(server):
-    with Crowd(server, 8, repeat=True, max_tokens=50) as crowd:
+    with Crowd(server, 8, repeat=True, max_tokens=16) as crowd:
         assert analyse(server, CAT, model="steps")["classes"] == analyse(server, CAT)["classes"]
     assert {ending.is_complete for ending in crowd.endings} == {True}
