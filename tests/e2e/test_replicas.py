@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
-from llmserve.repository.rollout import hold_traffic
+from llmserve.repository.rollout import pin_live_version
 from tests.e2e.crowd import Crowd
 from tests.e2e.harness import (
     MODEL,
@@ -73,7 +73,7 @@ class Deployment:
 
 
 def add_version(repository, version, **arguments):
-    hold_traffic(repository, "m")
+    pin_live_version(repository, "m")
     (repository / "m" / str(version)).mkdir()
     (repository / f"m/{version}/model.json").write_text(json.dumps({"model": MODEL} | arguments))
 
