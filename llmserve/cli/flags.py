@@ -11,6 +11,7 @@ def option(metavar: str, about: str, *names: str) -> Any:
 
 Text = str | None
 Texts = list[str] | None
+Number = int | None
 
 Tokenizer = Annotated[Text, option("ID", "Use this tokenizer for models that name none.")]
 TritonRelease = Annotated[Text, option("YY.MM", "The models are to run on this Triton release.")]
