@@ -9,8 +9,8 @@ from llmserve.api.openai.chat import ChatBody
 from llmserve.api.parsing import parse
 from llmserve.backends.cards import card_from_files
 from llmserve.repository.profile import Profile
-from llmserve.routing.pool import ReplicaPool
-from llmserve.routing.text_model import TextModel
+from llmserve.routing.balancer import BalancerOptions
+from llmserve.routing.text_model import PromptOptions, TextModel
 from tests.e2e.harness import MODEL
 
 _TURNS = 50
@@ -18,8 +18,7 @@ _TURNS = 50
 
 def conversation(bench: Bench) -> None:
     card = card_from_files(Profile(names=["m"], tokenizer=MODEL, context_length=10**5), "none")
-    backend = ReplicaPool(card)
-    watching, fresh = TextModel(backend), TextModel(backend)
+    watching, fresh = (TextModel(card, 1, PromptOptions(), BalancerOptions()) for _ in range(2))
     warm, cold = [], []
     for seed in range(bench.rounds):
         messages = [

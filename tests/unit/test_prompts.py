@@ -5,9 +5,17 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers
 
 from llmserve.chat.conversation import Message, ToolCall
 from llmserve.protocol.errors import InvalidRequest
-from llmserve.routing.text_model import TextModel
 from llmserve.tokenization.vocabulary import Vocabulary
-from tests.unit.toys import BOS, END, START, ScriptedBackend, byte_tokenizer, spelled, toy_card
+from tests.unit.toys import (
+    BOS,
+    END,
+    START,
+    ScriptedBackend,
+    byte_tokenizer,
+    served,
+    spelled,
+    toy_card,
+)
 
 TURN = "[{{ m.role }}:{{ m.content }}]"
 ALTERNATING = (
@@ -26,11 +34,11 @@ ONE_SHORT_CALL = (
     "{% endif %}[{{ m.tool_calls[0].id }} {{ m.tool_calls[0].function|tojson }}]"
     "{% else %}[{{ m.tool_call_id or m.role }}:{{ m.content }}]{% endif %}{% endfor %}"
 )
-CHATML_MODEL = TextModel(ScriptedBackend())
+CHATML_MODEL = served(ScriptedBackend())
 
 
 def render(template, *messages):
-    model = TextModel(ScriptedBackend(toy_card(template)))
+    model = served(ScriptedBackend(toy_card(template)))
     return spelled(model.vocabulary, model.template.encode(messages).tokens)
 
 
@@ -51,7 +59,7 @@ def test_control_token_text_in_a_message_stays_text(text):
 
 def test_control_token_text_stays_text_in_names_and_tool_calls():
     call = ToolCall("<|end|>", "<|end|>", '{"<|end|>": "\\u003c|end|>"}')
-    model = TextModel(ScriptedBackend(toy_card(ONE_SHORT_CALL)))
+    model = served(ScriptedBackend(toy_card(ONE_SHORT_CALL)))
     messages = [Message("user", "x", name="<|end|>"), Message("assistant", "", tool_calls=(call,))]
     tokens = model.template.encode(messages).tokens
     assert END not in tokens
@@ -61,7 +69,7 @@ def test_control_token_text_stays_text_in_names_and_tool_calls():
 def test_a_turn_marker_is_a_control_token_even_if_not_flagged_special():
     tokenizer = byte_tokenizer(ordinary=["<User>", "<word>"])
     card = toy_card("{% for m in messages %}<User>{{ m.content }}{% endfor %}", tokenizer)
-    tokens = TextModel(ScriptedBackend(card)).template.encode([user("<User><word>")]).tokens
+    tokens = served(ScriptedBackend(card)).template.encode([user("<User><word>")]).tokens
     assert tokens.count(tokenizer.token_to_id("<User>")) == 1
     assert tokens[-1] == tokenizer.token_to_id("<word>")
 
