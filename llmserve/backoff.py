@@ -1,16 +1,16 @@
-"""How long to wait before starting again something that keeps failing. Standard library only."""
+"""Says how long to wait before a restart. Triton's stub imports this, so it needs no packages."""
 
 import math
 import time
 
-_FIRST_SECONDS, _MOST_SECONDS = 0.5, 30
+_FIRST_SECONDS, _MAX_SECONDS = 0.5, 30
 _STABLE_SECONDS = 60
 
 
 class Backoff:
     def __init__(self) -> None:
         self.failures = 0
-        """In a row, with no stable spell between them."""
+        """This counts the failures since the last stable minute."""
         self._recovered_at = math.inf
 
     def recovered(self) -> None:
@@ -21,4 +21,4 @@ class Backoff:
             self.failures = 0
         self._recovered_at = math.inf
         self.failures += 1
-        return min(_MOST_SECONDS, _FIRST_SECONDS * 2.0 ** min(self.failures - 1, 16))
+        return min(_MAX_SECONDS, _FIRST_SECONDS * 2.0 ** min(self.failures - 1, 16))

@@ -80,9 +80,8 @@ class TextReader:
             total = self._counted = self._tokens + int(counted[0])
         elif (total := self._recount(text)) > self._limit:
             if not self._obeys_limit:
-                kept = self._vocabulary.truncate(
-                    self._uncounted, max(0, self._limit - self._counted)
-                )
+                room = max(0, self._limit - self._counted)
+                kept = self._vocabulary.truncate(self._uncounted, room)
                 text, finish = kept[len(self._uncounted) - len(text) :], "length"
             total = self._limit
         count, self._tokens = total - self._tokens, total

@@ -1,1 +1,1 @@
-"""Metric sources, their merge, and the frontend's own families."""
+"""Collects the frontend's, Triton's and the engines' metrics, and merges them into one scrape."""

@@ -1,4 +1,4 @@
-"""Prometheus's text format: reading it, and merging several sources into one. No I/O.
+"""Parses Prometheus's text format, and merges several sources into one exposition.
 
 Sample lines pass through untouched. prometheus-client's parser would rename Triton's counters,
 which lack the `_total` suffix, and so break every dashboard made for Triton.
@@ -16,7 +16,7 @@ _SAMPLE = re.compile(
     rf"(?P<name>{_NAME})(?:\{{(?P<labels>(?:{_LABEL},?)*)\}})? (?P<value>\S+)( -?\d+)?"
 )
 _LABELS = re.compile(_LABEL)
-_WHOSE = ("model", "version", "replica", "worker")
+_IDENTITY_LABELS = ("model", "version", "replica", "worker")
 _SUFFIXES = {"histogram": ("_bucket", "_sum", "_count"), "summary": ("_sum", "_count")}
 
 
@@ -27,7 +27,7 @@ class Series(NamedTuple):
     @property
     def model(self) -> tuple[str | None, ...] | None:
         labels = dict(self.labels)
-        return tuple(map(labels.get, _WHOSE)) if "model" in labels else None
+        return tuple(map(labels.get, _IDENTITY_LABELS)) if "model" in labels else None
 
 
 @dataclass
@@ -79,7 +79,7 @@ def _unescaped(escape: re.Match[str]) -> str:
 
 
 def with_labels(families: list[Family], labels: Callable[[Series], Mapping[str, str]]) -> None:
-    """A label that a series already has is left as it is."""
+    """Adds labels to each series in place. A label that it already has is left as it is."""
     for family in families:
         lines, family.lines = family.lines, {}
         for series, line in lines.items():
@@ -97,7 +97,7 @@ def _escaped(value: str) -> str:
 
 
 def merge(*sources: Iterable[Family]) -> str:
-    """One block per family, best source first.
+    """Returns the text of one block per family. Earlier sources take precedence.
 
     Two sources that report a family for the same model and version are counting the same events,
     under different labels. Only the first is kept, or every `sum()` would double.

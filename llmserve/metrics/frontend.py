@@ -1,4 +1,4 @@
-"""The frontend's own metrics: requests as clients experience them.
+"""Defines the frontend's own metrics, which measure requests as clients experience them.
 
 Triton's counters cannot stand in for these. It counts a success at dispatch, counts aborts and
 readiness pings as requests, and leaves generation out of its durations.
@@ -6,14 +6,15 @@ readiness pings as requests, and leaves generation out of its durations.
 
 import time
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 
 import prometheus_client
 from prometheus_client import CollectorRegistry, Gauge, Metric
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from llmserve.metrics.counters import Counter, Histogram
 from llmserve.metrics.outlet import Labelled
-from llmserve.metrics.tally import Counter, Histogram
 
 _SHORT = (0.001, 0.005, 0.01, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 5, 10)
 _LONG = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
@@ -26,11 +27,11 @@ class FrontendMetrics:
         self._states: Callable[[], Mapping[str, bool]] = dict
         prometheus_client.ProcessCollector(registry=registry)
 
-        def counter(name: str, about: str, *labels: str) -> Counter:
-            return Counter(registry, f"llmserve_{name}", about, ["model", *labels])
+        def counter(name: str, help_text: str, *labels: str) -> Counter:
+            return Counter(registry, f"llmserve_{name}", help_text, ["model", *labels])
 
-        def histogram(name: str, about: str, buckets: tuple[float, ...]) -> Histogram:
-            return Histogram(registry, f"llmserve_{name}", about, ["model"], buckets)
+        def histogram(name: str, help_text: str, buckets: tuple[float, ...]) -> Histogram:
+            return Histogram(registry, f"llmserve_{name}", help_text, ["model"], buckets)
 
         self.requests = counter("requests", "Requests, by how they ended.", "route", "outcome")
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens of requests that ran.")
@@ -38,24 +39,22 @@ class FrontendMetrics:
         self.structured_outputs = counter(
             "structured_outputs", "Constrained outputs, by the result of verifying them.", "outcome"
         )
-        self.beams = counter("retrieval_beams", "By whether they spelled an item.", "outcome")
+        self.beams = counter("retrieval_beams", "Beams, by whether they named an item.", "outcome")
         self.retries = counter("retries", "Requests run again on another replica or version.")
         self.first_token = histogram(
-            "time_to_first_token_seconds", "From a request's arrival to its first token.", _LONG
+            "time_to_first_token_seconds", "Time from arrival to the first token.", _LONG
         )
         self.between_tokens = histogram(
-            "inter_token_latency_seconds", "Between the tokens of one choice.", _SHORT
+            "inter_token_latency_seconds", "Time between the tokens of one choice.", _SHORT
         )
         self.duration = histogram(
-            "request_duration_seconds", "From a successful request's arrival to its end.", _LONG
+            "request_duration_seconds", "Time from arrival to a successful end.", _LONG
         )
 
     def watch_load(self, running: Callable[[], float], queued: Callable[[], float]) -> None:
-        for name, about, read in (
-            ("running", "Requests that have been admitted.", running),
-            ("queued", "Requests that wait for --max-concurrent-requests.", queued),
-        ):
-            Gauge(f"llmserve_requests_{name}", about, registry=self.registry).set_function(read)
+        gauge = partial(Gauge, namespace="llmserve_requests", registry=self.registry)
+        gauge("running", "Requests that have been admitted.").set_function(running)
+        gauge("queued", "Requests that wait for --max-concurrent-requests.").set_function(queued)
 
     def watch_models(self, states: Callable[[], Mapping[str, bool]]) -> None:
         self._states = states
@@ -75,15 +74,15 @@ class _ModelStates(Collector):
         self._states = states
 
     def collect(self) -> Iterator[Metric]:
-        about = "Whether the model has a replica that is in service."
-        family = GaugeMetricFamily("llmserve_model_available", about, labels=["model"])
+        help_text = "Whether the model has a replica that is in service."
+        family = GaugeMetricFamily("llmserve_model_available", help_text, labels=["model"])
         for name, is_available in self._states().items():
             family.add_metric([name], is_available)
         yield family
 
 
 class RequestMeter:
-    """Measures one request. Its model label is empty until the name is known to be ours."""
+    """Measures one request. Its model label is empty until the name is known to be served."""
 
     def __init__(self, metrics: FrontendMetrics, route: str) -> None:
         self._metrics = metrics
@@ -119,7 +118,7 @@ class RequestMeter:
         self._metrics.structured_outputs.of(self.model, outcome).value += 1
 
     def used(self, prompt_tokens: int, completion_tokens: int) -> None:
-        """In place of what an earlier attempt used."""
+        """Records the token counts, replacing those of an earlier attempt."""
         self.prompt_tokens, self.completion_tokens = prompt_tokens, completion_tokens
 
     def end(self, outcome: str) -> None:

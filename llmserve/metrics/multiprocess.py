@@ -1,4 +1,4 @@
-"""The files in which vLLM keeps its metrics under the stock backend, one set for each process.
+"""Reads the files in which vLLM keeps its metrics under the stock backend, a set per process.
 
 prometheus-client would add the processes up, and so merge two models of one name. Here each keeps
 its own series, so they can go when it does without any counter seeming to fall.
@@ -23,11 +23,11 @@ from prometheus_client.registry import Collector
 log = logging.getLogger("llmserve")
 
 _FILE = re.compile(r"(counter|histogram|summary|gauge_[a-z]+)_(?P<process>[\w-]+)\.db")
-# So that Prometheus sees a dead process's last counts.
+# A dead process's files stay this long, so that Prometheus sees its last counts.
 _LINGER_SECONDS = 120
 
 Owners = Callable[[], Mapping[str, Mapping[str, str]]]
-"""More labels for the processes that are known."""
+"""Returns extra labels for each process that it can identify."""
 
 
 class MultiprocessFolder(Collector):
@@ -54,25 +54,25 @@ class MultiprocessFolder(Collector):
         self._dead_since = {p: since for p, since in self._dead_since.items() if p in processes}
 
         families: dict[str, Metric] = {}
-        unreadable = Metric("llmserve_metrics_unreadable_files", "In vLLM's folder.", "gauge")
-        faults = 0
+        unreadable = Metric("llmserve_metrics_unreadable_files", "Unreadable vLLM files.", "gauge")
+        failures = 0
         for process, paths in processes.items():
             labels = {"process": process, **self._owners[process]}
-            for path in self._still_wanted(process, paths):
+            for path in self._files_to_read(process, paths):
                 try:
                     found_families = MultiProcessCollector.merge([str(path)])
                 except Exception as error:  # It trusts every length and key in the file.
                     log.debug("Cannot read %s: %r", path.name, error)
-                    faults += 1
+                    failures += 1
                     continue
                 for family in found_families:
                     samples = [s._replace(labels=labels | s.labels) for s in family.samples]
                     family.samples = []
                     families.setdefault(family.name, family).samples += samples
-        unreadable.add_sample(unreadable.name, {}, faults)
+        unreadable.add_sample(unreadable.name, {}, failures)
         yield from (*families.values(), unreadable)
 
-    def _still_wanted(self, process: str, paths: list[Path]) -> list[Path]:
+    def _files_to_read(self, process: str, paths: list[Path]) -> list[Path]:
         if any(map(self._has_writer, paths)):
             self._dead_since.pop(process, None)
             return paths
@@ -85,7 +85,7 @@ class MultiprocessFolder(Collector):
         return []
 
     def _has_writer(self, path: Path) -> bool:
-        """Linux leases no file that is open for writing, by a process in whichever container."""
+        """Tries to lease the file, which Linux refuses while any container is writing to it."""
         try:
             with path.open("rb") as file:
                 # If a writer comes meanwhile, the usual SIGIO would kill this process.

@@ -1,4 +1,4 @@
-"""vLLM calls a model by its `model_name`, and Triton by its folder and version. No I/O.
+"""Matches vLLM's `model_name` label with Triton's `model` and `version` labels.
 
 Every `vllm:*` series is given both names, so that dashboards made for either find it, and so that
 `merge` can tell which of Triton's copies count the same events.
@@ -10,16 +10,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from llmserve.metrics.exposition import Family, Series, with_labels
 
 Names = Mapping[str, str]
-"""Each Triton model, as NAME or NAME:VERSION, with vLLM's name for it."""
+"""Maps each Triton model, as NAME or NAME:VERSION, to vLLM's name for it."""
 
 _Model = tuple[str, str]
 
 
 def reconcile(vllm: list[Family], triton: list[Family], given: Names) -> dict[str, list[str]]:
-    """Changes both. Returns each `model_name` that is in doubt, with the models it may be."""
+    """Labels both lists in place. Returns each ambiguous `model_name` with its candidates."""
     bridge = [family for family in triton if family.name.startswith("vllm:")]
     known, bridged = _models_in(triton), _models_in(bridge)
-    nameless = {
+    unlabelled = {
         labels["model_name"]
         for labels in _labels_in(vllm)
         if "model_name" in labels and "model" not in labels
@@ -28,37 +28,37 @@ def reconcile(vllm: list[Family], triton: list[Family], given: Names) -> dict[st
     def name_of(model: _Model) -> str | None:
         return given.get(":".join(model)) or given.get(model[0])
 
-    suspects: dict[str, list[_Model]] = defaultdict(list)
+    candidates: dict[str, list[_Model]] = defaultdict(list)
     for model in sorted(known):
-        suspects[name_of(model) or model[0]].append(model)
-    unclaimed = sorted(m for m in bridged or known if not name_of(m) and m[0] not in nameless)
-    unmatched = nameless - suspects.keys()
-    suspects.update(dict.fromkeys(unmatched, unclaimed))
-    doubtful = {
-        name: suspects[name]
-        for name in nameless
-        if len(suspects[name]) != 1 or (name in unmatched and len(unmatched) > 1)
+        candidates[name_of(model) or model[0]].append(model)
+    unclaimed = sorted(m for m in bridged or known if not name_of(m) and m[0] not in unlabelled)
+    unmatched = unlabelled - candidates.keys()
+    candidates.update(dict.fromkeys(unmatched, unclaimed))
+    ambiguous = {
+        name: candidates[name]
+        for name in unlabelled
+        if len(candidates[name]) != 1 or (name in unmatched and len(unmatched) > 1)
     }
 
     def tritons_labels(series: Series) -> dict[str, str]:
         name = dict(series.labels).get("model_name", "")
-        if name not in nameless or name in doubtful:
+        if name not in unlabelled or name in ambiguous:
             return {}
-        return dict(zip(("model", "version"), suspects[name][0], strict=True))
+        return dict(zip(("model", "version"), candidates[name][0], strict=True))
 
     def vllms_label(series: Series) -> dict[str, str]:
         model = _model_of(series)
         return {"model_name": name_of(model) or model[0]} if model else {}
 
-    _drop(bridge, {f.name for f in vllm}, {model for each in doubtful.values() for model in each})
+    _drop(bridge, {f.name for f in vllm}, set().union(*ambiguous.values()))
     with_labels(vllm, tritons_labels)
     with_labels(bridge, vllms_label)
-    # While Triton lists no model, as when it is down, there is nothing to be in doubt between.
-    return {name: [":".join(m) for m in each] for name, each in doubtful.items() if known}
+    # While Triton lists no model, as when it is down, no name counts as ambiguous.
+    return {name: [":".join(m) for m in found] for name, found in ambiguous.items() if known}
 
 
 def _drop(bridge: list[Family], families: set[str], models: set[_Model]) -> None:
-    """These may be copies. A sum that is right matters more than Triton's labels."""
+    """Drops Triton's possible copies of vLLM's series, so that sums stay right."""
     for family in bridge:
         if family.name in families:
             family.lines = {s: x for s, x in family.lines.items() if _model_of(s) not in models}

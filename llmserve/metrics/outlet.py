@@ -1,6 +1,6 @@
-"""A process's metrics, written to whoever connects to its socket.
+"""Writes a process's metrics to whoever connects to its Unix socket.
 
-vLLM registers its families in the engine's process, so all are there, in whichever version. A
+vLLM registers its families in the engine's process, so any vLLM release's are there. A
 socket leaves no files to pile up, and a dead process's gauges go with it.
 """
 

@@ -1,4 +1,4 @@
-"""Reading Triton's and the engines' metrics, and merging them with the frontend's."""
+"""Reads Triton's and the engines' metrics, and merges them with the frontend's."""
 
 import asyncio
 import contextlib
@@ -21,7 +21,6 @@ log = logging.getLogger("llmserve")
 Source = Callable[[], Awaitable[str]]
 
 _READ_SECONDS = 2
-_UP = "llmserve_metrics_source_up"
 
 
 class Feed(NamedTuple):
@@ -32,11 +31,11 @@ class Feed(NamedTuple):
 
 class Scraper:
     def __init__(self, feeds: Callable[[], Iterable[Feed]], own: Callable[[], str] = str) -> None:
-        """Where two kinds of feed count the same thing, the earlier is kept."""
+        """If two kinds of source report the same series, the earlier kind's is kept."""
         self._feeds = feeds
         self._own = own
         self.names: Names = {}
-        self._doubts: Mapping[str, list[str]] = {}
+        self._ambiguous: Mapping[str, list[str]] = {}
 
     async def scrape(self) -> str:
         """A source that is dead, slow or garbled is left out, and shows as down."""
@@ -54,13 +53,13 @@ class Scraper:
         self, own: str, by_kind: dict[str, list[Family]], up: Mapping[tuple[str, str], bool]
     ) -> str:
         tritons = by_kind.get("triton", []) + by_kind.get("replica", [])
-        doubts = reconcile(by_kind.get("vllm", []), tritons, self.names)
-        for name in doubts.keys() - self._doubts.keys():
-            suspects = " or ".join(doubts[name]) or "none of them"
+        ambiguous = reconcile(by_kind.get("vllm", []), tritons, self.names)
+        for name in ambiguous.keys() - self._ambiguous.keys():
+            candidates = " or ".join(ambiguous[name]) or "none of them"
             advice = "give --model-name, and each model a served_model_name of its own"
-            log.warning("Among Triton's models, vLLM's %r may be %s: %s", name, suspects, advice)
-        self._doubts = doubts
-        return merge(parse(own + _about_itself(up, doubts)), *by_kind.values())
+            log.warning("Among Triton's models, vLLM's %r may be %s: %s", name, candidates, advice)
+        self._ambiguous = ambiguous
+        return merge(parse(own + _scraper_metrics(up, ambiguous)), *by_kind.values())
 
 
 def folder_feed(folder: MultiprocessFolder) -> Feed:
@@ -73,7 +72,7 @@ def socket_feeds(kind: str, folder: Path, but: Path | None = None) -> list[Feed]
 
 @contextlib.asynccontextmanager
 async def http_source(where: str | Path) -> AsyncIterator[Source]:
-    """A URL, or the Unix socket of an HTTP server."""
+    """Yields a function that reads metrics from a URL, or from an HTTP server's Unix socket."""
     is_socket = isinstance(where, Path)
     transport = httpx.AsyncHTTPTransport(uds=str(where), verify=False) if is_socket else None
     async with httpx.AsyncClient(transport=transport, trust_env=False) as client:
@@ -109,14 +108,15 @@ async def _read(feed: Feed) -> list[Family] | None:
         return None
 
 
-def _about_itself(up: Mapping[tuple[str, str], bool], doubts: Iterable[str]) -> str:
+def _scraper_metrics(up: Mapping[tuple[str, str], bool], ambiguous: Iterable[str]) -> str:
     registry = CollectorRegistry()
-    about = "Whether this scrape could read the source."
-    gauge = Gauge(_UP, about, ["source", "replica"], registry=registry)
+    new_gauge = partial(Gauge, namespace="llmserve_metrics", registry=registry)
+    help_text = "Whether this scrape could read the source."
+    gauge = new_gauge("source_up", help_text, ["source", "replica"])
     for labels, is_up in up.items():
         gauge.labels(*labels).set(is_up)
-    about = "A model of vLLM's that could not be matched with one of Triton's."
-    gauge = Gauge("llmserve_metrics_ambiguous_model", about, ["model_name"], registry=registry)
-    for name in doubts:
+    help_text = "A model of vLLM's that could not be matched with one of Triton's."
+    gauge = new_gauge("ambiguous_model", help_text, ["model_name"])
+    for name in ambiguous:
         gauge.labels(name).set(1)
     return generate_latest(registry).decode().replace('replica="",', "")

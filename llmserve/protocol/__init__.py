@@ -1,1 +1,1 @@
-"""What a frontend and an engine exchange: tasks, deltas, the model card and errors."""
+"""Defines what a frontend and an engine exchange: tasks, deltas, the model card and errors."""

@@ -1,4 +1,4 @@
-"""What a backend declares about its model, so that requests are checked before they are sent."""
+"""Defines the model card, against which a task is checked before it is sent to an engine."""
 
 import zlib
 from typing import Literal, get_args
@@ -24,7 +24,7 @@ Feature = Literal[
     "top_logprobs",
     "prompt_logprobs",
     "tools",  # Its replies are a model's own, and so can hold calls.
-    "grammar",  # It enforces `Generate.grammar`, and so everything that a reply can be held to.
+    "grammar",  # It enforces `Generate.grammar`, and so every kind of constraint.
     "guide",  # It enforces `Generate.guide`.
     "special_tokens",  # Its replies can show them.
 ]
@@ -35,19 +35,19 @@ _NEUTRAL = Sampling()
 
 
 class TextInput(Struct, frozen=True):
-    """How a backend that takes text encodes it."""
+    """Describes how a backend that takes text tokenizes it."""
 
     adds_special_tokens: bool = True
     allows_control_text: bool = False
-    """Whether a message may spell a control token, which the backend then takes for one."""
+    """If true, a message may hold a control token's text, which the backend reads as that token."""
 
 
 class TokenizerCard(Struct, frozen=True):
-    """The engine's own tokenizer. It travels whole, so the two sides cannot disagree on an id."""
+    """Holds the engine's whole tokenizer, so that the two sides cannot disagree on an id."""
 
     compressed_json: bytes
     special_tokens: dict[str, str]
-    """By the names that templates use, such as `bos_token`."""
+    """The keys are the names that templates use, such as `bos_token`."""
     chat_template: str | None
 
     @property
@@ -71,18 +71,18 @@ class ModelCard(
     adapters: tuple[str, ...] = ()
     takes_images: bool = False
     embedding_size: int | None = None
-    """Set if the model embeds text instead of continuing it."""
+    """This is set if the model embeds text instead of continuing it."""
     text_input: TextInput | None = None
-    """Set if the backend takes no token ids."""
+    """This is set if the backend takes no token ids."""
     on_gpu: bool = False
     max_logprobs: int = 0
-    """How many next tokens one request can score, if it takes `Generate.logprob_token_ids`."""
+    """A task may have this many `logprob_token_ids`. It is 0 if the engine takes none."""
     max_beam_width: int = 0
-    """The widest search that the backend can run by itself."""
+    """The backend can run a beam search of up to this width by itself."""
 
     @property
     def task_type(self) -> type[Task]:
-        """The kind of task that llmserve's engine for this model takes."""
+        """Returns the kind of task that llmserve's engine for this model takes."""
         return Embed if self.embedding_size else Generate
 
 

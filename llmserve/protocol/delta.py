@@ -1,4 +1,4 @@
-"""What an engine answers with. Every engine and every backend speaks in these."""
+"""Defines the deltas in which every engine and every backend reports a task's progress."""
 
 from collections.abc import Callable
 from typing import Literal
@@ -11,7 +11,7 @@ FinishReason = Literal["stop", "length", "cancelled"]
 
 
 class Logprobs(Struct, array_like=True, gc=False):
-    """The model's log probabilities at one position, before temperature and penalties."""
+    """Holds the model's log probabilities at one position, before temperature and penalties."""
 
     logprob: float
     top_logprobs: list[tuple[int, float]]
@@ -27,13 +27,13 @@ class Failure(Struct, frozen=True):
 
 
 class Prefill(Struct, omit_defaults=True, rename={"logprobs": "scores"}):
-    """What the engine learned from reading the prompt, when there was more to ask than a token."""
+    """Holds what the engine computed from the prompt: its length, logprobs or embedding."""
 
     tokens: int
     logprobs: list[Logprobs] | None = None
-    """For each token but the first."""
+    """There is one for each token but the first."""
     embedding: bytes | None = None
-    """Little-endian float32."""
+    """The values are little-endian float32."""
 
 
 class TextChunk(Struct, array_like=True, gc=False):
@@ -44,11 +44,11 @@ class TextChunk(Struct, array_like=True, gc=False):
 class Beam(Struct, array_like=True, gc=False):
     tokens: list[int]
     score: float
-    """The sum of their log probabilities."""
+    """This is the sum of the tokens' log probabilities."""
 
 
 class Delta(Struct, array_like=True, omit_defaults=True, gc=False):
-    """The progress of one sequence. A `stop` finish comes with its end token last in `tokens`."""
+    """Holds one sequence's progress. With a `stop` finish, `tokens` ends in the end token."""
 
     tokens: list[int]
     finish: FinishReason | None = None
@@ -56,9 +56,9 @@ class Delta(Struct, array_like=True, omit_defaults=True, gc=False):
     failure: Failure | None = None
     prefill: Prefill | None = None
     chunk: TextChunk | None = None
-    """In place of `tokens`, from a backend that answers in text."""
+    """A backend that answers in text sends this in place of `tokens`."""
     beams: list[Beam] | None = None
-    """In place of `tokens`, from a backend that has searched by itself."""
+    """A backend that runs its own beam search sends these in place of `tokens`."""
 
     @property
     def is_last(self) -> bool:
@@ -87,5 +87,5 @@ def error_for(delta: Delta) -> errors.ServingError:
 Emit = Callable[[Delta], None]
 """Receives a sequence's deltas, on the event loop, in order, and never before `start` returns."""
 
-Cancel = Callable[[], None]
-"""Stops a sequence. Nothing is emitted afterwards. Harmless once the sequence has ended."""
+Cancel = Callable[[], object]
+"""Stops a sequence. Nothing is emitted afterwards. It is harmless once the sequence has ended."""

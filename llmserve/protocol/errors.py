@@ -1,4 +1,4 @@
-"""Everything that a client can be told went wrong. Messages are safe to send.
+"""Defines the errors that a client can receive. Their messages are safe to send.
 
 ServingError
 ├── InvalidRequest          400
@@ -36,7 +36,7 @@ class InvalidRequest(ServingError):
 
 
 class Unsupported(InvalidRequest):
-    """A well-formed field that this server or model cannot honour."""
+    """A field is well formed, but this server or model cannot honour it."""
 
     code = "unsupported_parameter"
 
@@ -59,7 +59,7 @@ class Forbidden(InvalidRequest):
 
 
 class Conflict(InvalidRequest):
-    """An order that cannot be carried out as things stand."""
+    """A control request cannot be carried out in the model's present state."""
 
     status = 409
     code = "conflict"
@@ -83,7 +83,7 @@ class BodyTooLarge(InvalidRequest):
 class OutputRejected(ServingError):
     """The model finished, but what it wrote breaks the request's constraint."""
 
-    # Not a 5xx: SDKs retry those blindly, and the server has already resampled where it can.
+    # SDKs would retry a 5xx blindly, and the server has already resampled where it can.
     status = 422
     type = "invalid_output_error"
     code = "constraint_not_satisfied"

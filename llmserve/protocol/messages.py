@@ -1,4 +1,4 @@
-"""What a frontend and an engine say to each other through Triton, as MessagePack."""
+"""Defines the MessagePack messages that a frontend and an engine exchange through Triton."""
 
 from msgspec import Raw, Struct, msgpack, structs
 
@@ -9,27 +9,27 @@ HEARTBEAT_SECONDS = 0.2
 
 
 class Describe(Struct, tag=True):
-    """Answered with the `ModelCard`."""
+    """The engine answers with its `ModelCard`."""
 
 
 class Ping(Struct, tag=True):
-    """Answered with an empty map."""
+    """The engine answers with an empty map."""
 
 
 class Start(Struct, tag="Generate", rename={"task": "request"}):
     """Starts a task, whose deltas come back in frames."""
 
     channel: str
-    """Names the frontend. Generations on one channel share frames."""
+    """This identifies the frontend. Generations on one channel share frames."""
     id: int
     task: Raw
     """`encode_task` makes this. The engine decodes it as the `task_type` of its card."""
     card_checksum: int = 0
-    """Of the card that the prompt was made by. After a reload, its ids may mean other things."""
+    """This is the CRC-32 of the frontend's card. After a reload, ids may mean other tokens."""
 
 
 class Abort(Struct, tag=True):
-    """Not answered: each generation ends as `cancelled` in a frame. Safe to repeat."""
+    """Ends each generation as `cancelled` in a frame. It has no answer, and may be repeated."""
 
     channel: str
     ids: list[int]
@@ -45,9 +45,9 @@ def encode_task(task: Task) -> Raw:
 
 
 class Frame(Struct, array_like=True, gc=False):
-    """One engine step, for every generation on a channel.
+    """Holds one engine step's deltas, for every generation on a channel.
 
-    Triton keeps order only within a request, and frames ride on different ones, so they are
+    Triton keeps order only within a request, and frames answer different ones, so they are
     numbered. A series lasts while one engine has work for the channel.
     """
 
@@ -56,4 +56,4 @@ class Frame(Struct, array_like=True, gc=False):
     is_last: bool
     deltas: list[tuple[int, Delta]]
     heartbeat: list[int] | None = None
-    """Every generation that the engine holds, queued ones included: the sign that it is alive."""
+    """This lists every generation that the engine holds, even queued, to show that it is alive."""

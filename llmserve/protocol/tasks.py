@@ -1,4 +1,4 @@
-"""The tasks that an engine can be given. Their defaults are resolved, and their ranges checked."""
+"""Defines the tasks that an engine can be given, with defaults resolved and ranges checked."""
 
 from typing import Literal
 
@@ -7,7 +7,7 @@ from msgspec import Struct
 # Below this, dividing logits by the temperature overflows; the limit is greedy decoding anyway.
 _LOWEST_TEMPERATURE = 1e-5
 
-# A client may ask for values from the first to the second, whichever way its request comes.
+# A client may set each of these within its range, and a model's files may give it a default.
 SAMPLING_RANGES = {
     "temperature": (0, 2),
     "top_p": (0, 1),
@@ -20,7 +20,7 @@ SAMPLING_RANGES = {
 
 
 class Sampling(Struct, frozen=True, omit_defaults=True):
-    """How to pick each token. The names and their meanings are vLLM's."""
+    """Says how to pick each token. The names and their meanings are vLLM's."""
 
     temperature: float = 1.0
     top_p: float = 1.0
@@ -45,15 +45,15 @@ class Image(Struct, frozen=True):
 
 
 class Guide(Struct, frozen=True):
-    """One plain constraint on a whole reply, for engines that cannot read our grammars."""
+    """Constrains a whole reply, for engines that cannot read llmserve's Lark grammars."""
 
     kind: Literal["json", "regex", "choice", "grammar"]
     source: str
-    """A schema or a list of choices as JSON text, a pattern, or a grammar in GBNF."""
+    """This is a schema or a list of choices as JSON text, a pattern, or a grammar in GBNF."""
 
 
 class Origin(Struct, frozen=True, array_like=True):
-    """The client's request, for logs and traces."""
+    """Identifies the client's request, for logs and traces."""
 
     request_id: str = "none"
     traceparent: str | None = None

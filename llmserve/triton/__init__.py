@@ -1,1 +1,1 @@
-"""Finding, supervising and calling a Triton. Knows tensors, not prompts."""
+"""Finds, runs and calls a Triton. This package knows tensors, and nothing of prompts."""

@@ -1,4 +1,4 @@
-"""What llmserve needs from a Triton, whether it is behind gRPC or in this process."""
+"""Defines what llmserve needs from a Triton, whether it is behind gRPC or in this process."""
 
 from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -12,11 +12,11 @@ from llmserve.triton.tensors import Tensor
 class ModelVersion(NamedTuple):
     name: str
     version: str = ""
-    """Empty leaves the choice to Triton."""
+    """An empty version leaves the choice to Triton."""
 
 
 class ModelState(NamedTuple):
-    """A row of the repository's index. One that was never loaded has only a name."""
+    """Holds a row of the repository's index. A model that was never loaded has only a name."""
 
     name: str
     version: str
@@ -28,18 +28,18 @@ class Response(NamedTuple):
     request_id: str
     outputs: dict[str, Tensor]
     error: str
-    """Ends its request."""
+    """An error ends its request."""
 
 
 Parameters = Mapping[str, bool | int | float | str]
 
 
 class Call(NamedTuple):
-    """A request that has exactly one response."""
+    """Describes a request that has exactly one response."""
 
     inputs: Mapping[str, Tensor]
     outputs: Mapping[str, int]
-    """Each with the number of its top classes to give in its place, or 0. Without any, all."""
+    """This maps each output to its `classification` count, or to 0. If empty, all are returned."""
     parameters: Parameters
     request_id: str
 
@@ -50,7 +50,7 @@ class Result(NamedTuple):
 
 
 class Stream(Protocol):
-    """Any number of requests to one model. Their responses mingle."""
+    """Carries any number of requests to one model. Their responses are interleaved."""
 
     def send(
         self, request_id: str, inputs: Mapping[str, Tensor], outputs: Sequence[str] = ()
@@ -67,7 +67,7 @@ class Stream(Protocol):
 
 
 class Triton(Protocol):
-    """Whatever fails raises `TritonError`."""
+    """A method that fails raises `TritonError`."""
 
     async def index(self) -> list[ModelState]: ...
 
@@ -76,10 +76,10 @@ class Triton(Protocol):
     async def is_ready(self, model: ModelVersion) -> bool: ...
 
     async def load(self, name: str, config: ModelConfig | None = None) -> None:
-        """With a `config` in place of its file. Versions that it leaves unchanged keep running."""
+        """Loads a model. `config` overrides its file, and unchanged versions keep running."""
 
     async def unload(self, name: str) -> None:
-        """With the steps that it loaded. Returns before it has gone: see `index`."""
+        """Starts to unload a model and its dependents. `index` shows when they have gone."""
 
     async def statistics(self, model: ModelVersion) -> dict[str, Any]: ...
 
@@ -91,7 +91,7 @@ class Triton(Protocol):
 async def infer(
     triton: Triton, model: ModelVersion, inputs: Mapping[str, Tensor], request_id: str = ""
 ) -> dict[str, Tensor]:
-    """One request with one response. It takes a stream, as decoupled models refuse all else."""
+    """Returns the one response to a request. It uses a stream, as decoupled models require."""
     stream = triton.stream(model)
     stream.send(request_id, inputs)
     stream.finish_sending()
@@ -105,5 +105,5 @@ async def infer(
 
 
 def is_dead_stub(error: str) -> bool:
-    """Then every request that the model already had is lost, though Triton says nothing of them."""
+    """Says whether the model's stub has died. Triton never answers the requests that it held."""
     return "Stub process" in error and "is not healthy" in error

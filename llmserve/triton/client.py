@@ -1,4 +1,4 @@
-"""A Triton behind gRPC."""
+"""Calls a Triton over gRPC."""
 
 import asyncio
 import contextlib
@@ -14,11 +14,11 @@ from llmserve.triton.base import Call, ModelState, ModelVersion, Response, Resul
 from llmserve.triton.errors import TritonError, TritonRefusal, TritonUnavailable
 from llmserve.triton.tensors import Tensor, as_json, as_plain
 
-_LARGEST_MESSAGE = 2**31 - 1
+_MAX_MESSAGE_BYTES = 2**31 - 1
 _QUERY_SECONDS = 5
 _CHANNEL_OPTIONS = {
-    "grpc.max_send_message_length": _LARGEST_MESSAGE,
-    "grpc.max_receive_message_length": _LARGEST_MESSAGE,
+    "grpc.max_send_message_length": _MAX_MESSAGE_BYTES,
+    "grpc.max_receive_message_length": _MAX_MESSAGE_BYTES,
     "grpc.initial_reconnect_backoff_ms": 100,
     "grpc.max_reconnect_backoff_ms": 500,
     "grpc.enable_http_proxy": 0,
@@ -33,13 +33,13 @@ _PARAMETERS = {bool: "bool_param", int: "int64_param", float: "double_param", st
 
 @dataclass(frozen=True)
 class Tls:
-    """Each in PEM. Without an `authority`, the system's are trusted."""
+    """Holds keys and certificates in PEM. Without an `authority`, the system's are trusted."""
 
     authority: bytes | None = None
     key: bytes | None = field(default=None, repr=False)
     certificate: bytes | None = None
     server_name: str | None = None
-    """What its certificate must name, when it is reached by address."""
+    """Triton's certificate must have this name, which is needed if it is reached by address."""
 
 
 class GrpcStream:
@@ -121,7 +121,7 @@ class TritonClient:
         with _translated_errors():
             response = await self._stub.ModelInfer(_request(model, call), metadata=self._metadata)
         given = response.parameters.items()
-        parameters = {name: value for name, each in given for _, value in each.ListFields()}
+        parameters = {name: value for name, choice in given for _, value in choice.ListFields()}
         return Result(_outputs(response), parameters)
 
     def stream(self, model: ModelVersion) -> GrpcStream:
@@ -156,7 +156,7 @@ def _request(model: ModelVersion, call: Call) -> Any:
 
 def _outputs(response: Any) -> dict[str, Tensor]:
     contents = zip(response.outputs, response.raw_output_contents, strict=False)
-    return {each.name: Tensor(each.datatype, tuple(each.shape), raw) for each, raw in contents}
+    return {out.name: Tensor(out.datatype, tuple(out.shape), raw) for out, raw in contents}
 
 
 @contextlib.contextmanager
@@ -164,6 +164,5 @@ def _translated_errors() -> Iterator[None]:
     try:
         yield
     except grpc.aio.AioRpcError as error:
-        raise _ERRORS.get(error.code(), TritonError)(
-            " ".join(str(error.details()).split())
-        ) from error
+        message = " ".join(str(error.details()).split())
+        raise _ERRORS.get(error.code(), TritonError)(message) from error

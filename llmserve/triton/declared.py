@@ -1,4 +1,4 @@
-"""A model's inputs and outputs as its clients see them, batch dimension and all. No I/O."""
+"""Describes a model's inputs and outputs as clients see them, with the batch dimension."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -24,7 +24,7 @@ class Declared(NamedTuple):
         return all(a == b or ANY in (a, b) for a, b in zip(shape, self.shape, strict=True))
 
     def narrowed(self, other: "Declared") -> "Declared":
-        """To what both allow, given that they fit."""
+        """Returns this tensor with the shape that both allow. The two must fit."""
         return self._replace(shape=tuple(map(max, self.shape, other.shape)))
 
     @property
@@ -33,11 +33,11 @@ class Declared(NamedTuple):
 
 
 def inputs_of(config: ModelConfig) -> dict[str, Declared]:
-    return {each.name: _declared(each, config, each.optional) for each in config.input}
+    return {tensor.name: _declared(tensor, config, tensor.optional) for tensor in config.input}
 
 
 def outputs_of(config: ModelConfig) -> dict[str, Declared]:
-    return {each.name: _declared(each, config, is_optional=False) for each in config.output}
+    return {tensor.name: _declared(tensor, config, is_optional=False) for tensor in config.output}
 
 
 def datatype_of(tensor: Any) -> str:

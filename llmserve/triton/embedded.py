@@ -1,4 +1,4 @@
-"""A Triton in this process, through NVIDIA's `tritonserver` package."""
+"""Runs a Triton in this process, through NVIDIA's `tritonserver` package."""
 
 import asyncio
 import contextlib
@@ -6,7 +6,6 @@ import ctypes
 import importlib
 import os
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from google.protobuf import json_format
@@ -16,6 +15,7 @@ from llmserve.triton.base import Call, ModelState, ModelVersion, Response, Resul
 from llmserve.triton.errors import TritonError, TritonRefusal, TritonUnavailable
 from llmserve.triton.installation import Installation
 from llmserve.triton.launch import Launch, Ports
+from llmserve.triton.reaper import remove_shared_memory
 from llmserve.triton.tensors import Tensor, as_json
 
 
@@ -29,7 +29,7 @@ class EmbeddedStream:
     def send(
         self, request_id: str, inputs: Mapping[str, Tensor], outputs: Sequence[str] = ()
     ) -> None:
-        """The bindings cannot choose among outputs."""
+        """Ignores `outputs`, because the bindings always return all of them."""
         arrays = {name: tensor.array() for name, tensor in inputs.items()}
         try:
             with _translated_errors():
@@ -108,7 +108,7 @@ class EmbeddedTriton:
     async def call(self, model: ModelVersion, call: Call) -> Result:
         if any(call.outputs.values()):
             raise TritonRefusal("'classification' is not supported with --in-process")
-        # To the end, even if the caller gives up: Triton borrows the inputs' memory until then.
+        # The call must outlive a caller that gives up, as Triton borrows the inputs' memory.
         return await asyncio.shield(_call(self._model(model), call))
 
     def stream(self, model: ModelVersion) -> EmbeddedStream:
@@ -136,15 +136,15 @@ async def _call(model: Any, call: Call) -> Result:
             inputs=arrays, request_id=call.request_id, parameters=custom, **scheduling
         )
         first, *_ = [response async for response in responses]
-    wanted = call.outputs or first.outputs
-    outputs = {name: _copied(tensor) for name, tensor in first.outputs.items() if name in wanted}
+    requested = call.outputs or first.outputs
+    outputs = {name: _copied(tensor) for name, tensor in first.outputs.items() if name in requested}
     return Result(outputs, first.parameters)
 
 
 def require_bindings(*, frontends: bool) -> None:
     for package in ("tritonserver", "tritonfrontend")[: 1 + frontends]:
         try:
-            importlib.import_module(f"{package}._c")  # The package itself hides a failure to.
+            importlib.import_module(f"{package}._c")  # The package itself hides this failure.
         except ImportError as error:
             raise TritonError(
                 f"--in-process needs NVIDIA's '{package}' package ({error}): in NVIDIA's image,"
@@ -158,7 +158,7 @@ async def embed(installation: Installation, launch: Launch) -> AsyncIterator[Emb
 
     if launch.needs_mpi:
         raise TritonError("an engine spans several GPUs, so it cannot run with --in-process")
-    os.environ.update({**installation.environment, **launch.environment})  # For Triton's stubs.
+    os.environ.update({**installation.environment, **launch.environment})  # Stubs inherit these.
     modes = tritonserver.ModelControlMode
     server = tritonserver.Server(
         model_repository=str(launch.repository),
@@ -180,7 +180,7 @@ async def embed(installation: Installation, launch: Launch) -> AsyncIterator[Emb
     finally:
         with contextlib.suppress(tritonserver.TritonError):  # A model outstayed `exit_timeout`.
             await asyncio.to_thread(server.stop)
-        _remove_shared_memory(launch.shm_prefix)
+        remove_shared_memory(launch.shm_prefix)
 
 
 @contextlib.contextmanager
@@ -195,11 +195,6 @@ def _kserve_frontends(server: Any, ports: Ports | None) -> Iterator[None]:
                     frontend.start()
                 running.callback(frontend.stop)
         yield
-
-
-def _remove_shared_memory(prefix: str) -> None:
-    for region in Path("/dev/shm").glob(f"{prefix}*"):
-        region.unlink(missing_ok=True)
 
 
 def _copied(tensor: Any) -> Tensor:

@@ -1,9 +1,12 @@
+"""Defines the errors that finding, starting or calling a Triton can raise."""
+
+
 class TritonError(Exception):
-    """Triton could not be found, started or reached, or it refused a call. One line."""
+    """Triton could not be found, started or reached, or it refused a call."""
 
 
 class TritonRefusal(TritonError):
-    """The fault is the request's."""
+    """Triton refused a request as invalid."""
 
 
 class TritonUnavailable(TritonError):

@@ -1,4 +1,4 @@
-"""Finding a Triton on this machine, or installing NVIDIA's wheel in a private environment."""
+"""Finds a Triton on this machine, or installs NVIDIA's wheel in a private environment."""
 
 import fcntl
 import hashlib
@@ -29,9 +29,9 @@ _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 class Installation:
     executable: Path
     environment: dict[str, str] = field(default_factory=dict)
-    """Variables that Triton needs, and that nothing else should see."""
+    """Triton needs these variables, and nothing else should see them."""
     private_python: Path | None = None
-    """The environment of the bundled one's stubs."""
+    """The bundled Triton's stubs run in this virtual environment."""
 
     @property
     def is_bundled(self) -> bool:
@@ -59,7 +59,7 @@ def find_or_install() -> Installation:
 
 
 def install_bundled() -> Installation:
-    """Does nothing, and needs no network, once it has succeeded."""
+    """Returns the bundled Triton. Only the first call installs it, and needs the network."""
     _check_platform()
     libpython = _find_libpython()
     # The environment is tied to what is put in it, and to the interpreter that it links to.
@@ -92,7 +92,7 @@ def install_bundled() -> Installation:
 
 
 def install_packages(environment: Path, requirements: bytes, label: str) -> None:
-    """In a folder of their own, so that no model's packages change another's."""
+    """Installs a model's packages in their own folder, so that they affect no other model."""
     if (target := packages_dir(environment, requirements)).exists():
         return
     log.info("Installing the Python packages of %s (once)", label)
@@ -102,8 +102,8 @@ def install_packages(environment: Path, requirements: bytes, label: str) -> None
         with tempfile.TemporaryDirectory(dir=target.parent) as folder:
             (file := Path(folder, REQUIREMENTS)).write_bytes(requirements)
             draft = Path(folder, "packages")
-            if reason := _pip(environment, "--target", draft, "-r", file, numpy):
-                raise TritonError(f"cannot install its Python packages beside {numpy}: {reason}")
+            failure = f"cannot install its Python packages beside {numpy}: {{}}"
+            _pip_install(environment, "--target", draft, "-r", file, numpy, failure=failure)
             draft.rename(target)
     except OSError as error:
         if not target.exists():  # Or else another process was quicker.
@@ -113,11 +113,12 @@ def install_packages(environment: Path, requirements: bytes, label: str) -> None
 def _install(root: Path, triton: Path, libpython: Path) -> None:
     log.info("Installing Triton in %s (75 MB, once)", root)
     venv.create(root, clear=True, symlinks=True)
-    if reason := _pip(root, "--no-deps", "--no-compile", "--require-hashes", "-r", _REQUIREMENTS):
-        raise TritonError(
-            f"could not download Triton ({reason}): check the network,"
-            " or run `llmserve install-triton` while there is one"
-        )
+    failure = (
+        "could not download Triton ({}): check the network,"
+        " or run `llmserve install-triton` while there is one"
+    )
+    options = ("--no-deps", "--no-compile", "--require-hashes")
+    _pip_install(root, *options, "-r", _REQUIREMENTS, failure=failure)
     shutil.copy(
         triton / "python_backend_stubs" / _PYTHON / "triton_python_backend_stub",
         triton / "backends/python",
@@ -125,27 +126,18 @@ def _install(root: Path, triton: Path, libpython: Path) -> None:
     site_packages = triton.parents[1]
     shutil.copy(_STARTUP, site_packages)
     (site_packages / "llmserve.pth").write_text("import stub_startup; stub_startup.add_packages()")
-    # Alone in a folder, so that the rest of Python's libraries stay off Triton's loader path.
+    # libpython is alone in a folder, to keep Python's other libraries off Triton's loader path.
     (root / "libpython").mkdir()
     (root / "libpython" / libpython.name).symlink_to(libpython)
 
 
-def _pip(environment: Path, *options: object) -> str | None:
-    """Why it failed, if it did."""
-    pip = [
-        sys.executable,
-        "-m",
-        "pip",
-        "--python",
-        environment / "bin/python",
-        "install",
-        "--quiet",
-    ]
-    command = list(map(str, [*pip, *options]))
+def _pip_install(environment: Path, *options: object, failure: str) -> None:
+    """Raises `TritonError` if pip fails, with pip's last line in place of `{}` in `failure`."""
+    pip = [sys.executable, "-m", "pip", "--python", environment / "bin/python"]
+    command = list(map(str, [*pip, "install", "--quiet", *options]))
     result = subprocess.run(command, capture_output=True, text=True, check=False)
-    return (
-        (result.stderr.strip().rpartition("\n")[2] or "pip failed") if result.returncode else None
-    )
+    if result.returncode:
+        raise TritonError(failure.format(result.stderr.strip().rpartition("\n")[2] or "pip failed"))
 
 
 def _unwritable(folder: Path, error: OSError) -> TritonError:

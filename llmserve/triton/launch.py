@@ -1,4 +1,4 @@
-"""How a Triton of our own is to run, and the command that runs it so. No I/O."""
+"""Describes how a local Triton is to run, and builds its command line."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ _STUB_BACKENDS = ("python", "llmserve", "vllm", "onnxruntime", "fil")
 
 @dataclass(frozen=True)
 class Ports:
-    """Triton's own KServe ports, which know nothing of API keys."""
+    """Lists Triton's own KServe ports, which check no API key."""
 
     host: str
     grpc: int
@@ -24,10 +24,10 @@ class Launch:
     backends_dir: Path
     scratch: Path
     controlled: bool = True
-    """Models load when asked for. Otherwise all load at the start, and nobody can change that."""
+    """If true, models load on request. If not, all load at the start and cannot be changed."""
     ports: Ports | None = None
     engine_ranks: Mapping[str, int] = field(default_factory=dict)
-    """The TensorRT-LLM engines that may be loaded, each with its world size."""
+    """This maps each TensorRT-LLM engine that may be loaded to its world size."""
     engines_reload: bool = False
     environment: Mapping[str, str] = field(default_factory=dict)
     show_log: bool = False
@@ -48,13 +48,13 @@ class Launch:
 
     @property
     def multiprocess_dir(self) -> Path:
-        """Exists if Triton has the stock vLLM backend."""
+        """This folder exists if Triton has the stock vLLM backend."""
         return self.scratch / "multiprocess"
 
     @property
     def unrecoverable_marker(self) -> Path:
-        """Exists while restarting Triton keeps failing. A file, so that every worker sees it."""
-        return self.scratch / "hopeless"
+        """This file, which every worker can see, exists while Triton's restarts keep failing."""
+        return self.scratch / "unrecoverable"
 
     @property
     def grpc_target(self) -> str:
@@ -93,7 +93,7 @@ class Launch:
             f"--model-repository={self.repository}",
             f"--model-control-mode={'explicit' if explicit else 'none'}",
             f"--exit-on-error={'true' if explicit else 'false'}",
-            # One at a time: engines size their caches by the GPU memory that is free.
+            # Models load one at a time: engines size their caches by the free GPU memory.
             "--model-load-thread-count=1",
             f"--backend-directory={self.backends_dir}",
             *(

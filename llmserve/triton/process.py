@@ -1,4 +1,4 @@
-"""A Triton of our own, as a child process."""
+"""Runs a local Triton as a child process, under `reaper.py`."""
 
 import asyncio
 import contextlib
@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 
-from llmserve.triton import keeper
+from llmserve.triton import reaper
 from llmserve.triton.client import TritonClient
 from llmserve.triton.errors import TritonError
 from llmserve.triton.installation import Installation
@@ -18,19 +18,19 @@ from llmserve.triton.launch import Launch
 
 _START_SECONDS = 120
 # A Unix socket's path may be 107 bytes long, and ours add up to 45 to the temporary folder's.
-_LONGEST_TEMP_DIR = 60
+_MAX_TEMP_DIR_LENGTH = 60
 
 
 def is_plain(path: str) -> bool:
-    """Triton starts its stub through a shell, and quotes nothing. A space makes a load hang."""
+    """Says whether a path needs no quoting. Triton passes its stub's path to a shell unquoted."""
     return re.fullmatch(r"[A-Za-z0-9_./+@=,-]+", path) is not None
 
 
 @contextlib.contextmanager
 def scratch_dir() -> Iterator[Path]:
-    """A folder that only this user can enter, for one run's sockets and generated files."""
+    """Yields a folder that only this user can enter, for one run's sockets and generated files."""
     parent = tempfile.gettempdir()
-    fits = len(parent) <= _LONGEST_TEMP_DIR and is_plain(parent)
+    fits = len(parent) <= _MAX_TEMP_DIR_LENGTH and is_plain(parent)
     path = Path(tempfile.mkdtemp(prefix="llmserve-", dir=parent if fits else "/tmp"))
     try:
         yield path
@@ -46,7 +46,7 @@ class TritonProcess:
 
     @contextlib.asynccontextmanager
     async def run(self) -> AsyncIterator[TritonClient]:
-        """On leaving, waits until every descendant has gone."""
+        """Starts Triton and yields a client. On exit, it waits for all of Triton's processes."""
         if self._launch.needs_mpi and not shutil.which("mpirun"):
             raise TritonError("an engine spans several GPUs, and that needs mpirun on PATH")
         await self._start()
@@ -55,26 +55,26 @@ class TritonProcess:
                 await self._wait_until_live()
                 yield self._client
         finally:
-            assert self._keeper.stdin
-            self._keeper.stdin.close()
-            await self._keeper.wait()
+            assert self._reaper.stdin
+            self._reaper.stdin.close()
+            await self._reaper.wait()
 
     async def restart(self) -> None:
-        """The client that `run` gave out reconnects by itself."""
-        self._order(keeper.STOP)
-        await self._keeper.wait()
+        """Replaces Triton. The client that `run` yielded reconnects by itself."""
+        self._send(reaper.STOP)
+        await self._reaper.wait()
         for stale in (self._launch.metrics_socket, *self._launch.engines_dir.glob("*")):
             stale.unlink(missing_ok=True)
         await self._start()
         await self._wait_until_live()
 
     def drain(self) -> None:
-        self._order(keeper.DRAIN)
+        self._send(reaper.DRAIN)
 
     @property
     def death(self) -> TritonError | None:
-        """Why Triton has exited, if it has."""
-        if (status := self._keeper.returncode) is None:
+        """Returns an error that says why Triton has exited, or None while it runs."""
+        if (status := self._reaper.returncode) is None:
             return None
         if status > 128:
             return TritonError(f"Triton was ended by signal {status - 128}")
@@ -85,8 +85,8 @@ class TritonProcess:
     async def _start(self) -> None:
         launch = self._launch
         with self._log.open("w") as log:
-            self._keeper = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-I", "-S", keeper.__file__, launch.scratch, launch.shm_prefix),
+            self._reaper = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-I", "-S", reaper.__file__, launch.scratch, launch.shm_prefix),
                 *launch.command(self._installation.executable),
                 cwd=launch.scratch,  # The stub imports from its working directory first.
                 env={**os.environ, **self._installation.environment, **launch.environment},
@@ -98,9 +98,9 @@ class TritonProcess:
                 start_new_session=True,  # Ctrl-C is for the frontend, which drains first.
             )
 
-    def _order(self, order: bytes) -> None:
-        if self._keeper.stdin and not self._keeper.stdin.is_closing() and not self.death:
-            self._keeper.stdin.write(order)
+    def _send(self, request: bytes) -> None:
+        if self._reaper.stdin and not self._reaper.stdin.is_closing() and not self.death:
+            self._reaper.stdin.write(request)
 
     async def _wait_until_live(self) -> None:
         # A Triton that loads its own models listens only afterwards, however long they take.

@@ -1,4 +1,4 @@
-"""The processes in which Triton runs Python models. It neither reports nor replaces a dead one."""
+"""Finds Triton's Python stub processes, since Triton neither reports nor replaces a dead one."""
 
 import contextlib
 import os
@@ -8,7 +8,7 @@ from llmserve.triton.base import ModelVersion
 
 
 def find_stubs(shm_prefix: str) -> dict[int, ModelVersion]:
-    """By process id. The name of their shared memory tells one Triton's from another's."""
+    """Returns each stub's model by process id. `shm_prefix` says which Triton's stubs to list."""
     stubs = {}
     for process in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError, ValueError):

@@ -1,4 +1,4 @@
-"""Tensors as Triton carries them, and what a model's config says about its own. No I/O."""
+"""Encodes tensors as Triton carries them, in the types that a model's config declares."""
 
 import struct
 from collections.abc import Mapping, Sequence
@@ -30,7 +30,7 @@ class Tensor(NamedTuple):
         return cls(datatype, array.shape, b"".join(_LENGTH.pack(len(e)) + e for e in encoded))
 
     def values(self) -> list[Any]:
-        """Flat, because backends disagree with their own configs about ranks."""
+        """Returns a flat list, because backends disagree with their own configs about ranks."""
         if self.datatype != "BYTES":
             return list(np.frombuffer(self.content, triton_to_np_dtype(self.datatype)).tolist())
         values, start = [], 0
@@ -48,7 +48,7 @@ class Tensor(NamedTuple):
 
 
 class Signature:
-    """Tensor names change between releases, and Triton refuses one that is not declared."""
+    """Lists a model's tensors. Their names vary by release, and Triton refuses unknown ones."""
 
     def __init__(self, config: ModelConfig) -> None:
         self.inputs = {declared.name: declared for declared in config.input}
@@ -63,7 +63,7 @@ class Signature:
         return all(name in self.inputs for name in names)
 
     def tensors(self, values: Mapping[str, Any]) -> dict[str, Tensor]:
-        """Those of `values` that are set and declared, in the declared types and ranks."""
+        """Encodes the `values` that are set and declared, in the declared types and ranks."""
         tensors = {}
         for name, value in values.items():
             if value is not None and (declared := self.inputs.get(name)):
@@ -73,7 +73,7 @@ class Signature:
 
 
 def parameters_of(config: ModelConfig) -> dict[str, str]:
-    """As TensorRT-LLM reads them: an empty value or an unfilled `${placeholder}` is unset."""
+    """Returns the parameters, but for empty ones and `${placeholders}`, as TensorRT-LLM does."""
     values = {name: parameter.string_value for name, parameter in config.parameters.items()}
     return {name: value for name, value in values.items() if value and not value.startswith("${")}
 
@@ -83,7 +83,7 @@ def as_json(config: ModelConfig) -> str:
 
 
 def as_plain(message: Message) -> dict[str, Any]:
-    """As Triton's HTTP API has it. protobuf's own JSON would make strings of 64-bit numbers."""
+    """Converts a message as Triton's HTTP API does. protobuf would quote 64-bit numbers."""
 
     def plain(field: Any, value: Any) -> Any:
         if isinstance(value, Mapping):

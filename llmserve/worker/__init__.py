@@ -1,1 +1,1 @@
-"""What runs under Triton: the relay in its stub, and the engine process behind that."""
+"""Holds the code that runs under Triton: the relay in its stub, and the engine's process."""

@@ -1,4 +1,4 @@
-"""Where the relay starts the engine process. Imports nothing that the interpreter might lack."""
+"""Starts the engine's process. It imports packages late, so that it can report a missing one."""
 
 import asyncio
 import json
@@ -19,7 +19,7 @@ _SHUTDOWN_SECONDS = 3
 
 
 def _die_with_relay(relay: socket.socket) -> None:
-    """Loading blocks the main thread for minutes, and shutting down can hang."""
+    """Exits once the relay has gone. It needs a thread, as loading or shutting down can hang."""
     poll = select.poll()
     poll.register(relay, select.POLLRDHUP)
     poll.poll()
@@ -28,8 +28,8 @@ def _die_with_relay(relay: socket.socket) -> None:
 
 
 def _exit_with_workers() -> None:
-    # The relay made this process the leader of a group, which vLLM's workers have joined. Not
-    # SIGKILL: Python's resource tracker has to outlive them, to remove their shared memory.
+    # The relay made this process the leader of a group, which vLLM's workers have joined. SIGKILL
+    # would also end Python's resource tracker, which has to remove their shared memory.
     os.killpg(os.getpid(), signal.SIGTERM)
     os._exit(1)
 

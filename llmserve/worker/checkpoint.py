@@ -1,4 +1,4 @@
-"""Reading a Hugging Face checkpoint's small files into a model card."""
+"""Reads a Hugging Face checkpoint's small files into a model card."""
 
 import json
 import zlib
@@ -10,24 +10,14 @@ import msgspec
 from transformers.utils.hub import cached_file
 
 from llmserve.protocol.card import Feature, ModelCard, TokenizerCard
-from llmserve.protocol.tasks import Sampling
+from llmserve.protocol.tasks import SAMPLING_RANGES, Sampling
 from llmserve.worker.spec import LoadError
 
 Positive = Annotated[int, msgspec.Meta(gt=0)]
 
-_SAMPLING_DEFAULTS = (
-    "temperature",
-    "top_p",
-    "top_k",
-    "min_p",
-    "repetition_penalty",
-    "presence_penalty",
-    "frequency_penalty",
-)
-
 
 class CheckpointOptions(msgspec.Struct, kw_only=True):
-    """The keys of `model.json` that every engine honours."""
+    """Holds the keys of `model.json` that every engine honours."""
 
     model: str
     served_model_name: list[str]
@@ -41,7 +31,7 @@ class CheckpointOptions(msgspec.Struct, kw_only=True):
         return loader.from_pretrained(self.tokenizer or self.model, revision=revision, **kwargs)
 
     def read_json(self, name: str) -> Any:
-        """One of the checkpoint's files; empty if it has none by that name."""
+        """Returns one of the checkpoint's JSON files, or an empty dict if it is missing."""
         path = cached_file(
             self.model, name, revision=self.revision, _raise_exceptions_for_missing_entries=False
         )
@@ -68,7 +58,7 @@ def make_card(
     context_length: int,
     vocab_size: int,
     features: Iterable[Feature],
-    **abilities: Any,
+    **fields: Any,
 ) -> ModelCard:
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise LoadError("the model has no Hugging Face fast tokenizer (tokenizer.json)")
@@ -87,12 +77,12 @@ def make_card(
             {name: text for name, text in special.items() if isinstance(text, str)},
             template.get("default") if isinstance(template, dict) else template,
         ),
-        **abilities,
+        **fields,
     )
 
 
 def sampling_defaults(generation_config: Mapping[str, Any]) -> Sampling:
-    given = {name: generation_config.get(name) for name in _SAMPLING_DEFAULTS}
+    given = {name: generation_config.get(name) for name in SAMPLING_RANGES}
     if generation_config.get("do_sample") is False:
         given["temperature"] = 0.0
     return msgspec.convert({k: v for k, v in given.items() if v is not None}, Sampling)

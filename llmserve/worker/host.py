@@ -1,4 +1,4 @@
-"""The engine process at work: the relay's messages in, the engine's output out."""
+"""Passes the relay's messages to the engine, and the engine's output back to the relay."""
 
 import asyncio
 import logging
@@ -11,8 +11,8 @@ import msgspec
 
 from llmserve.protocol.messages import HEARTBEAT_SECONDS, Abort, Call, Describe, Ping, Start
 from llmserve.worker import wire
+from llmserve.worker.aborts import AbortForwarder
 from llmserve.worker.engines.stall import StallWatch
-from llmserve.worker.siblings import Siblings
 from llmserve.worker.steps import StepMultiplexer
 from llmserve.worker.stock import StockCalls
 from llmserve.worker.wire import Kind
@@ -25,7 +25,7 @@ _calls: msgspec.msgpack.Decoder[Call] = msgspec.msgpack.Decoder(Call)
 class Host(asyncio.Protocol):
     _transport: asyncio.Transport
 
-    def __init__(self, engine: StallWatch, siblings_address: Path) -> None:
+    def __init__(self, engine: StallWatch, aborts_address: Path) -> None:
         self._engine = engine
         self._description = msgspec.msgpack.encode(engine.card, order="deterministic")
         self._checksum = zlib.crc32(self._description)
@@ -33,7 +33,7 @@ class Host(asyncio.Protocol):
         self._unpacker = wire.Unpacker()
         self._steps = StepMultiplexer(engine, self._send, asyncio.get_running_loop().call_soon)
         self._stock = StockCalls(engine, self._send)
-        self._siblings = Siblings(siblings_address, self._steps.abort)
+        self._aborts = AbortForwarder(aborts_address, self._steps.abort)
         self._disconnected = asyncio.Event()
 
     async def serve(self, relay: socket.socket) -> None:
@@ -77,7 +77,7 @@ class Host(asyncio.Protocol):
                 log.debug("%s: %s begins", self._engine.card.names[0], task.origin.request_id)
                 self._steps.generate(handle, call, task)
             case Abort():
-                self._siblings.tell(call.channel, self._steps.abort(call))
+                self._aborts.forward(call.channel, self._steps.abort(call))
                 self._send(Kind.CLOSE, handle, b"")
             case Describe():
                 self._send(Kind.LAST_REPLY, handle, self._description)

@@ -1,4 +1,4 @@
-"""The relay's hold on one engine process. Standard library only."""
+"""Starts and stops one engine process for the relay, using only the standard library."""
 
 import contextlib
 import json
@@ -19,43 +19,43 @@ _EXIT_SECONDS = 5
 _FROZEN_SECONDS = 15
 
 
-class NotLoaded(Exception):
+class EngineNotLoaded(Exception):
     pass
 
 
 class EngineLink:
     def __init__(self, args: dict[str, str]) -> None:
-        """`args` are those that Triton gives a model."""
+        """Starts the engine, given the `args` that Triton passes to a model's `initialize`."""
         self._host = json.loads((_BACKEND_DIR / "host.json").read_bytes())
         self._socket, engine_end = socket.socketpair()
         with engine_end:
             self._process = self._start(args, engine_end)
         self.messages = self._read()
-        """Ends when the engine has gone, or is frozen."""
+        """This iterator ends when the engine has exited or frozen."""
 
     def wait_until_loaded(self) -> None:
         kind, _, reason = next(self.messages, (Kind.NOT_LOADED, 0, b""))
         if kind != Kind.LOADED:
-            self.end()
+            self.stop()
             died = f"the engine exited with status {self._process.returncode} while loading"
-            raise NotLoaded(reason.decode("utf-8") or died)
+            raise EngineNotLoaded(reason.decode("utf-8") or died)
         self._socket.settimeout(min(_FROZEN_SECONDS, self._host["stall_seconds"]))
 
     def write(self, kind: Kind, handle: int, payload: bytes = b"") -> None:
         try:
             self._socket.sendall(wire.pack(kind, handle, payload))
         except OSError:
-            self.hang_up()  # Which ends `messages`, and so fails everything that it held.
+            self.disconnect()  # That ends `messages`, and so fails the engine's requests.
 
-    def hang_up(self) -> None:
+    def disconnect(self) -> None:
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 
-    def end(self) -> None:
+    def stop(self) -> None:
         self._socket.close()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(_EXIT_SECONDS)
-        # The whole group, politely at first: an engine that crashed leaves its workers behind.
+        # An engine that crashed leaves its workers behind, so the whole group is signalled.
         with contextlib.suppress(ProcessLookupError):
             for _ in range(20):
                 os.killpg(self._process.pid, signal.SIGTERM)
@@ -76,9 +76,8 @@ class EngineLink:
     def _start(self, args: dict[str, str], connection: socket.socket) -> "subprocess.Popen[bytes]":
         host = self._host
         declared = json.loads(args["model_config"]).get("parameters", {})
-        parameters = host["default_parameters"] | {
-            k: v["string_value"] for k, v in declared.items()
-        }
+        configured = {key: value["string_value"] for key, value in declared.items()}
+        parameters = host["default_parameters"] | configured
         launch = wire.Launch(
             socket=connection.fileno(),
             model=args["model_name"],
@@ -108,7 +107,7 @@ class EngineLink:
             )
         except OSError as error:
             message = f"cannot run the engine's Python {python}: {error.strerror}"
-            raise NotLoaded(message) from None
+            raise EngineNotLoaded(message) from None
 
 
 def _as_bytes(text: str) -> bytes:

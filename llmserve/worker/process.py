@@ -1,4 +1,4 @@
-"""The engine process's life: load, serve, shut down."""
+"""Runs the engine's process: loads the model, serves it, and shuts down."""
 
 import logging
 import os
@@ -24,12 +24,12 @@ async def run(launch: wire.Launch, relay: socket.socket) -> None:
     except LoadError as error:
         relay.sendall(wire.pack(wire.Kind.NOT_LOADED, payload=str(error).encode()))
         return
-    # Named after the stub, so that they replace those of an engine that crashed under it.
+    # The sockets are named after the stub, so they replace those of an engine that crashed.
     metrics, aborts = (Path(launch.sockets_dir, f"{os.getppid()}.{x}") for x in ("prom", "abort"))
     aborts.unlink(missing_ok=True)
     labels = {"model": launch.model, "version": launch.version, "model_instance": launch.instance}
     try:
-        # The interpreter's own families would be mistaken for the frontend's.
+        # The interpreter's own metrics would be mistaken for the frontend's.
         await serve_metrics(metrics, Labelled(REGISTRY, labels, but=("process_", "python_")).expose)
         await Host(engine, aborts).serve(relay)
         if engine.healthy:  # A broken engine's socket stays, so that scrapes show it as down.

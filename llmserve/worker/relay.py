@@ -1,4 +1,4 @@
-"""The Triton backend: a relay between Triton's Python stub and an engine process.
+"""Implements the Triton backend, which relays between Triton's Python stub and an engine process.
 
 This runs inside the stub, where only the standard library and numpy can be counted on, and where
 the default text encoding is ASCII. It decides nothing: the engine says what to send, and on which
@@ -17,10 +17,10 @@ import triton_python_backend_utils as triton
 
 from llmserve.backoff import Backoff
 from llmserve.worker import wire
-from llmserve.worker.link import EngineLink, NotLoaded
+from llmserve.worker.link import EngineLink, EngineNotLoaded
 from llmserve.worker.wire import Kind
 
-# The stock vLLM backend's tensors, as name: (type, length).
+# These are the stock vLLM backend's tensors, each with its type and length.
 _STOCK_INPUTS = {
     "text_input": ("TYPE_STRING", 1),
     "stream": ("TYPE_BOOL", 1),
@@ -67,12 +67,12 @@ class TritonPythonModel:
         self._args = args
         self._handles = itertools.count(1)
         self._senders: dict[int, Any] = {}
-        self._lock = threading.Lock()  # Guards `_running` and writes to the engine.
+        self._lock = threading.Lock()  # It protects `_running` and writes to the engine.
         self._unloading = threading.Event()
         try:
             self._engine = EngineLink(args)
             self._engine.wait_until_loaded()
-        except NotLoaded as error:
+        except EngineNotLoaded as error:
             raise triton.TritonModelException(str(error)) from None
         self._running = True
         self._responder = threading.Thread(target=self._keep_responding, daemon=True)
@@ -97,7 +97,7 @@ class TritonPythonModel:
     def finalize(self) -> None:
         self._unloading.set()
         while self._responder.is_alive():  # It may be starting another engine just now.
-            self._engine.hang_up()
+            self._engine.disconnect()
             self._responder.join(0.1)
 
     def _keep_responding(self) -> None:
@@ -113,7 +113,7 @@ class TritonPythonModel:
             try:
                 self._engine = EngineLink(self._args)
                 self._engine.wait_until_loaded()
-            except NotLoaded as error:
+            except EngineNotLoaded as error:
                 reason = str(error)
             else:
                 backoff.recovered()
@@ -121,8 +121,8 @@ class TritonPythonModel:
                 self._respond()
 
     def _respond(self) -> None:
-        # The only thread to touch a registered sender: `is_cancelled` racing the same request's
-        # final send crashes Triton.
+        # No other thread may touch a registered sender: Triton crashes if `is_cancelled` races
+        # the same request's final send.
         try:
             for kind, handle, payload in self._engine.messages:
                 if kind not in (Kind.POLL, Kind.ALIVE):
@@ -130,14 +130,14 @@ class TritonPythonModel:
                 elif kind == Kind.POLL and self._senders[handle].is_cancelled():
                     with self._lock:
                         self._engine.write(Kind.CANCELLED, handle)
-        except Exception as error:  # Such as a full /dev/shm. A frame is lost, so all must end.
+        except Exception as error:  # A frame is lost, as when /dev/shm is full, so all must end.
             os.write(1, f"Relaying a reply failed: {error!a}\n".encode())
         with self._lock:
             self._running = False
         while self._senders:
             with contextlib.suppress(Exception):
                 _fail(self._senders.popitem()[1], wire.ENGINE_STOPPED)
-        self._engine.end()
+        self._engine.stop()
 
     def _send(self, kind: Kind, handle: int, payload: bytes) -> None:
         if kind in (Kind.REPLY, Kind.STOCK_REPLY):

@@ -1,4 +1,4 @@
-"""A version's `model.json` and `multi_lora.json`."""
+"""Reads and checks a model version's `model.json` and `multi_lora.json`."""
 
 import difflib
 import json
@@ -14,17 +14,17 @@ _Options = TypeVar("_Options", bound=msgspec.Struct)
 
 
 class LoadError(Exception):
-    """One line that tells the operator what to change."""
+    """The message is one line that tells the operator what to change."""
 
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """A version's `model.json`: vLLM's engine arguments, as for Triton's stock backend."""
+    """Holds `model.json`, which has vLLM's engine arguments, as for Triton's stock backend."""
 
     name: str
     arguments: dict[str, Any]
     adapters: dict[str, str] = field(default_factory=dict)
-    """`multi_lora.json`: each LoRA adapter's folder or Hugging Face id, by name."""
+    """This maps each LoRA adapter in `multi_lora.json` to its folder or Hugging Face id."""
 
     @classmethod
     def read(cls, name: str, folder: Path) -> Self:
@@ -37,8 +37,8 @@ class ModelSpec:
         for key in ("model", "tokenizer"):
             if isinstance(given := arguments.get(key), str):
                 arguments[key] = located(given)
-        family = re.sub(r"(?<=.)@\d+$", "", name)
-        arguments["served_model_name"] = _as_names(arguments.get("served_model_name") or family)
+        served = arguments.get("served_model_name") or re.sub(r"(?<=.)@\d+$", "", name)
+        arguments["served_model_name"] = _as_names(served)
 
         listing = folder / "multi_lora.json"
         # The stock backend takes "true" as well. Here the file alone is enough.
@@ -58,7 +58,7 @@ class ModelSpec:
                 )
 
     def with_types(self, types: Mapping[str, object]) -> dict[str, Any]:
-        """The arguments, for a reader that checks nothing, and would take "false" for true."""
+        """Returns the arguments with strings converted, as vLLM would take "false" for true."""
         arguments = dict(self.arguments)
         for key, value in self.arguments.items():
             for kind in (bool, int, float):

@@ -1,7 +1,8 @@
-"""The engine's half of the step protocol: many generations' deltas in one Triton response.
+"""Implements the engine's half of the step protocol, which sends one Triton response per step.
 
-Each generation is one Triton request. A frame rides on whichever of its channel's requests is at
-hand, since Triton's hop costs about as much for one token as for five hundred. No I/O.
+Each generation is one Triton request. A frame holds the deltas of all of a frontend's generations,
+and is sent as a response to any one of them, since Triton takes about as long to pass on one token
+as five hundred.
 """
 
 import secrets
@@ -34,7 +35,7 @@ class _Series:
     live: dict[int, _Generation] = field(default_factory=dict)
     deltas: list[tuple[int, Delta]] = field(default_factory=list)
     ended: list[int] = field(default_factory=list)
-    """Handles whose last delta is in `deltas`."""
+    """These are the handles whose last delta is in `deltas`."""
 
     @property
     def oldest_handle(self) -> int:
@@ -72,7 +73,7 @@ class StepMultiplexer:
         return unknown
 
     def client_left(self, handle: int) -> None:
-        """Frames for everyone on the channel may have been lost with this request, so all end."""
+        """Aborts the request's whole channel, whose frames may have been lost with it."""
         for series in self._series.values():
             if any(generation.handle == handle for generation in series.live.values()):
                 self.abort(Abort(series.channel, list(series.live)))

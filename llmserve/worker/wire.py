@@ -1,4 +1,4 @@
-"""The socket between the relay and its engine. Standard library only.
+"""Defines the messages between the relay and its engine, using only the standard library.
 
 A message is a kind, the handle of the Triton request that it concerns, and a payload. The relay
 understands no payload but the stock tensors, which it carries as JSON.
@@ -20,7 +20,7 @@ _HEADER = struct.Struct("<BQI")
 
 
 class Launch(NamedTuple):
-    """The engine process's one argument, as a JSON object."""
+    """The engine's process gets this as its one argument, in JSON."""
 
     socket: int
     model: str
@@ -34,18 +34,18 @@ class Launch(NamedTuple):
 
 
 class Kind(IntEnum):
-    # From the relay.
+    # The relay sends these.
     CALL = 1
     STOCK_CALL = 2
     CANCELLED = 3
 
-    # From the engine, once, at start-up.
+    # The engine sends one of these at start-up.
     LOADED = 10
     NOT_LOADED = 11
 
-    # From the engine. Every call gets exactly one of the last four.
-    ALIVE = 19  # Concerns no call.
-    POLL = 20  # Answer CANCELLED if Triton's client has gone.
+    # The engine sends these. Every call gets exactly one of the last four.
+    ALIVE = 19  # This concerns no call.
+    POLL = 20  # The relay answers CANCELLED if Triton's client has gone.
     REPLY = 21
     STOCK_REPLY = 22
     LAST_REPLY = 23

@@ -10,7 +10,7 @@ from llmserve.worker.spec import LoadError, ModelSpec
 
 
 @pytest.mark.parametrize(
-    ("installed", "fault", "gpu", "engine"),
+    ("installed", "error", "gpu", "engine"),
     [
         (True, None, True, "vllm"),
         (True, None, False, "vllm"),
@@ -19,8 +19,8 @@ from llmserve.worker.spec import LoadError, ModelSpec
         (False, None, True, "transformers"),
     ],
 )
-def test_auto(installed, fault, gpu, engine):
-    assert choose(installed, lambda: fault, gpu)[0] == engine
+def test_auto(installed, error, gpu, engine):
+    assert choose(installed, lambda: error, gpu)[0] == engine
 
 
 def test_auto_does_not_fall_back_from_a_broken_vllm_on_a_gpu():

@@ -17,7 +17,7 @@ VLLM = (FIXTURES / "vllm-multiprocess.prom").read_text()
 
 
 def from_engine(model, instance="0"):
-    """vLLM's families as an llmserve engine labels them."""
+    """Returns vLLM's families as an llmserve engine labels them."""
     return parse(VLLM.replace("{", f'{{model="{model}",version="1",model_instance="{instance}",'))
 
 

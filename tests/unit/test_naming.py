@@ -17,14 +17,14 @@ def merged(vllm_names, triton_models, given=()):
         vllm += families
     for model in triton_models:
         triton += parse(TRITON.replace('model="m"', f'model="{model}"'))
-    doubts = reconcile(vllm, triton, dict(given))
+    ambiguous = reconcile(vllm, triton, dict(given))
     assert_valid_exposition(text := merge(vllm, triton))
-    return text, doubts
+    return text, ambiguous
 
 
 def test_one_model_needs_no_mapping():
-    text, doubts = merged([NAME], ["m"])
-    assert doubts == {}
+    text, ambiguous = merged([NAME], ["m"])
+    assert ambiguous == {}
     for labels in ({}, {"model_name": NAME}, {"model": "m", "version": "1"}):
         assert total(text, TOKENS, **labels) == 2644
     assert {f.name for f in parse(text)} == {f.name for f in parse(TRITON) + parse(VLLM)}
@@ -32,19 +32,19 @@ def test_one_model_needs_no_mapping():
 
 def test_two_models_stay_apart_by_a_mapping_or_by_their_names():
     for names, given in ((["x", "y"], {"a": "x", "b:1": "y"}), (["x", "b"], {})):
-        text, doubts = merged(names, ["a", "b"], given)
-        assert doubts == {}
+        text, ambiguous = merged(names, ["a", "b"], given)
+        assert ambiguous == {}
         assert total(text, TOKENS) == 2 * 2644
         assert total(text, TOKENS, model="a", model_name="x") == 2644
 
 
 def test_what_is_ambiguous_is_reported_and_still_adds_up():
-    text, doubts = merged(["x", "y"], ["a", "b"])
-    assert doubts == {"x": ["a:1", "b:1"], "y": ["a:1", "b:1"]}
+    text, ambiguous = merged(["x", "y"], ["a", "b"])
+    assert ambiguous == {"x": ["a:1", "b:1"], "y": ["a:1", "b:1"]}
     assert (total(text, TOKENS), total(text, TOKENS, model_name="x")) == (2 * 2644, 2644)
 
-    text, doubts = merged(["x", "x"], ["a", "b"], {"a": "x", "b": "x"})
-    assert doubts == {"x": ["a:1", "b:1"]}
+    text, ambiguous = merged(["x", "x"], ["a", "b"], {"a": "x", "b": "x"})
+    assert ambiguous == {"x": ["a:1", "b:1"]}
     assert (total(text, TOKENS), total(text, TOKENS, process="1")) == (2 * 2644, 2644)
 
 

@@ -12,8 +12,8 @@ VOCABULARY = Vocabulary(toy_card())
 def generate(probabilities, count, prompt=(9,), grammar=None, logprobs=None, **sampling):
     logits = torch.full([VOCABULARY.size], -50.0)
     logits[list(probabilities)] = torch.tensor(list(probabilities.values())).log()
-    request = Generate(list(prompt), count, Sampling(**sampling), grammar, logprobs)
-    sampler = Sampler(request, VOCABULARY)
+    task = Generate(list(prompt), count, Sampling(**sampling), grammar, logprobs)
+    sampler = Sampler(task, VOCABULARY)
     deltas = [sampler.next(logits)]
     while not deltas[-1].is_last:
         deltas.append(sampler.next(logits))

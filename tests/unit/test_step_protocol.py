@@ -14,7 +14,7 @@ from llmserve.worker.wire import Kind
 
 
 class Rig:
-    """A multiplexer between an engine and a relay that the test plays by hand."""
+    """Wraps a multiplexer, with the test acting as both its engine and its relay."""
 
     def __init__(self):
         self.emits, self.sent, self._deferred = {}, [], []
@@ -22,9 +22,9 @@ class Rig:
             self, lambda *sent: self.sent.append(sent), self._deferred.append
         )
 
-    def start(self, request, emit):
-        self.emits[request.prompt[0]] = emit
-        return lambda: self.emits.pop(request.prompt[0])
+    def start(self, task, emit):
+        self.emits[task.prompt[0]] = emit
+        return lambda: self.emits.pop(task.prompt[0])
 
     def generate(self, number, channel="a"):
         task = Generate([number], 9)
@@ -65,7 +65,7 @@ def test_a_frontend_that_leaves_takes_only_its_own_generations():
 
 
 ACTIONS = st.tuples(
-    st.sampled_from(["start", "token", "finish", "abort", "step", "roll"]), st.integers(0, 3)
+    st.sampled_from(["start", "token", "finish", "abort", "step", "heartbeat"]), st.integers(0, 3)
 )
 
 
@@ -80,7 +80,7 @@ def test_every_delta_arrives_in_order_and_every_request_is_closed_once(actions, 
             expected[tick] = []
         elif action == "step":
             rig.end_step()
-        elif action == "roll":
+        elif action == "heartbeat":
             rig.steps.send_heartbeat()
         elif live and action == "abort":
             rig.steps.abort(Abort("a", [number]))

@@ -32,7 +32,7 @@ def test_cumulative_text_comes_out_once_however_its_characters_are_cut(text):
     reader = TextReader(Generate([1], 10**6), VOCABULARY, cumulative=True)
     whole = text.encode()
     so_far = (whole[:end].decode(errors="replace").encode() for end in range(len(whole) + 1))
-    deltas = [*(reader.feed({"text_output": [each]}) for each in so_far), reader.end()]
+    deltas = [*(reader.feed({"text_output": [prefix]}) for prefix in so_far), reader.end()]
     assert "".join(delta.chunk.text for delta in deltas) == text
 
 
@@ -49,7 +49,7 @@ def test_bytes_in_any_pieces_give_the_same_text_and_count(text, size):
     reader = TextReader(Generate([1], 10**6), VOCABULARY, obeys_limit=False)
     whole = text.encode()
     pieces = (whole[at : at + size] for at in range(0, len(whole), size))
-    passages = [reader.feed({"text_output": [piece]}).chunk for piece in pieces]
-    assert "".join(chunk.text for chunk in passages) == text
+    chunks = [reader.feed({"text_output": [piece]}).chunk for piece in pieces]
+    assert "".join(chunk.text for chunk in chunks) == text
     expected = len(VOCABULARY.encode_raw(text, add_special_tokens=False))
-    assert 0 <= sum(chunk.tokens for chunk in passages) - expected <= len(text) // 100
+    assert 0 <= sum(chunk.tokens for chunk in chunks) - expected <= len(text) // 100

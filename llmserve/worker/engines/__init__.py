@@ -1,1 +1,1 @@
-"""One module per engine. Only the chosen one is ever imported."""
+"""Holds one module for each engine in `worker/engine_table.py`, and the parts that they share."""

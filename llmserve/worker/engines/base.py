@@ -1,4 +1,4 @@
-"""What an engine is."""
+"""Defines the interface that every engine implements."""
 
 from typing import Any, Protocol
 
@@ -7,7 +7,7 @@ from llmserve.protocol.delta import Cancel, Emit
 
 
 class Engine(Protocol):
-    """Made and called on the event loop."""
+    """An engine is created and called on the event loop, so its methods must not block."""
 
     card: ModelCard
 

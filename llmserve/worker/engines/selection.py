@@ -1,4 +1,4 @@
-"""Which engine a model gets."""
+"""Chooses a model's engine from `config.pbtxt` and this machine, and loads it."""
 
 import importlib
 import importlib.util
@@ -15,7 +15,7 @@ from llmserve.worker.wire import RESTARTS_PARAMETER
 log = logging.getLogger("llmserve")
 
 _PARAMETERS = ("engine", "engine_python")
-# The stock backend's switches, for what ours always does.
+# These switch on features of the stock backend that llmserve's always has.
 _ALWAYS_ON = ("REPORT_CUSTOM_METRICS", "ENABLE_VLLM_HEALTH_CHECK")
 
 
@@ -26,7 +26,7 @@ async def load_engine(parameters: Mapping[str, str], spec: ModelSpec) -> Engine:
             raise LoadError(f"config.pbtxt sets the parameter '{key}'; there are only {known}")
     name, reason = parameters.get("engine", "auto"), "as configured"
     if name == "auto":
-        name, reason = choose(_installed("vllm"), _vllm_fault, _gpu_visible())
+        name, reason = choose(_installed("vllm"), _vllm_error, _gpu_visible())
     if not (entry := ENGINES.get(name)):
         raise LoadError(f"there is no engine '{name}': choose from auto, {', '.join(ENGINES)}")
     if entry.requires and not _installed(entry.requires):
@@ -41,32 +41,33 @@ async def load_engine(parameters: Mapping[str, str], spec: ModelSpec) -> Engine:
 
 
 def choose(
-    vllm_installed: bool, vllm_fault: Callable[[], str | None], gpu_visible: bool
+    vllm_installed: bool, vllm_error: Callable[[], str | None], gpu_visible: bool
 ) -> tuple[str, str]:
-    """The engine that `auto` means here, and why."""
+    """Returns the engine that `auto` means on this machine, and the reason."""
     if not vllm_installed:
         unused = ", so the GPU will stay idle" if gpu_visible else ""
         return "transformers", f"vLLM is not installed{unused}"
-    fault = vllm_fault()
-    if fault is None:
+    error = vllm_error()
+    if error is None:
         return "vllm", "vLLM can run here"
     if gpu_visible:
         # Falling back would serve, but a hundred times slower than the operator has planned for.
         raise LoadError(
-            f"a GPU is visible but vLLM cannot run ({fault}): repair vLLM,"
+            f"a GPU is visible but vLLM cannot run ({error}): repair vLLM,"
             " or pass --engine transformers to run on the CPU"
         )
-    return "transformers", f"there is no GPU, and vLLM cannot run: {fault}"
+    return "transformers", f"there is no GPU, and vLLM cannot run: {error}"
 
 
 def _installed(package: str) -> bool:
     return importlib.util.find_spec(package) is not None
 
 
-def _vllm_fault() -> str | None:
+def _vllm_error() -> str | None:
+    """Returns the reason why vLLM cannot run here, or None if it can."""
     try:
         engine = importlib.import_module("llmserve.worker.engines.vllm")
-    except Exception as error:  # A broken CUDA install raises all sorts.
+    except Exception as error:  # A broken CUDA install can raise anything.
         return f"{type(error).__name__}: {' '.join(str(error).split())}"
     return None if engine.finds_device() else "it finds no device that it was built for"
 

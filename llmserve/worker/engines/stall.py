@@ -1,4 +1,4 @@
-"""Finding an engine that takes requests and never answers them."""
+"""Detects an engine that takes requests and never answers them."""
 
 import logging
 
@@ -10,36 +10,36 @@ log = logging.getLogger("llmserve")
 
 
 class StallWatch:
-    def __init__(self, engine: Engine, most_seconds: float) -> None:
+    def __init__(self, engine: Engine, timeout_seconds: float) -> None:
         self.card = engine.card
         self._engine = engine
-        self._most_seconds = most_seconds
+        self._timeout_seconds = timeout_seconds
         self._waiting: set[Emit] = set()
         self._silent_seconds = 0.0
 
     @property
     def healthy(self) -> bool:
-        return self._silent_seconds <= self._most_seconds and self._engine.healthy
+        return self._silent_seconds <= self._timeout_seconds and self._engine.healthy
 
     def tick(self, seconds: float) -> None:
-        """Clients that give up do not reset the clock. Only output does."""
+        """Advances the clock. Only output resets it, and not a client that gives up."""
         self._silent_seconds += seconds if self._waiting else 0
-        if self._silent_seconds > self._most_seconds:
-            log.error("%s: no output for %g seconds", self.card.names[0], self._most_seconds)
+        if self._silent_seconds > self._timeout_seconds:
+            log.error("%s: no output for %g seconds", self.card.names[0], self._timeout_seconds)
 
     def start(self, task: Task, emit: Emit) -> Cancel:
-        def heard(delta: Delta) -> None:
+        def on_delta(delta: Delta) -> None:
             self._silent_seconds = 0
             if delta.finish or delta.failure:
-                self._waiting.discard(heard)
+                self._waiting.discard(on_delta)
             emit(delta)
 
         def cancel() -> None:
-            self._waiting.discard(heard)
+            self._waiting.discard(on_delta)
             stop()
 
-        self._waiting.add(heard)
-        stop = self._engine.start(task, heard)
+        self._waiting.add(on_delta)
+        stop = self._engine.start(task, on_delta)
         return cancel
 
     def close(self) -> None:

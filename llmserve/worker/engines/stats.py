@@ -1,16 +1,16 @@
-"""The core of vLLM's metric families, for the other engines, so that one dashboard serves all."""
+"""Reports vLLM's main metrics for the other engines, so that one dashboard serves them all."""
 
 import time
 from collections.abc import Callable
 
-from prometheus_client import REGISTRY, CollectorRegistry, Gauge
+from prometheus_client import REGISTRY, Gauge
 
-from llmserve.metrics.tally import Buckets, Count, Counter, Histogram
+from llmserve.metrics.counters import Buckets, Count, Counter, Histogram
 from llmserve.protocol.delta import Cancel, Delta, Emit
 from llmserve.protocol.tasks import Task
 from llmserve.worker.engines.base import Engine
 
-# vLLM's own bounds, so that histograms from different engines can be summed.
+# These are vLLM's own bounds, so that histograms from different engines can be summed.
 _FIRST_TOKEN = (
     *(0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75),
     *(1, 2.5, 5, 7.5, 10, 20, 40, 80, 160, 640, 2560),
@@ -26,32 +26,23 @@ _WHOLE_REQUEST = (
 
 
 class Measured:
-    """An engine, and the measurements of it. A request counts as waiting until its first token."""
+    """Wraps an engine to measure it. A request counts as waiting until its first token."""
 
-    def __init__(
-        self,
-        engine: Engine,
-        cache_usage: Callable[[], float] | None = None,
-        registry: CollectorRegistry = REGISTRY,
-    ) -> None:
+    def __init__(self, engine: Engine, cache_usage: Callable[[], float] | None = None) -> None:
         self.card = engine.card
         self._engine = engine
         labels = {"model_name": self.card.names[0], "engine": "0"}
-        lengths = [
-            size
-            for power in range(10)
-            for size in (10**power, 2 * 10**power, 5 * 10**power)
-            if size <= self.card.context_length
-        ]
+        sizes = (digit * 10**power for power in range(10) for digit in (1, 2, 5))
+        lengths = [size for size in sizes if size <= self.card.context_length]
 
-        def gauge(name: str, about: str) -> Gauge:
-            return Gauge(f"vllm:{name}", about, labels, registry=registry).labels(**labels)
+        def gauge(name: str, help_text: str) -> Gauge:
+            return Gauge(f"vllm:{name}", help_text, labels).labels(**labels)
 
-        def counter(name: str, about: str) -> Count:
-            return Counter(registry, f"vllm:{name}", about, [*labels]).of(*labels.values())
+        def counter(name: str, help_text: str) -> Count:
+            return Counter(REGISTRY, f"vllm:{name}", help_text, [*labels]).of(*labels.values())
 
-        def histogram(name: str, about: str, *bounds: float) -> Buckets:
-            family = Histogram(registry, f"vllm:{name}", about, [*labels], bounds)
+        def histogram(name: str, help_text: str, *bounds: float) -> Buckets:
+            family = Histogram(REGISTRY, f"vllm:{name}", help_text, [*labels], bounds)
             return family.of(*labels.values())
 
         self._running = gauge("num_requests_running", "Requests that are being decoded.")
@@ -73,7 +64,7 @@ class Measured:
         self._prompt_length = histogram("request_prompt_tokens", "Tokens per prompt.", *lengths)
         self._reply_length = histogram("request_generation_tokens", "Tokens per reply.", *lengths)
         finished = Counter(
-            registry,
+            REGISTRY,
             "vllm:request_success",
             "Requests that have ended, by reason.",
             [*labels, "finished_reason"],

@@ -1,8 +1,9 @@
-"""The load-testing engine: no weights, a real tokenizer, and one token per request per step."""
+"""Implements the engine for load tests, which has a real tokenizer but no weights."""
 
 import asyncio
 import itertools
 from collections.abc import Iterator
+from functools import partial
 from typing import Annotated
 
 import msgspec
@@ -18,7 +19,7 @@ from llmserve.worker.spec import LoadError, ModelSpec
 
 _FILLER = " the quick brown fox jumps over the lazy dog"
 # With one candidate for each token, any way of choosing among them is honoured.
-_MOOT: frozenset[Feature] = frozenset(
+_FEATURES: frozenset[Feature] = frozenset(
     {"temperature", "top_p", "top_k", "min_p", "seed", "min_tokens", "ignore_eos", "special_tokens"}
 )
 
@@ -26,7 +27,7 @@ _MOOT: frozenset[Feature] = frozenset(
 class Options(CheckpointOptions):
     step_ms: Annotated[float, msgspec.Meta(ge=0)] = 20
     text: Annotated[str, msgspec.Meta(min_length=1)] | None = None
-    """Replayed as every reply. Without it, filler runs to `max_tokens`."""
+    """Every reply is this text. Without it, filler runs to `max_tokens`."""
     max_num_seqs: Positive | None = None
 
 
@@ -48,7 +49,7 @@ class SyntheticEngine:
             context_length=options.context_length(positions),
             vocab_size=len(tokenizer),
             # A replayed text is not constrained, but the frontend verifies it like any other.
-            features=_MOOT | {"grammar", "tools"} if options.text else _MOOT,
+            features=_FEATURES | {"grammar", "tools"} if options.text else _FEATURES,
         )
         self._options = options
         self._script: list[int] = tokenizer.encode(
@@ -66,11 +67,7 @@ class SyntheticEngine:
         deltas = self._deltas(task)
         self._live[deltas] = emit
         self._has_work.set()
-
-        def cancel() -> None:
-            self._live.pop(deltas, None)
-
-        return cancel
+        return partial(self._live.pop, deltas, None)
 
     def close(self) -> None:
         self._stepper.cancel()
@@ -91,7 +88,7 @@ class SyntheticEngine:
             due = loop.time()
             while self._live:
                 if interval:
-                    # Paced from the last deadline, so the time that a step takes doesn't add up.
+                    # Counting from the last deadline keeps the steps' own time from adding up.
                     due = max(due + interval, loop.time())
                     await asyncio.sleep(due - loop.time())
                 self._step()

@@ -1,4 +1,4 @@
-"""vLLM's async engine. The supported releases are those of the `vllm` extra in pyproject.toml."""
+"""Runs a model on vLLM's `AsyncLLM`, in the releases that llmserve's `vllm` extra allows."""
 
 import contextlib
 import dataclasses
@@ -7,6 +7,7 @@ import os
 from collections.abc import AsyncGenerator, Mapping
 from typing import Any
 
+import msgspec
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.inputs import tokens_input
 from vllm.lora.request import LoRARequest
@@ -21,15 +22,15 @@ from llmserve.protocol.delta import Cancel, Delta, Emit, Logprobs, Prefill, fail
 from llmserve.protocol.tasks import Embed, Generate
 from llmserve.worker.checkpoint import make_card
 from llmserve.worker.engines.base import Engine
-from llmserve.worker.engines.generators import GeneratorRunner
+from llmserve.worker.engines.generators import start_generator
 from llmserve.worker.spec import LoadError, ModelSpec
 from llmserve.worker.wire import ENGINE_STOPPED
 
 # Without one of these, vLLM's workers have no reason to listen beyond loopback.
 _MULTI_NODE_KEYS = ("nnodes", "distributed_executor_backend", "data_parallel_address")
 
-# vLLM's default of 20 would be the widest beam.
-_MOST_SCORES = 160
+# vLLM's default of 20 would limit the width of a beam search.
+_MAX_LOGPROBS = 160
 
 
 def finds_device() -> bool:
@@ -47,7 +48,7 @@ async def load(spec: ModelSpec) -> Engine:
         os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     arguments = AsyncEngineArgs(
-        **_with_guidance({"max_logprobs": _MOST_SCORES} | spec.with_types(types)),
+        **_with_guidance({"max_logprobs": _MAX_LOGPROBS} | spec.with_types(types)),
         enable_lora=bool(spec.adapters),
     )
     if spec.adapters and current_platform.is_cpu():
@@ -68,7 +69,7 @@ async def load(spec: ModelSpec) -> Engine:
 
 
 def _with_guidance(arguments: dict[str, Any]) -> dict[str, Any]:
-    """vLLM's `auto` prefers xgrammar, which cannot read the grammars that the frontend checks."""
+    """Selects llguidance, since vLLM prefers xgrammar, which cannot read llmserve's grammars."""
     structured = {"backend": "guidance", **(arguments.get("structured_outputs_config") or {})}
     if structured != {"backend": "guidance"}:
         raise LoadError(
@@ -102,18 +103,17 @@ class VllmEngine:
             features=ALL_FEATURES - {"prompt_logprobs"} if adapters else ALL_FEATURES,
             adapters=tuple(adapters),
             embedding_size=config.embedding_size if embeds else None,
-            max_logprobs=config.max_logprobs if config.max_logprobs >= 0 else _MOST_SCORES,
+            max_logprobs=config.max_logprobs if config.max_logprobs >= 0 else _MAX_LOGPROBS,
             on_gpu=not current_platform.is_cpu(),
         )
         self._keys = map(str, itertools.count())
-        self._runner = GeneratorRunner()
 
     @property
     def healthy(self) -> bool:
         return not self._llm.errored
 
     def start(self, task: Generate | Embed, emit: Emit) -> Cancel:
-        return self._runner.start(self._deltas(task), emit)
+        return start_generator(self._deltas(task), emit)
 
     def close(self) -> None:
         self._llm.shutdown()
@@ -125,21 +125,10 @@ class VllmEngine:
         adapter = self._adapters[task.adapter] if task.adapter else None
         try:
             if isinstance(task, Embed):
-                outputs = self._llm.encode(
-                    prompt,
-                    PoolingParams(task="embed"),
-                    key,
-                    lora_request=adapter,
-                    trace_headers=trace,
-                )
+                run, parameters = self._llm.encode, PoolingParams(task="embed")
             else:
-                outputs = self._llm.generate(
-                    prompt,
-                    self._parameters(task),
-                    key,
-                    lora_request=adapter,
-                    trace_headers=trace,
-                )
+                run, parameters = self._llm.generate, self._parameters(task)
+            outputs = run(prompt, parameters, key, lora_request=adapter, trace_headers=trace)
             # vLLM aborts a request whose generator is closed.
             async with contextlib.aclosing(outputs):
                 async for output in outputs:
@@ -147,25 +136,16 @@ class VllmEngine:
         except EngineDeadError:
             yield failed("unavailable", ENGINE_STOPPED)
         except Exception as error:
-            if not _is_clients_fault(error):
+            if not _is_client_error(error):
                 raise
             yield failed("invalid", f"vLLM refused the request: {error}")
 
     def _parameters(self, task: Generate) -> SamplingParams:
         sampling = task.sampling
+        greedy = {"temperature": 0.0, "top_p": 1.0} if sampling.greedy else {}
         return SamplingParams(
+            **msgspec.structs.asdict(sampling) | greedy,
             max_tokens=task.max_tokens,
-            temperature=0.0 if sampling.greedy else sampling.temperature,
-            top_p=1.0 if sampling.greedy else sampling.top_p,
-            top_k=sampling.top_k,
-            min_p=sampling.min_p,
-            repetition_penalty=sampling.repetition_penalty,
-            presence_penalty=sampling.presence_penalty,
-            frequency_penalty=sampling.frequency_penalty,
-            logit_bias=sampling.logit_bias,
-            seed=sampling.seed,
-            min_tokens=sampling.min_tokens,
-            ignore_eos=sampling.ignore_eos,
             stop_token_ids=None if sampling.ignore_eos else self.card.end_tokens,
             logprobs=task.logprobs,
             logprob_token_ids=task.logprob_token_ids,
@@ -189,24 +169,22 @@ def _delta(output: Any, task: Generate | Embed) -> Delta:
         asked = [(token, found[token].logprob) for token in task.logprob_token_ids]
         delta.logprobs = [Logprobs(found[delta.tokens[0]].logprob, asked)]
     elif task.logprobs is not None:
-        delta.logprobs = _scores(delta.tokens, new.logprobs, task.logprobs)
+        delta.logprobs = _logprobs(delta.tokens, new.logprobs, task.logprobs)
         if output.prompt_logprobs:
-            scores = _scores(task.prompt[1:], output.prompt_logprobs[1:], task.logprobs)
-            delta.prefill = Prefill(len(task.prompt), scores)
+            logprobs = _logprobs(task.prompt[1:], output.prompt_logprobs[1:], task.logprobs)
+            delta.prefill = Prefill(len(task.prompt), logprobs)
     return delta
 
 
-def _scores(
-    tokens: list[int], positions: list[dict[int, Any]], alternatives: int
-) -> list[Logprobs]:
-    def score(token: int, found: dict[int, Any]) -> Logprobs:
-        ranked = sorted(found.items(), key=lambda item: item[1].rank)[:alternatives]
+def _logprobs(tokens: list[int], positions: list[dict[int, Any]], top: int) -> list[Logprobs]:
+    def convert(token: int, found: dict[int, Any]) -> Logprobs:
+        ranked = sorted(found.items(), key=lambda item: item[1].rank)[:top]
         return Logprobs(found[token].logprob, [(other, entry.logprob) for other, entry in ranked])
 
-    return [score(*position) for position in zip(tokens, positions, strict=True)]
+    return [convert(*position) for position in zip(tokens, positions, strict=True)]
 
 
-def _is_clients_fault(error: Exception) -> bool:
+def _is_client_error(error: Exception) -> bool:
     # Older releases raise ValueError; the class that replaced it is not in all supported ones.
     ancestors = {ancestor.__name__ for ancestor in type(error).__mro__}
     return not ancestors.isdisjoint({"ValueError", "VLLMClientError"})

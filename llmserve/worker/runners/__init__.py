@@ -1,1 +1,1 @@
-"""Stand in for Triton's native backends where it lacks them. Each becomes a backend's model.py."""
+"""Holds Python backends that stand in for the native ones that a Triton lacks."""

@@ -1,4 +1,4 @@
-"""What a native backend does with Triton's batch: join the requests, run once, and split."""
+"""Batches as a native backend does: joins the requests, runs the model once, and splits."""
 
 import json
 from pathlib import Path
@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 Arrays = dict[str, NDArray[Any]]
 
 
-class Refusal(Exception):
-    """The fault is the request's."""
+class InvalidInput(Exception):
+    """The request is wrong, and not the model."""
 
 
 class Runner:
@@ -33,26 +33,26 @@ class Runner:
             raise triton.TritonModelException(str(error)) from None
 
     def execute(self, requests: list[Any]) -> list[Any]:
-        batch = [{each.name(): each.as_numpy() for each in r.inputs()} for r in requests]
+        batch = [{tensor.name(): tensor.as_numpy() for tensor in r.inputs()} for r in requests]
         if self._is_batched and len(batch) > 1:
             try:
-                return list(map(_response, self._together(batch)))
-            except Exception:  # Then one bad request fails alone.
+                return list(map(_response, self._run_batch(batch)))
+            except Exception:  # They run one by one below, so only a bad request fails.
                 pass
-        return list(map(self._alone, batch))
+        return list(map(self._run_one, batch))
 
-    def _together(self, batch: list[Arrays]) -> list[Arrays]:
-        outputs = self._checked({n: np.concatenate([each[n] for each in batch]) for n in batch[0]})
-        ends = np.cumsum([_rows(each) for each in batch])
+    def _run_batch(self, batch: list[Arrays]) -> list[Arrays]:
+        outputs = self._checked({n: np.concatenate([item[n] for item in batch]) for n in batch[0]})
+        ends = np.cumsum([_rows(item) for item in batch])
         parts = (np.split(array, ends[:-1]) for array in outputs.values())
         return [dict(zip(outputs, arrays, strict=True)) for arrays in zip(*parts, strict=True)]
 
-    def _alone(self, inputs: Arrays) -> Any:
+    def _run_one(self, inputs: Arrays) -> Any:
         try:
             return _response(self._checked(inputs))
         except Exception as error:
             codes = triton.TritonError
-            code = codes.INVALID_ARG if isinstance(error, Refusal) else codes.INTERNAL
+            code = codes.INVALID_ARG if isinstance(error, InvalidInput) else codes.INTERNAL
             return triton.InferenceResponse(error=triton.TritonError(str(error), code))
 
     def _checked(self, inputs: Arrays) -> Arrays:

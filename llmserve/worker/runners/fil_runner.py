@@ -1,4 +1,4 @@
-"""`backend: "fil"`, for XGBoost's models, on the CPU."""
+"""Runs XGBoost models with `backend: "fil"` on the CPU."""
 
 import json
 from pathlib import Path

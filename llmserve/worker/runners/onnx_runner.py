@@ -1,4 +1,4 @@
-"""`backend: "onnxruntime"`, on the CPU."""
+"""Runs models with `backend: "onnxruntime"` on the CPU."""
 
 from pathlib import Path
 from typing import Any
@@ -8,7 +8,7 @@ import onnxruntime
 from numpy.typing import NDArray
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
 
-from llmserve.worker.runners.base import Arrays, Refusal, Runner
+from llmserve.worker.runners.base import Arrays, InvalidInput, Runner
 
 _THREADS = {
     "intra_op_thread_count": "intra_op_num_threads",
@@ -28,17 +28,18 @@ class TritonPythonModel(Runner):
         self._session = onnxruntime.InferenceSession(
             path / "model.onnx" if path.is_dir() else path, options, ["CPUExecutionProvider"]
         )
-        self._outputs = [each["name"] for each in config["output"]]
-        self._shapes = {each.name: each.shape for each in self._session.get_inputs()}
+        self._outputs = [tensor["name"] for tensor in config["output"]]
+        self._shapes = {tensor.name: tensor.shape for tensor in self._session.get_inputs()}
 
     def run(self, inputs: Arrays) -> Arrays:
         try:
             feeds = {name: self._feed(name, array) for name, array in inputs.items()}
             results = self._session.run(self._outputs, feeds)
         except InvalidArgument as error:
-            raise Refusal(str(error)) from error
+            raise InvalidInput(str(error)) from error
         except Fail:
-            self._refuse_if_unequal(inputs)  # Not sooner: exporters also name sizes that broadcast.
+            # This is checked only now, since exporters also name sizes that broadcast.
+            self._refuse_if_unequal(inputs)
             raise
         return dict(zip(self._outputs, map(np.atleast_1d, results), strict=True))
 
@@ -52,7 +53,7 @@ class TritonPythonModel(Runner):
             for label, size in zip(self._shapes.get(name, ()), array.shape, strict=False):
                 first, expected = seen.setdefault(label, (name, size))
                 if label and size != expected:
-                    raise Refusal(
+                    raise InvalidInput(
                         f"the size '{label}' is {size} in '{name}', but {expected} in '{first}'"
                     )
 
@@ -61,6 +62,6 @@ def _with_text(name: str, array: NDArray[Any]) -> NDArray[Any]:
     if array.dtype != object:
         return array
     try:
-        return np.array([each.decode() for each in array.ravel()], object).reshape(array.shape)
+        return np.array([item.decode() for item in array.ravel()], object).reshape(array.shape)
     except UnicodeDecodeError as error:
-        raise Refusal(f"the input '{name}' is not UTF-8 text") from error
+        raise InvalidInput(f"the input '{name}' is not UTF-8 text") from error

@@ -1,1 +1,1 @@
-"""The engine for machines without vLLM: transformers, on the CPU."""
+"""Runs models with transformers on the CPU, for machines without vLLM."""

@@ -1,4 +1,4 @@
-"""LoRA adapters in PEFT's format, applied per token, so that one batch can mix them."""
+"""Applies LoRA adapters in PEFT's format per token, so that one batch can mix them."""
 
 import json
 import math
@@ -27,7 +27,7 @@ _PREFIX, _DOWN, _UP = "base_model.model.", ".lora_A.weight", ".lora_B.weight"
 class _Update(NamedTuple):
     down: torch.Tensor
     up: torch.Tensor
-    """Already scaled."""
+    """This is already scaled by alpha over the rank."""
 
 
 class Adapters:
@@ -46,7 +46,7 @@ class Adapters:
             layer.register_forward_hook(self._hook(updates))
 
     def select(self, runs: Iterable[tuple[str | None, int]]) -> None:
-        """Say, for this thread's next forward passes, which adapter each run of tokens gets."""
+        """Sets, for this thread's next forward passes, which adapter each run of tokens gets."""
         spans, start = [], 0
         for adapter, length in runs:
             if adapter:
@@ -55,7 +55,7 @@ class Adapters:
         self._thread.spans = spans
 
     def _hook(self, updates: dict[str, _Update]) -> Callable[..., None]:
-        # A closure rather than a method, so that copies of the model share it.
+        # This is a closure rather than a method, so that copies of the model share it.
         def add(_: torch.nn.Module, inputs: tuple[torch.Tensor, ...], output: torch.Tensor) -> None:
             for adapter, span in getattr(self._thread, "spans", ()):
                 if update := updates.get(adapter):

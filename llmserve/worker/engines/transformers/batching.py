@@ -1,4 +1,4 @@
-"""Models that generate from text, on transformers' continuous batching.
+"""Generates text with transformers' continuous batching.
 
 transformers schedules requests and pages the KV cache. Our sampler picks the tokens, because its
 own has no per-request seed or grammar, and reports log probabilities after the temperature.
@@ -24,7 +24,7 @@ from transformers.generation.logits_process import LogitsProcessorList
 from llmserve.protocol.delta import Cancel, Delta, Emit, Prefill, failed
 from llmserve.protocol.tasks import Generate
 from llmserve.tokenization.vocabulary import Vocabulary
-from llmserve.worker.engines.generators import GeneratorRunner
+from llmserve.worker.engines.generators import start_generator
 from llmserve.worker.engines.transformers.adapters import Adapters
 from llmserve.worker.engines.transformers.options import Options
 from llmserve.worker.engines.transformers.sampler import Sampler
@@ -34,7 +34,7 @@ from llmserve.worker.spec import LoadError
 log = logging.getLogger("llmserve")
 
 _PAGE_TOKENS = 32
-# The cache holds one request of the full context, and this much for its neighbours.
+# The cache holds one request of the full context, and this much for other requests.
 _SPARE_CACHE_TOKENS = 4096
 
 Step = list[tuple[str, Delta]]
@@ -65,7 +65,6 @@ class BatchingEngine:
         self._vocabulary = Vocabulary(self.card)
         self._keys = map(str, itertools.count())
         self._live: dict[str, _Sequence] = {}
-        self._runner = GeneratorRunner()
 
         # Batching never computes a prompt's logits, and may change the model's attention.
         weights = itertools.chain(model.parameters(), model.buffers())
@@ -90,7 +89,7 @@ class BatchingEngine:
         return bool(self._manager.is_running())
 
     def start(self, task: Generate, emit: Emit) -> Cancel:
-        return self._runner.start(self._deltas(task), emit)
+        return start_generator(self._deltas(task), emit)
 
     def cache_usage(self) -> float:
         return 1 - float(self._manager.batch_processor.cache.compute_free_capacity())
@@ -132,7 +131,7 @@ class BatchingEngine:
 
 
 class _Hooks(processors.ContinuousBatchingLogitsProcessorList):
-    """The one place where transformers shows a batch's make-up before it runs the model."""
+    """Selects adapters here, where transformers shows a batch's requests before it runs them."""
 
     def __init__(
         self, live: dict[str, _Sequence], adapters: Adapters, report: Callable[[Step], None]
@@ -146,7 +145,7 @@ class _Hooks(processors.ContinuousBatchingLogitsProcessorList):
         self, requests_in_batch: list[Any], arg_storage: torch.Tensor
     ) -> torch.Tensor:
         runs = ((self._live.get(r.state.request_id), r.query_length) for r in requests_in_batch)
-        self._adapters.select((each.adapter if each else None, length) for each, length in runs)
+        self._adapters.select((seq.adapter if seq else None, length) for seq, length in runs)
         return super().prepare_tensor_args(requests_in_batch, arg_storage)
 
 

@@ -1,9 +1,10 @@
-"""Models in sentence-transformers' layout."""
+"""Embeds text with models in sentence-transformers' layout."""
 
 import asyncio
 import itertools
 import logging
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from llmserve.worker.spec import LoadError
 
 log = logging.getLogger("llmserve")
 
-# From one text's token vectors to its embedding, by the newer and the older name of each mode.
+# Each function pools one text's token vectors. A mode has a newer and an older name.
 _POOLING: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     **dict.fromkeys(["mean", "mean_tokens"], lambda vectors: vectors.mean(0)),
     **dict.fromkeys(["max", "max_tokens"], lambda vectors: vectors.amax(0)),
@@ -50,11 +51,7 @@ class EmbeddingEngine:
         key = next(self._keys)
         self._live[key] = task.prompt, emit
         self._has_work.set()
-
-        def cancel() -> None:
-            self._live.pop(key, None)
-
-        return cancel
+        return partial(self._live.pop, key, None)
 
     def close(self) -> None:
         self._worker.cancel()
@@ -102,7 +99,7 @@ class EmbeddingEngine:
 
 
 def _read_modules(options: Options) -> tuple[Callable[[torch.Tensor], torch.Tensor], bool]:
-    modules = {each["type"].rpartition(".")[2]: each for each in options.read_json("modules.json")}
+    modules = {step["type"].rpartition(".")[2]: step for step in options.read_json("modules.json")}
     if modules.keys() - {"Normalize"} != {"Transformer", "Pooling"}:
         raise LoadError(f"the transformers engine cannot run this pipeline: {', '.join(modules)}")
     config: dict[str, Any] = options.read_json(f"{modules['Pooling']['path']}/config.json")

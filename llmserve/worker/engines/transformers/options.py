@@ -1,4 +1,4 @@
-"""The keys of `model.json` that the transformers engine honours, and loading a model by them."""
+"""Declares the keys of `model.json` that the transformers engine honours."""
 
 from typing import Any, Literal
 
@@ -31,7 +31,7 @@ class Options(CheckpointOptions):
             trust_remote_code=self.trust_remote_code,
         )
 
-    def card_for(self, model: Any, usual_length: int | None = None, **abilities: Any) -> ModelCard:
+    def card_for(self, model: Any, usual_length: int | None = None, **fields: Any) -> ModelCard:
         config = model.config.get_text_config()
         positions = getattr(config, "max_position_embeddings", None)
         length = self.context_length(usual_length or positions)
@@ -49,5 +49,5 @@ class Options(CheckpointOptions):
             context_length=length,
             vocab_size=config.vocab_size,
             features=ALL_FEATURES,
-            **abilities,
+            **fields,
         )

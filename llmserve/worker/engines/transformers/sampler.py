@@ -1,4 +1,4 @@
-"""Choosing one sequence's tokens from its logits, in the order of operations that vLLM uses."""
+"""Chooses one sequence's tokens from its logits, in the order of operations that vLLM uses."""
 
 from collections import Counter
 
@@ -9,13 +9,13 @@ from llmserve.constraints.grammar import matcher_for
 from llmserve.protocol.delta import Delta, failed
 from llmserve.protocol.tasks import Generate, Sampling
 from llmserve.tokenization.vocabulary import Vocabulary
-from llmserve.worker.engines.transformers.scoring import score, score_among
+from llmserve.worker.engines.transformers.scoring import score
 
 _NEVER = float("-inf")
 
 
 class Sampler:
-    """Holds all of a sequence's randomness, so its neighbours in a batch cannot affect it."""
+    """Holds all of a sequence's randomness, so other sequences in a batch cannot affect it."""
 
     def __init__(self, task: Generate, vocabulary: Vocabulary) -> None:
         self._task = task
@@ -47,10 +47,9 @@ class Sampler:
         self._length += 1
         self._generated[token] += 1
         delta = Delta([token])
-        if candidates := self._task.logprob_token_ids:
-            delta.logprobs = [score_among(logits, token, candidates)]
-        elif self._task.logprobs is not None:
-            delta.logprobs = [score(logits, token, self._task.logprobs)]
+        top, ids = self._task.logprobs, self._task.logprob_token_ids
+        if ids or top is not None:
+            delta.logprobs = [score(logits, token, top or 0, ids)]
         if token in self._end_tokens and not sampling.ignore_eos:
             delta.finish = "stop"
         elif self._length == self._task.max_tokens:

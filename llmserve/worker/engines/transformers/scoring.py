@@ -1,4 +1,4 @@
-"""Log probabilities from logits, for new tokens and for a prompt's own."""
+"""Computes log probabilities from logits, for new tokens and for a prompt's own."""
 
 from typing import Any
 
@@ -10,17 +10,11 @@ from llmserve.protocol.delta import Logprobs, Prefill
 _TOKENS_AT_ONCE = 256
 
 
-def score(logits: torch.Tensor, token: int, alternatives: int) -> Logprobs:
+def score(logits: torch.Tensor, token: int, top: int, ids: list[int] | None = None) -> Logprobs:
+    """Returns the token's logprob, with those of `ids` or else of the `top` likeliest tokens."""
     logprobs = logits.float().log_softmax(-1)
-    best = logprobs.topk(alternatives)
-    top_logprobs = zip(best.indices.tolist(), best.values.tolist(), strict=True)
-    return Logprobs(float(logprobs[token]), list(top_logprobs))
-
-
-def score_among(logits: torch.Tensor, token: int, candidates: list[int]) -> Logprobs:
-    logprobs = logits.float().log_softmax(-1)
-    scores = zip(candidates, logprobs[candidates].tolist(), strict=True)
-    return Logprobs(float(logprobs[token]), list(scores))
+    ids = ids or logprobs.topk(top).indices.tolist()
+    return Logprobs(float(logprobs[token]), list(zip(ids, logprobs[ids].tolist(), strict=True)))
 
 
 @torch.inference_mode()

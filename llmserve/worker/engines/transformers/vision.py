@@ -1,4 +1,4 @@
-"""Models that read images. Continuous batching takes only token ids, so sequences take turns."""
+"""Runs image models without batching, since continuous batching takes only token ids."""
 
 import asyncio
 import io
@@ -13,23 +13,20 @@ import torch
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from llmserve.protocol.delta import Cancel, Delta, Emit, Prefill, failed
+from llmserve.protocol.errors import InvalidRequest
 from llmserve.protocol.tasks import Generate, Image
 from llmserve.tokenization.vocabulary import Vocabulary
-from llmserve.worker.engines.generators import GeneratorRunner
+from llmserve.worker.engines.generators import start_generator
 from llmserve.worker.engines.transformers.options import Options
 from llmserve.worker.engines.transformers.sampler import Sampler
 from llmserve.worker.engines.transformers.scoring import score_prompt
 
-ARCHITECTURES = ("idefics3",)  # SmolVLM's.
+ARCHITECTURES = ("idefics3",)  # SmolVLM has this architecture.
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
-_MOST_PIXELS = 32 * 10**6
+_MAX_PIXELS = 32 * 10**6
 
 _Result = TypeVar("_Result")
-
-
-class _BadImage(Exception):
-    pass
 
 
 class VisionEngine:
@@ -43,21 +40,20 @@ class VisionEngine:
         )
         self.card = options.card_for(self._model, takes_images=True)
         self._vocabulary = Vocabulary(self.card)
-        self._runner = GeneratorRunner()
-        self._places = asyncio.Semaphore(options.max_num_seqs)
+        self._slots = asyncio.Semaphore(options.max_num_seqs)
         self._thread = ThreadPoolExecutor(1)
 
     def start(self, task: Generate, emit: Emit) -> Cancel:
-        return self._runner.start(self._deltas(task), emit)
+        return start_generator(self._deltas(task), emit)
 
     def close(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)
 
     async def _deltas(self, task: Generate) -> AsyncGenerator[Delta]:
-        async with self._places:
+        async with self._slots:
             try:
-                prompt, pixels = await self._in_turn(self._expand, task)
-            except _BadImage as error:
+                prompt, pixels = await self._in_thread(self._expand, task)
+            except InvalidRequest as error:
                 yield failed("invalid", str(error), "messages")
                 return
             room = self.card.context_length - len(prompt)
@@ -65,38 +61,37 @@ class VisionEngine:
                 yield failed("too_long", self._too_long(task, len(prompt)), "messages")
                 return
             if task.prompt_logprobs:
-                prefill = await self._in_turn(score_prompt, self._model, prompt, task.logprobs)
+                prefill = await self._in_thread(score_prompt, self._model, prompt, task.logprobs)
             else:
                 prefill = Prefill(len(prompt))
             yield Delta([], prefill=prefill)
 
             limit = min(task.max_tokens, room)
             sampler = Sampler(msgspec.structs.replace(task, max_tokens=limit), self._vocabulary)
-            delta, cache = await self._in_turn(self._step, sampler, prompt, pixels)
+            delta, cache = await self._in_thread(self._step, sampler, prompt, pixels)
             yield delta
             while not delta.is_last:
-                delta, cache = await self._in_turn(self._step, sampler, delta.tokens, cache)
+                delta, cache = await self._in_thread(self._step, sampler, delta.tokens, cache)
                 yield delta
 
-    async def _in_turn(self, work: Callable[..., _Result], *arguments: Any) -> _Result:
+    async def _in_thread(self, work: Callable[..., _Result], *arguments: Any) -> _Result:
         return await asyncio.wrap_future(self._thread.submit(work, *arguments))
 
     def _expand(self, task: Generate) -> tuple[list[int], dict[str, torch.Tensor]]:
-        """The prompt with each image's run of tokens in place of its one, and the pixels."""
+        """Returns the prompt with each image's placeholder expanded, and the pixels."""
         if not task.images:
             return task.prompt, {}
         placeholder = self._model.config.image_token_id
         if task.prompt.count(placeholder) != len(task.images):
-            raise _BadImage("The model's chat template has no place for one of these images.")
+            raise InvalidRequest("The model's chat template has no place for one of these images.")
         processed = [self._process(image, number) for number, image in enumerate(task.images, 1)]
-        runs = (each["input_ids"][0].tolist() for each in processed)
+        runs = (image["input_ids"][0].tolist() for image in processed)
         prompt: list[int] = []
         for token in task.prompt:
             prompt += next(runs) if token == placeholder else [token]
         names = ("pixel_values", "pixel_attention_mask")
-        return prompt, {
-            name: torch.cat([each[name] for each in processed], dim=1) for name in names
-        }
+        pixels = {name: torch.cat([image[name] for image in processed], dim=1) for name in names}
+        return prompt, pixels
 
     def _process(self, image: Image, number: int) -> Any:
         return self._processor(
@@ -114,9 +109,8 @@ class VisionEngine:
         output = self._model(
             input_ids=torch.tensor([tokens]), use_cache=True, logits_to_keep=1, **state
         )
-        return sampler.next(output.logits[0, -1].float()), {
-            "past_key_values": output.past_key_values
-        }
+        delta = sampler.next(output.logits[0, -1].float())
+        return delta, {"past_key_values": output.past_key_values}
 
     def _too_long(self, task: Generate, prompt_tokens: int) -> str:
         asked = "" if task.fit_context else f", and you asked for {task.max_tokens} more"
@@ -127,13 +121,14 @@ class VisionEngine:
 
 
 def _decode(data: bytes, number: int) -> PIL.Image.Image:
-    too_large = _BadImage(f"Image {number} is above the limit of {_MOST_PIXELS} pixels.")
+    too_large = InvalidRequest(f"Image {number} is above the limit of {_MAX_PIXELS} pixels.")
     try:
         image = PIL.Image.open(io.BytesIO(data), formats=_FORMATS)  # Reads only the header.
-        if image.width * image.height > _MOST_PIXELS:
+        if image.width * image.height > _MAX_PIXELS:
             raise too_large
         return PIL.ImageOps.exif_transpose(image).convert("RGBA")
     except PIL.Image.DecompressionBombError as error:
         raise too_large from error
     except (OSError, ValueError, SyntaxError) as error:
-        raise _BadImage(f"Image {number} is not a whole PNG, JPEG, WebP or GIF file.") from error
+        message = f"Image {number} is not a whole PNG, JPEG, WebP or GIF file."
+        raise InvalidRequest(message) from error

@@ -1,8 +1,8 @@
-"""Stands between the frontend and Triton, so that nothing outlives the frontend.
+"""Runs Triton as a subreaper's child, so that none of its processes outlives the frontend.
 
-Run as a script: `keeper.py SCRATCH_DIR SHM_PREFIX COMMAND...`. Its standard input is a pipe from
-the frontend, which closes however the frontend ends, SIGKILL included. It then stops Triton and
-all its descendants, removes their files, and exits as Triton did. The pipe also carries orders.
+It runs as `reaper.py SCRATCH_DIR SHM_PREFIX COMMAND...`. Its standard input is a pipe for control
+requests, which closes however the frontend ends, SIGKILL included. It then stops Triton and all
+its descendants, removes their files, and exits with Triton's status.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ import time
 from pathlib import Path
 
 DRAIN = b"d"  # Triton is to refuse new requests, and exit once the rest are done.
-STOP = b"s"  # As if the pipe had closed, but the scratch folder stays for the next Triton.
+STOP = b"s"  # Triton is to stop now, but the scratch folder stays for the next one.
 
 # Triton unloads its models at once, but its gRPC can then take ten seconds to wind down.
 _TRITON_GRACE_SECONDS = 2
@@ -40,9 +40,9 @@ def main(scratch_dir: str, shm_prefix: str, *command: str) -> int:
         preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
     )
     statuses: dict[int, int] = {}
-    order = None
-    while triton.pid not in statuses and order not in (STOP, b""):
-        if (order := _next_order(0.1)) == DRAIN:
+    request = None
+    while triton.pid not in statuses and request not in (STOP, b""):
+        if (request := _next_request(0.1)) == DRAIN:
             os.kill(triton.pid, signal.SIGTERM)
         _reap(statuses)
     if triton.pid not in statuses:
@@ -57,20 +57,24 @@ def main(scratch_dir: str, shm_prefix: str, *command: str) -> int:
             os.kill(triton.pid, signal.SIGKILL)
         time.sleep(_POLL_SECONDS)
 
-    for region in Path("/dev/shm").glob(f"{shm_prefix}*"):
-        region.unlink(missing_ok=True)
-    if _next_order(0) == b"":
+    remove_shared_memory(shm_prefix)
+    if _next_request(0) == b"":
         shutil.rmtree(scratch_dir, ignore_errors=True)
     status = os.waitstatus_to_exitcode(statuses[triton.pid])
     return 128 - status if status < 0 else status
 
 
-def _next_order(seconds: float) -> bytes | None:
+def remove_shared_memory(prefix: str) -> None:
+    for region in Path("/dev/shm").glob(f"{prefix}*"):
+        region.unlink(missing_ok=True)
+
+
+def _next_request(seconds: float) -> bytes | None:
     return os.read(0, 1) if select.select([0], [], [], seconds)[0] else None
 
 
 def _reap(statuses: dict[int, int]) -> bool:
-    """Record the children that have exited, and say whether any remain."""
+    """Records the children that have exited, and says whether any remain."""
     with contextlib.suppress(ChildProcessError):
         while (exited := os.waitpid(-1, os.WNOHANG)) != (0, 0):
             statuses[exited[0]] = exited[1]

@@ -1,10 +1,12 @@
-"""Counters and histograms that are cheap enough to update for every token.
+"""Implements counters and histograms that are cheap enough to update for every token.
 
 Unlike prometheus-client's they take no lock, so only one event loop may update and collect them.
 """
 
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import accumulate
 from typing import Generic, TypeVar
 
@@ -33,29 +35,25 @@ class Buckets:
 
 
 class _Family(Collector, Generic[_Series]):
-    def __init__(
-        self, registry: CollectorRegistry, name: str, about: str, labels: Sequence[str]
-    ) -> None:
-        self._name, self._about, self._labels = name, about, labels
-        self._series: dict[tuple[str, ...], _Series] = {}
-        registry.register(self)
+    _series: defaultdict[tuple[str, ...], _Series]
 
-    def of(self, *values: str) -> _Series:
-        return self._series.get(values) or self._series.setdefault(values, self._new())
-
-    def _new(self) -> _Series:
-        raise NotImplementedError
+    def of(self, *label_values: str) -> _Series:
+        return self._series[label_values]
 
 
 class Counter(_Family[Count]):
+    def __init__(
+        self, registry: CollectorRegistry, name: str, help_text: str, labels: Sequence[str]
+    ) -> None:
+        self._new_family = partial(CounterMetricFamily, name, help_text, labels=labels)
+        self._series = defaultdict(Count)
+        registry.register(self)
+
     def collect(self) -> Iterator[Metric]:
-        family = CounterMetricFamily(self._name, self._about, labels=self._labels)
+        family = self._new_family()
         for values, count in self._series.items():
             family.add_metric(values, count.value)
         yield family
-
-    def _new(self) -> Count:
-        return Count()
 
 
 class Histogram(_Family[Buckets]):
@@ -63,20 +61,19 @@ class Histogram(_Family[Buckets]):
         self,
         registry: CollectorRegistry,
         name: str,
-        about: str,
+        help_text: str,
         labels: Sequence[str],
         bounds: Sequence[float],
     ) -> None:
+        self._new_family = partial(HistogramMetricFamily, name, help_text, labels=labels)
         self._bounds = tuple(map(float, bounds))
-        super().__init__(registry, name, about, labels)
+        self._series = defaultdict(partial(Buckets, self._bounds))
+        registry.register(self)
 
     def collect(self) -> Iterator[Metric]:
-        family = HistogramMetricFamily(self._name, self._about, labels=self._labels)
+        family = self._new_family()
         names = [*map(floatToGoString, self._bounds), "+Inf"]
         for values, buckets in self._series.items():
             counts = list(zip(names, accumulate(buckets.counts), strict=True))
             family.add_metric(values, counts, buckets.sum)
         yield family
-
-    def _new(self) -> Buckets:
-        return Buckets(self._bounds)
