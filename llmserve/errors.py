@@ -1,5 +1,9 @@
-"""The error that a command reports in one line, with no traceback."""
+"""Defines the errors that a command reports in one line, with no traceback."""
 
 
 class UsageError(Exception):
     """The settings, or this machine, do not allow what was asked."""
+
+
+class RepositoryError(UsageError):
+    """A model or a repository cannot be used. The message is one line that says what to change."""

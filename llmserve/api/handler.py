@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -26,11 +25,10 @@ from llmserve.decoding.events import Event
 from llmserve.inference.admission import Admission, AdmissionSlot
 from llmserve.inference.job import Job
 from llmserve.inference.run import Run
+from llmserve.logs import log
 from llmserve.metrics.frontend import FrontendMetrics, RequestMeter
 from llmserve.protocol.errors import ServingError
 from llmserve.routing.registry import ModelRegistry
-
-log = logging.getLogger("llmserve")
 
 _OUTCOMES = {"invalid_request_error": "refused", "rate_limit_error": "throttled"}
 _STREAM_HEADERS = [

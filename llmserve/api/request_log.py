@@ -17,9 +17,8 @@ from llmserve.api.auth import key_number
 from llmserve.api.headers import header
 from llmserve.api.health import LIVE_PATHS, READY_PATHS
 from llmserve.api.tracing import Tracer
+from llmserve.logs import log
 from llmserve.protocol.tasks import Origin
-
-log = logging.getLogger("llmserve")
 
 RECORD_KEY = "llmserve.record"
 _REQUEST_ID = re.compile(rb"[A-Za-z0-9_.:+=-]{1,128}")

@@ -1,15 +1,12 @@
 """Builds a model card from a tokenizer's files, for a backend that cannot describe its model."""
 
-import logging
-
 from transformers import PreTrainedTokenizerFast
 
 from llmserve.backends.base import CannotServe
+from llmserve.logs import log
 from llmserve.protocol.card import ModelCard
 from llmserve.repository.profile import Profile
 from llmserve.worker.checkpoint import CheckpointOptions, make_card
-
-log = logging.getLogger("llmserve")
 
 # transformers gives a tokenizer without a limit one of 10**30.
 _MAX_CONTEXT_LENGTH = 10**8

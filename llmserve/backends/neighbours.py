@@ -6,8 +6,6 @@ from llmserve.backends.loaded import LoadedModel, PipelineParts
 from llmserve.backends.tensorrt_llm.core import CoreModel
 from llmserve.backends.tensorrt_llm.ensemble import EnsembleOrBls
 
-__all__ = ["LoadedModel", "PipelineParts", "arrange"]
-
 
 def arrange(loaded: Mapping[str, LoadedModel]) -> tuple[dict[str, PipelineParts], set[str]]:
     """Returns each model's parts, and the names of the models that are steps of a text model."""

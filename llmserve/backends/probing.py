@@ -11,12 +11,11 @@ from llmserve.backends.base import CannotServe
 from llmserve.backends.calls import call
 from llmserve.backends.contract import Contract
 from llmserve.constraints.grammar import json_rule
+from llmserve.logs import log
 from llmserve.protocol.card import Feature
 from llmserve.protocol.delta import Delta
 from llmserve.protocol.tasks import Embed, Generate, Guide, Sampling, Task
 from llmserve.triton.base import Triton
-
-log = logging.getLogger("llmserve")
 
 # An engine compiles its first grammar slowly, and may have a queue.
 _TIMEOUT_SECONDS = 120

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import itertools
-import logging
 import secrets
 import zlib
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from typing import Self
 import msgspec
 
 from llmserve.backends.frames import FrameSorter
+from llmserve.logs import log
 from llmserve.protocol.card import ModelCard
 from llmserve.protocol.delta import Cancel, Delta, Emit, failed
 from llmserve.protocol.messages import (
@@ -29,8 +29,6 @@ from llmserve.triton.base import ModelVersion, Response, Stream, Triton, infer, 
 from llmserve.triton.errors import TritonError
 from llmserve.triton.tensors import Signature, Tensor
 from llmserve.worker.wire import ENGINE_STOPPED, MODEL_CHANGED, REQUEST_TENSOR, RESPONSE_TENSOR
-
-log = logging.getLogger("llmserve")
 
 # An open stream blocks an unload even when it is idle, so each takes requests only this long.
 _STREAM_SECONDS = 1.0

@@ -2,20 +2,18 @@
 
 import asyncio
 import contextlib
-import logging
 import re
 from collections.abc import Iterator
 from typing import Any
 
-from llmserve.backends.neighbours import LoadedModel
+from llmserve.backends.loaded import LoadedModel
 from llmserve.backends.recognition import is_worth_serving
+from llmserve.logs import log
 from llmserve.protocol.errors import GenerationFailed, InvalidRequest, Unavailable
 from llmserve.triton.base import Call, Result, Triton, is_dead_stub
 from llmserve.triton.declared import inputs_of, outputs_of
 from llmserve.triton.errors import TritonError, TritonRefusal, TritonUnavailable
 from llmserve.triton.tensors import as_plain
-
-log = logging.getLogger("llmserve")
 
 # These mark an exception that a Python model did not catch, which is not for clients to read.
 _UNCAUGHT = re.compile(r"Failed to process the request| At: /")

@@ -7,7 +7,6 @@ import typer
 from typer import Option
 
 from llmserve.cli import flags
-from llmserve.cli.errors import reported
 from llmserve.cli.flags import option
 
 
@@ -27,15 +26,14 @@ def doctor(
     from llmserve.doctor.examination import examine
     from llmserve.repository.profile import Profile
 
-    with reported():
-        summary, findings = examine(
-            model_repository,
-            Profile(tokenizer=tokenizer, chat_template=chat_template),
-            release=triton_release,
-            vllm=vllm_version,
-            tensorrt_llm=tensorrt_llm_version,
-            gpus=gpus,
-        )
+    summary, findings = examine(
+        model_repository,
+        Profile(tokenizer=tokenizer, chat_template=chat_template),
+        release=triton_release,
+        vllm=vllm_version,
+        tensorrt_llm=tensorrt_llm_version,
+        gpus=gpus,
+    )
     typer.echo(summary)
     for finding in findings:
         typer.echo(f"{'error' if finding.is_error else 'warning'}: {finding}")

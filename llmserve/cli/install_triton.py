@@ -5,10 +5,9 @@ from typing import Annotated
 
 import typer
 
-from llmserve.cli.errors import reported
 from llmserve.cli.flags import option
 from llmserve.errors import UsageError
-from llmserve.runtime.logs import configure_logging
+from llmserve.logs import configure_logging
 
 
 def install_triton(
@@ -16,14 +15,13 @@ def install_triton(
 ) -> None:
     """Install the bundled Triton now, so that `serve` needs no network for it."""
     from llmserve.repository.reader import checked_repository
-    from llmserve.runtime.provisioning import install_all_requirements
+    from llmserve.runtime.preflight import install_all_requirements
     from llmserve.triton.installation import install_bundled
 
     configure_logging("info")
-    with reported():
-        installation = install_bundled()
-        if model_repository and installation.private_python:
-            repository = checked_repository(model_repository)
-            if errors := install_all_requirements(installation.private_python, repository):
-                raise UsageError("; ".join(f"{name}: {reason}" for name, reason in errors.items()))
-        typer.echo(installation.executable)
+    installation = install_bundled()
+    if model_repository and installation.private_python:
+        repository = checked_repository(model_repository)
+        if errors := install_all_requirements(installation.private_python, repository):
+            raise UsageError("; ".join(f"{name}: {reason}" for name, reason in errors.items()))
+    typer.echo(installation.executable)

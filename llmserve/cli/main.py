@@ -1,8 +1,9 @@
 """Builds the `llmserve` command. Its subcommands import lazily, so that help is quick."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from llmserve import __version__
 from llmserve.cli.doctor import doctor
@@ -10,11 +11,24 @@ from llmserve.cli.install_triton import install_triton
 from llmserve.cli.metrics_proxy import metrics_proxy
 from llmserve.cli.models import models
 from llmserve.cli.package import package
-from llmserve.cli.serve import serve
-from llmserve.cli.settings_command import SettingsCommand
-from llmserve.cli.triton import triton
+from llmserve.cli.serve import SettingsCommand, serve, triton
+from llmserve.errors import UsageError
+from llmserve.triton.errors import TritonError
+
+
+class _ReportingGroup(TyperGroup):
+    """Reports an error that the user can mend as one line, and exits with status 1."""
+
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except (UsageError, TritonError) as error:
+            typer.echo(f"error: {error}", err=True)
+            raise typer.Exit(1) from error
+
 
 app = typer.Typer(
+    cls=_ReportingGroup,
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,

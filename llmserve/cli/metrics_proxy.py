@@ -5,9 +5,8 @@ from typing import Annotated
 
 from typer import Option
 
-from llmserve.cli.errors import reported
 from llmserve.cli.flags import Texts, option
-from llmserve.runtime.logs import configure_logging
+from llmserve.logs import configure_logging
 
 
 def metrics_proxy(
@@ -41,5 +40,4 @@ def metrics_proxy(
     from llmserve.runtime.metrics_proxy import run_proxy
 
     configure_logging("info")
-    with reported():
-        run_proxy(triton_metrics_url, multiproc_dir, model_name or [], model_repository, host, port)
+    run_proxy(triton_metrics_url, multiproc_dir, model_name or [], model_repository, host, port)

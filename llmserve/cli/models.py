@@ -6,7 +6,6 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from llmserve.cli.errors import reported
 from llmserve.cli.flags import Number, Text, option
 
 models = typer.Typer(
@@ -37,8 +36,7 @@ def list_(url: _Url = _URL, key: _Key = None, ca: _Ca = None) -> None:
     """Show each version, its share of the traffic, and where it is loaded."""
     from llmserve.cli.admin_client import AdminClient, table
 
-    with reported():
-        typer.echo(table(AdminClient(url, key, ca).models()))
+    typer.echo(table(AdminClient(url, key, ca).models()))
 
 
 @models.command()
@@ -89,7 +87,6 @@ def rollback(name: _Name, url: _Url = _URL, key: _Key = None, ca: _Ca = None) ->
 def _control(action: str, name: str, url: str, key: Text, ca: Path | None, **body: Any) -> None:
     from llmserve.cli.admin_client import AdminClient, table
 
-    with reported():
-        client = AdminClient(url, key, ca)
-        client.control(action, name, body, on_progress=typer.echo)
-        typer.echo(table(client.models()))
+    client = AdminClient(url, key, ca)
+    client.control(action, name, body, on_progress=typer.echo)
+    typer.echo(table(client.models()))

@@ -7,11 +7,10 @@ from typing import Annotated, Any, get_origin
 
 from typer import Argument, Context, Option, echo
 
-from llmserve.cli.errors import reported
 from llmserve.errors import UsageError
+from llmserve.logs import configure_logging
 from llmserve.packaging.kinds import KINDS
 from llmserve.packaging.options import FLAGS, PackageOptions
-from llmserve.runtime.logs import configure_logging
 
 
 def package(
@@ -33,19 +32,18 @@ def package(
 
     configure_logging("info")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Clean up as for Ctrl-C.
-    with reported():
-        refuse_cloud(model_repository)
-        if kind not in KINDS:
-            raise UsageError(f"there is no KIND '{kind}': use one of {', '.join(KINDS)}")
-        if not name.strip():
-            raise UsageError("--name is empty")
-        origin = context.get_parameter_source("max_batch_size")
-        if KINDS[kind].is_tensor_model and origin and origin.name == "ENVIRONMENT":
-            del flags["max_batch_size"]  # Batching mixes clients' rows, so it takes the flag.
-        given = _parse({key: value for key, value in flags.items() if value})
-        options = PackageOptions(kind, source, name, Path(model_repository).expanduser(), **given)
-        for line in package_source(options, lambda text: echo(f"warning: {text}", err=True)):
-            echo(line)
+    refuse_cloud(model_repository)
+    if kind not in KINDS:
+        raise UsageError(f"there is no KIND '{kind}': use one of {', '.join(KINDS)}")
+    if not name.strip():
+        raise UsageError("--name is empty")
+    origin = context.get_parameter_source("max_batch_size")
+    if KINDS[kind].is_tensor_model and origin and origin.name == "ENVIRONMENT":
+        del flags["max_batch_size"]  # Batching mixes clients' rows, so it takes the flag.
+    given = _parse({key: value for key, value in flags.items() if value})
+    options = PackageOptions(kind, source, name, Path(model_repository).expanduser(), **given)
+    for line in package_source(options, lambda text: echo(f"warning: {text}", err=True)):
+        echo(line)
 
 
 def _parse(flags: dict[str, Any]) -> dict[str, Any]:

@@ -2,25 +2,23 @@
 
 import asyncio
 import itertools
-import logging
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from llmserve.backends.base import Backend, BaseBackend
-from llmserve.backends.neighbours import LoadedModel, PipelineParts, arrange
+from llmserve.backends.loaded import LoadedModel, PipelineParts
+from llmserve.backends.neighbours import arrange
 from llmserve.backends.recognition import generates_text, hides_text_model
 from llmserve.backends.tensors import TensorBackend
-from llmserve.control.loader import Endpoint, ModelLoader
-from llmserve.control.replica import Replica
+from llmserve.control.loader import Endpoint, ModelLoader, Replica
+from llmserve.logs import log
 from llmserve.routing.table import ReplicaState, VersionState
 from llmserve.routing.tensor_model import TensorModel
 from llmserve.routing.text_model import TextModel
 from llmserve.triton.base import ModelState, ModelVersion
 from llmserve.triton.errors import TritonError
 from llmserve.worker.wire import ENGINE_STOPPED
-
-log = logging.getLogger("llmserve")
 
 _RETRY_SECONDS = 15
 _POLLS_PER_FULL_READ = 10

@@ -1,20 +1,17 @@
 """Watches every replica and the repository's rollouts, and keeps the routing table current."""
 
 import asyncio
-import logging
 import time
 
 from llmserve.control.discovery import ReplicaWatcher
-from llmserve.control.loader import ModelLoader
-from llmserve.control.replica import Replica
-from llmserve.repository.errors import RepositoryError
+from llmserve.control.loader import ModelLoader, Replica
+from llmserve.errors import RepositoryError
+from llmserve.logs import log
 from llmserve.repository.layout import family_of
 from llmserve.repository.rollout import read_rollout
 from llmserve.retrieval.catalogue import Catalogue
 from llmserve.routing.registry import ModelRegistry
 from llmserve.routing.table import RepositoryState, RoutingTable, build_routes
-
-log = logging.getLogger("llmserve")
 
 POLL_SECONDS = 1
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import hashlib
-import logging
 from dataclasses import dataclass, replace
 from typing import Any, Generic
 from weakref import WeakValueDictionary
@@ -11,11 +10,12 @@ import msgspec
 
 from llmserve.backends.base import Backend, CannotServe
 from llmserve.backends.cards import card_from_files
-from llmserve.backends.neighbours import LoadedModel, PipelineParts
+from llmserve.backends.loaded import LoadedModel, PipelineParts
 from llmserve.backends.recognition import connect
 from llmserve.backends.steps import StepBackend
 from llmserve.backends.tensors import TensorBackend
-from llmserve.control.replica import Replica
+from llmserve.logs import log
+from llmserve.metrics.sources import Source
 from llmserve.protocol.card import ModelCard
 from llmserve.repository.layout import family_of
 from llmserve.repository.profile import Profile
@@ -26,9 +26,17 @@ from llmserve.routing.pool import BackendT, Member
 from llmserve.routing.route import ModelT
 from llmserve.routing.tensor_model import TensorModel
 from llmserve.routing.text_model import PromptOptions, TextModel
-from llmserve.triton.base import ModelVersion
+from llmserve.triton.base import ModelVersion, Triton
 
-log = logging.getLogger("llmserve")
+
+@dataclass(frozen=True)
+class Replica:
+    """Describes one Triton that serves this frontend, whether llmserve started it or not."""
+
+    name: str
+    """This is its address. Frontends route alike only if they all write it the same way."""
+    triton: Triton
+    metrics: Source | None = None
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,11 @@ import asyncio
 from collections.abc import Collection
 from pathlib import Path
 
-from llmserve.repository.errors import RepositoryError
+from llmserve.errors import RepositoryError
 from llmserve.repository.reader import StoredModel
 from llmserve.repository.rollout import LoadPlan
-from llmserve.triton.base import ModelVersion, Triton
+from llmserve.triton.base import ModelVersion, Triton, unwrap_reason
 from llmserve.triton.errors import TritonError
-from llmserve.triton.index import unwrap_reason
 from llmserve.triton.tensors import parameters_of
 from llmserve.worker.wire import RESTARTS_PARAMETER
 

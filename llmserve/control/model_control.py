@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 from collections.abc import AsyncIterator, Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -10,15 +9,14 @@ from typing import Any
 from llmserve.control.discovery import ReplicaWatcher
 from llmserve.control.fleet import Fleet
 from llmserve.control.loading import load_all, loaded_versions, set_versions, unload
+from llmserve.errors import RepositoryError
+from llmserve.logs import log
 from llmserve.protocol.errors import Conflict, InvalidRequest, ModelNotFound, Unavailable
-from llmserve.repository.errors import RepositoryError
 from llmserve.repository.layout import family_of, folder_name, newest_of_each_family
 from llmserve.repository.reader import stored_versions
 from llmserve.repository.rollout import LoadPlan, Rollout, plan_for, update_rollout
 from llmserve.triton.base import ModelState
 from llmserve.triton.errors import TritonError
-
-log = logging.getLogger("llmserve")
 
 _PROBE_SECONDS = 300
 _NOT_IN_EXPLICIT_MODE = "explicit model load / unload is not allowed"

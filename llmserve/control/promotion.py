@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from llmserve.control.fleet import POLL_SECONDS
 from llmserve.control.loader import Endpoint
 from llmserve.control.model_control import ModelControl, as_conflict
 from llmserve.control.smoke_test import gpu_share, smoke_test
+from llmserve.logs import log
 from llmserve.protocol.errors import Conflict, ServingError, Unavailable
 from llmserve.repository.reader import StoredModel, stored_versions
 from llmserve.repository.rollout import Rollout as Rollout
@@ -20,8 +20,6 @@ from llmserve.repository.rollout import update_rollout
 from llmserve.routing.pool import ReplicaPool
 from llmserve.routing.text_model import TextModel
 from llmserve.triton.base import ModelVersion
-
-log = logging.getLogger("llmserve")
 
 _LEASE_SECONDS = 15
 # After this long, every frontend has read a change to the rollout file.

@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import logging
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from pathlib import Path
@@ -10,14 +9,13 @@ from typing import NoReturn
 
 from llmserve.backoff import Backoff
 from llmserve.control.loading import load_all, loaded_versions, set_versions
-from llmserve.repository.errors import RepositoryError
+from llmserve.errors import RepositoryError
+from llmserve.logs import log
 from llmserve.triton.base import ModelVersion, Triton
 from llmserve.triton.errors import TritonError
 from llmserve.triton.launch import Launch
 from llmserve.triton.process import TritonProcess
 from llmserve.triton.stubs import find_stubs, is_running
-
-log = logging.getLogger("llmserve")
 
 _TICK_SECONDS = 0.25
 _TICKS_PER_POLL = 4

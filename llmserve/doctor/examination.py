@@ -13,8 +13,8 @@ from llmserve.doctor.machine import Machine, Package
 from llmserve.doctor.model_json import check_model_json
 from llmserve.doctor.tensorrt_llm import check_engine, check_llm_api
 from llmserve.doctor.tokenizers import check_tokenizer
+from llmserve.errors import RepositoryError
 from llmserve.repository import reader
-from llmserve.repository.errors import RepositoryError
 from llmserve.repository.layout import STAGING_PREFIX
 from llmserve.repository.profile import Profile
 from llmserve.repository.profiles import Profiles

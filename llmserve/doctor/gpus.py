@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from llmserve.doctor.findings import Finding
-from llmserve.repository.errors import RepositoryError
+from llmserve.errors import RepositoryError
 
 _DEFAULT_FRACTION = 0.9
 

@@ -13,7 +13,7 @@ from llmserve.doctor.compatibility import check_vllm_backend
 from llmserve.doctor.findings import Finding, warning
 from llmserve.doctor.gpus import Reservation, check_gpu_count, gpus_needed, memory_fraction
 from llmserve.doctor.machine import Machine, Package, locate
-from llmserve.repository.errors import RepositoryError
+from llmserve.errors import RepositoryError
 from llmserve.repository.reader import PLACEHOLDER, StoredModel, read_mapping, read_plain_utf8
 from llmserve.worker.spec import LoadError, ModelSpec
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from llmserve.doctor.findings import Finding, warning
-from llmserve.repository.errors import RepositoryError
+from llmserve.errors import RepositoryError
 from llmserve.repository.profile import Profile
 from llmserve.repository.source import file_of, json_of, read_tokenizer, resolve_source
 

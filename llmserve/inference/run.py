@@ -1,7 +1,6 @@
 """Runs a job: its choices generate side by side, and come out as one stream of events."""
 
 import asyncio
-import logging
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
@@ -11,12 +10,11 @@ from msgspec.structs import replace
 from llmserve.decoding.decoder import ChoiceDecoder
 from llmserve.decoding.events import Event, Usage
 from llmserve.inference.job import Job, reseeded
+from llmserve.logs import log
 from llmserve.metrics.frontend import RequestMeter
 from llmserve.protocol import errors
 from llmserve.protocol.delta import Cancel, Delta, error_for
 from llmserve.protocol.tasks import Origin
-
-log = logging.getLogger("llmserve")
 
 _MAX_RESAMPLES = 2
 

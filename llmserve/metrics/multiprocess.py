@@ -7,7 +7,6 @@ its own series, so they can go when it does without any counter seeming to fall.
 import contextlib
 import errno
 import fcntl
-import logging
 import re
 import signal
 import threading
@@ -20,7 +19,7 @@ from prometheus_client import Metric, generate_latest
 from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.registry import Collector
 
-log = logging.getLogger("llmserve")
+from llmserve.logs import log
 
 _FILE = re.compile(r"(counter|histogram|summary|gauge_[a-z]+)_(?P<process>[\w-]+)\.db")
 # A dead process's files stay this long, so that Prometheus sees its last counts.

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from functools import partial
@@ -12,11 +11,10 @@ from typing import NamedTuple
 import httpx
 from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
+from llmserve.logs import log
 from llmserve.metrics.exposition import Family, merge, parse, with_labels
 from llmserve.metrics.multiprocess import MultiprocessFolder
 from llmserve.metrics.naming import Names, reconcile
-
-log = logging.getLogger("llmserve")
 
 Source = Callable[[], Awaitable[str]]
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from types import NoneType
 from typing import Any
 
-from llmserve.repository.errors import RepositoryError
+from llmserve.errors import RepositoryError
 
 # Every kind either takes these flags or refuses them with a message of its own.
 _COMMON_FLAGS = (

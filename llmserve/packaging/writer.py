@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import json
-import logging
 import os
 import re
 import secrets
@@ -15,15 +14,14 @@ from typing import NamedTuple
 from google.protobuf import text_format
 from tritonclient.grpc.model_config_pb2 import ModelConfig, ModelVersionPolicy
 
+from llmserve.errors import RepositoryError
+from llmserve.logs import log
 from llmserve.packaging.steps import Command, Step
 from llmserve.repository import reader
-from llmserve.repository.errors import RepositoryError
 from llmserve.repository.inspection import infer_profile
 from llmserve.repository.layout import CONFIG, STAGING_PREFIX, family_of, folder_name
 from llmserve.repository.locking import locked
 from llmserve.repository.rollout import pin_live_version, rollout_file
-
-log = logging.getLogger("llmserve")
 
 _MOUNTS = Path("/proc/self/mountinfo")
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from llmserve.repository.errors import RepositoryError
+from llmserve.errors import RepositoryError
 from llmserve.repository.reader import StoredModel, read_mapping
 
 # This maps an engine's `speculative_decoding_mode` to the `decoding_mode` that runs it.

@@ -7,8 +7,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from llmserve.errors import RepositoryError
 from llmserve.repository.engine import BuiltEngine
-from llmserve.repository.errors import RepositoryError
 from llmserve.repository.layout import PROFILE_PARAMETER
 from llmserve.repository.profile import Profile
 from llmserve.repository.reader import read_mapping

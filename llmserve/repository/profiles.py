@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import reduce
 from pathlib import Path
 
-from llmserve.repository.errors import RepositoryError
+from llmserve.errors import RepositoryError
 from llmserve.repository.inspection import infer_profile
 from llmserve.repository.layout import family_of
 from llmserve.repository.profile import Profile

@@ -14,7 +14,7 @@ import yaml
 from google.protobuf import text_format
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
-from llmserve.repository.errors import RepositoryError
+from llmserve.errors import RepositoryError
 from llmserve.repository.layout import CONFIG, family_of, newest_of_each_family
 from llmserve.triton.tensors import parameters_of
 

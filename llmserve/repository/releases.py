@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from packaging.version import InvalidVersion, Version
 
-from llmserve.repository.errors import RepositoryError
+from llmserve.errors import RepositoryError
 
 
 class Release(NamedTuple):

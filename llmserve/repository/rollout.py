@@ -11,7 +11,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from llmserve.repository.errors import RepositoryError
+from llmserve.errors import RepositoryError
 from llmserve.repository.layout import family_of, newest_of_each_family
 from llmserve.repository.locking import locked, replacing
 from llmserve.repository.reader import (

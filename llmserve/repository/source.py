@@ -7,7 +7,7 @@ from typing import Any
 from huggingface_hub import errors, hf_hub_download, snapshot_download
 from tokenizers import Tokenizer
 
-from llmserve.repository.errors import RepositoryError
+from llmserve.errors import RepositoryError
 from llmserve.repository.reader import read_mapping
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt", "*.py"]

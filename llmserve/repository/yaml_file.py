@@ -5,7 +5,7 @@ from typing import Any
 
 import yaml
 
-from llmserve.repository.errors import RepositoryError
+from llmserve.errors import RepositoryError
 
 
 class _StrictLoader(yaml.SafeLoader):

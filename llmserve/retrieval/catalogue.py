@@ -1,17 +1,15 @@
 """A version's catalogue and prompt template, kept in step with their files."""
 
-import logging
 import threading
 import time
 from pathlib import Path
 
-from llmserve.repository.errors import RepositoryError
+from llmserve.errors import RepositoryError
+from llmserve.logs import log
 from llmserve.retrieval.catalogue_file import CATALOGUE, PROMPT_TEMPLATE, read_catalogue
 from llmserve.retrieval.item_index import ItemIndex
 from llmserve.retrieval.prompt_template import FeatureTemplate
 from llmserve.tokenization.vocabulary import Vocabulary
-
-log = logging.getLogger("llmserve")
 
 _STILL_SECONDS = 1
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from llmserve.repository.errors import RepositoryError
+from llmserve.errors import RepositoryError
 
 CATALOGUE = "catalog"
 """This file is in a version's folder. Its format is recognised from its content."""

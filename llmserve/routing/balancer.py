@@ -2,18 +2,16 @@
 
 import asyncio
 import itertools
-import logging
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal
 
 from llmserve.backends.base import Backend
+from llmserve.logs import log
 from llmserve.protocol.delta import Cancel, Delta, Emit
 from llmserve.protocol.tasks import Task
 from llmserve.routing.affinity import conversation_key, prefix_hashes, rendezvous_weight
 from llmserve.routing.pool import Member, ReplicaPool
-
-log = logging.getLogger("llmserve")
 
 _TICK_SECONDS = 1
 _FAILURES_TO_EJECT = 5

@@ -7,10 +7,9 @@ from typing import Generic, TypeVar
 
 from llmserve.backends.base import BaseBackend
 from llmserve.backoff import Backoff
+from llmserve.logs import log
 from llmserve.protocol.errors import Unavailable
 from llmserve.routing.affinity import RecentPrefixes
-
-log = logging.getLogger("llmserve")
 
 _PROBE_SECONDS = 1
 

@@ -11,8 +11,7 @@ from llmserve.repository.rollout import Rollout
 from llmserve.routing.route import ModelT, Route
 from llmserve.routing.tensor_model import TensorModel
 from llmserve.routing.text_model import TextModel
-from llmserve.triton.base import ModelState, ModelVersion
-from llmserve.triton.index import load_failures
+from llmserve.triton.base import ModelState, ModelVersion, load_failures
 
 _SEE_THE_LOG = "it failed to load, and the server's log says why"
 

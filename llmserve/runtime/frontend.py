@@ -13,9 +13,8 @@ from llmserve.api.parsing import BodyOptions
 from llmserve.api.request_log import LogOptions
 from llmserve.api.tracing import Tracer
 from llmserve.control.fleet import Fleet
-from llmserve.control.loader import ModelLoader
+from llmserve.control.loader import ModelLoader, Replica
 from llmserve.control.model_control import ModelControl
-from llmserve.control.replica import Replica
 from llmserve.inference.admission import Admission, Capacity
 from llmserve.metrics.frontend import FrontendMetrics
 from llmserve.metrics.outlet import serve_metrics

@@ -5,7 +5,8 @@ in a list's variable, splits a flag's value at commas, merges nested engine argu
 say which source an invalid value came from.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+import difflib
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
@@ -13,9 +14,10 @@ from urllib.parse import urlsplit
 from pydantic import ValidationError
 
 from llmserve.errors import UsageError
+from llmserve.repository.profile import Profile
+from llmserve.repository.yaml_file import read_yaml
 from llmserve.runtime.declaration import Setting, settings_of
 from llmserve.runtime.settings import TritonSettings, json_or_text
-from llmserve.runtime.settings_file import read_settings_file
 
 _MODEL_SOURCES = {"models", "model_repository", "triton_url"}
 _TRITON_METRICS_PORT = 8002
@@ -108,3 +110,41 @@ def _fallbacks(
         elif not has_several:  # With several Tritons, nothing says which one the URL names.
             metrics = f"{parts.scheme}://{host}:{_TRITON_METRICS_PORT}"
             yield "triton_metrics_url", "TRITON_HTTP_URL", metrics
+
+
+def read_settings_file(file: Path, settings: Mapping[str, Setting]) -> dict[str, Any]:
+    """Returns the file's values by setting, with each path made relative to the file."""
+
+    def absolute(path: Any) -> Any:
+        is_path = isinstance(path, str) and path and "://" not in path
+        return str(file.parent.absolute() / Path(path).expanduser()) if is_path else path
+
+    def read(mapping: dict[Any, Any], known: Collection[str], where: str) -> dict[str, Any]:
+        values = {str(name).replace("-", "_"): value for name, value in mapping.items()}
+        if unknown := sorted(values.keys() - known):
+            close = difflib.get_close_matches(unknown[0].lower(), known, n=1)
+            advice = f": did you mean '{close[0]}'?" if close else ""
+            raise UsageError(f"{where} has the unknown setting '{unknown[0]}'{advice}")
+        for name in values.keys() & settings.keys():
+            if settings[name].refuses_empty and values[name] in (None, []):
+                raise UsageError(f"'{name}' in {file} is empty: give a key, or remove the line")
+            if settings[name].is_path:
+                values[name] = absolute(values[name])
+        # A tokenizer that is not a folder is a Hugging Face id.
+        if isinstance(folder := absolute(values.get("tokenizer")), str) and Path(folder).is_dir():
+            values["tokenizer"] = folder
+        if isinstance(adapters := values.get("adapters"), dict):
+            values["adapters"] = {name: absolute(path) for name, path in adapters.items()}
+        if isinstance(profiles := values.get("profiles"), dict):
+            values["profiles"] = {
+                str(model): read(profile, Profile.model_fields, f"'{model}' in {file}")
+                if isinstance(profile, dict)
+                else profile
+                for model, profile in profiles.items()
+            }
+        return values
+
+    document = read_yaml(file)
+    if not isinstance(document, dict | None):
+        raise UsageError(f"{file} must hold settings, one `name: value` to a line")
+    return read(document or {}, settings, str(file))

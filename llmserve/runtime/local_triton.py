@@ -1,20 +1,19 @@
 """Starts llmserve's own Triton, as a child process or embedded in this one."""
 
 import contextlib
-import logging
 from collections.abc import AsyncIterator
 from dataclasses import replace
 from pathlib import Path
 
+from llmserve.control.loader import Replica
 from llmserve.control.loading import load_all
-from llmserve.control.replica import Replica
 from llmserve.control.supervisor import Supervisor
 from llmserve.doctor.machine import Machine
-from llmserve.errors import UsageError
+from llmserve.errors import RepositoryError, UsageError
+from llmserve.logs import log
 from llmserve.metrics.multiprocess import MultiprocessFolder
 from llmserve.metrics.sources import Feed, folder_feed, http_source, socket_feeds
 from llmserve.repository.engine import world_size
-from llmserve.repository.errors import RepositoryError
 from llmserve.repository.layout import CONFIG, family_of, folder_name
 from llmserve.repository.profiles import Profiles
 from llmserve.repository.reader import StoredModel, current_models
@@ -30,8 +29,6 @@ from llmserve.triton.launch import Launch, Ports
 from llmserve.triton.process import TritonProcess
 from llmserve.triton.stubs import find_stubs
 from llmserve.worker.staging import stage_backends
-
-log = logging.getLogger("llmserve")
 
 LOCAL_REPLICA = "Triton"
 _MULTIPROCESS = "PROMETHEUS_MULTIPROC_DIR"

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import socket
 from collections.abc import AsyncIterator
 from dataclasses import replace
@@ -11,13 +10,12 @@ from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from llmserve.control.fleet import Fleet
-from llmserve.control.replica import Replica
+from llmserve.control.loader import Replica
+from llmserve.logs import log
 from llmserve.metrics.sources import http_source
 from llmserve.runtime.settings import Settings
 from llmserve.runtime.signals import in_background
 from llmserve.triton.client import Tls, TritonClient
-
-log = logging.getLogger("llmserve")
 
 _RESOLVE_SECONDS = 5
 

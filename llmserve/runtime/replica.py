@@ -1,30 +1,27 @@
 """Runs `llmserve triton`: a Triton for remote frontends, with its metrics and health routes."""
 
 import contextlib
-import logging
 import socket
 
 from llmserve.api.health import create_health_app
 from llmserve.backends.recognition import generates_text, is_worth_serving
 from llmserve.backends.steps import StepBackend
 from llmserve.errors import UsageError
+from llmserve.logs import log
 from llmserve.metrics.sources import Feed, Scraper
 from llmserve.protocol.errors import Unavailable
 from llmserve.repository.reader import checked_repository
 from llmserve.runtime.listener import HttpServer, address_of, listen, url_of
 from llmserve.runtime.local_triton import EngineFeeds, LocalTriton, join_errors
-from llmserve.runtime.provisioning import install_all_requirements
+from llmserve.runtime.preflight import install_all_requirements
 from llmserve.runtime.settings import ReplicaSettings
 from llmserve.runtime.signals import Shutdown, interruptible, run_until_signalled
-from llmserve.triton.base import ModelVersion, Triton
+from llmserve.triton.base import ModelVersion, Triton, load_failures
 from llmserve.triton.errors import TritonError
-from llmserve.triton.index import load_failures
 from llmserve.triton.installation import find_or_install
 from llmserve.triton.launch import Ports
 from llmserve.triton.process import scratch_dir
 from llmserve.triton.tensors import Signature
-
-log = logging.getLogger("llmserve")
 
 
 def run_replica(settings: ReplicaSettings) -> None:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import socket
 from dataclasses import replace
 from pathlib import Path
@@ -11,6 +10,7 @@ from llmserve.control.discovery import ReplicaWatcher
 from llmserve.control.fleet import Fleet
 from llmserve.control.loading import load_all
 from llmserve.errors import UsageError
+from llmserve.logs import log
 from llmserve.packaging.options import PackageOptions
 from llmserve.packaging.package import package_for_serving
 from llmserve.repository.layout import family_of, newest_of_each_family
@@ -29,8 +29,6 @@ from llmserve.runtime.workers import Workers
 from llmserve.triton.embedded import require_bindings
 from llmserve.triton.installation import find_or_install
 from llmserve.triton.process import scratch_dir
-
-log = logging.getLogger("llmserve")
 
 
 def run_server(settings: Settings) -> None:

@@ -7,7 +7,6 @@ import contextlib
 import importlib
 import ipaddress
 import json
-import logging
 import re
 import shutil
 from pathlib import Path
@@ -24,14 +23,12 @@ from pydantic import (
     model_validator,
 )
 
-from llmserve.errors import UsageError
-from llmserve.repository.errors import RepositoryError
+from llmserve.errors import RepositoryError, UsageError
+from llmserve.logs import log
 from llmserve.repository.profile import Names, Profile, ReasoningParser, ToolCallParser
 from llmserve.runtime.declaration import Section, Setting, settings_of
 from llmserve.triton.launch import Ports
 from llmserve.worker.engine_table import ENGINES
-
-log = logging.getLogger("llmserve")
 
 
 def is_loopback(address: str) -> bool:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import math
 import signal
 import time
@@ -11,7 +10,7 @@ from typing import Any
 
 import uvloop
 
-log = logging.getLogger("llmserve")
+from llmserve.logs import log
 
 # Ctrl-C allows only a short drain, because somebody is waiting at the terminal.
 _CTRL_C_SECONDS = 3

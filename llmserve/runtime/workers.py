@@ -6,7 +6,6 @@ input carries its configuration, and closes if the first dies. It prints a line 
 
 import asyncio
 import contextlib
-import logging
 import os
 import pickle
 import signal
@@ -17,13 +16,11 @@ from typing import Any
 
 from llmserve.backoff import Backoff
 from llmserve.errors import UsageError
+from llmserve.logs import configure_logging, log
 from llmserve.runtime.frontend import REMOTE_STARTUP_SECONDS, Frontend
 from llmserve.runtime.listener import listen_shared
 from llmserve.runtime.local_triton import connect
-from llmserve.runtime.logs import configure_logging
 from llmserve.runtime.signals import Shutdown, interruptible, run_until_signalled
-
-log = logging.getLogger("llmserve")
 
 
 class Workers:

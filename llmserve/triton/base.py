@@ -1,12 +1,18 @@
 """Defines what llmserve needs from a Triton, whether it is behind gRPC or in this process."""
 
-from collections.abc import AsyncIterator, Mapping, Sequence
+import re
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from llmserve.triton.errors import TritonError
 from llmserve.triton.tensors import Tensor
+
+# Triton wraps this around a backend's own words.
+_WRAPPING = re.compile(
+    r"^.*?TritonModelException: | At: /.*$|^load failed for .*? is at \w+ state: "
+)
 
 
 class ModelVersion(NamedTuple):
@@ -102,6 +108,20 @@ async def infer(
     if not responses or responses[0].error:
         raise TritonError(responses[0].error if responses else "the model sent no response")
     return responses[0].outputs
+
+
+def load_failures(index: Collection[ModelState]) -> dict[str, str]:
+    """Returns the reason for each model that has no version loaded, unless it was unloaded."""
+    fine = {row.name for row in index if row.state == "READY" or row.reason == "unloaded"}
+    return {
+        row.name: unwrap_reason(row.reason)
+        for row in index
+        if row.state == "UNAVAILABLE" and row.reason and row.name not in fine
+    }
+
+
+def unwrap_reason(reason: str) -> str:
+    return _WRAPPING.sub("", " ".join(reason.split()))
 
 
 def is_dead_stub(error: str) -> bool:

@@ -2,7 +2,6 @@
 
 import fcntl
 import hashlib
-import logging
 import os
 import platform
 import shutil
@@ -14,10 +13,9 @@ import venv
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from llmserve.logs import log
 from llmserve.triton.errors import TritonError
 from llmserve.triton.stub_startup import REQUIREMENTS, packages_dir
-
-log = logging.getLogger("llmserve")
 
 _REQUIREMENTS = Path(__file__).with_name("bundled.txt")
 _STARTUP = Path(__file__).with_name("stub_startup.py")

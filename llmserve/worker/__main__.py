@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import logging
 import os
 import select
 import signal
@@ -11,9 +10,8 @@ import sys
 import threading
 import time
 
+from llmserve.logs import configure_logging, log
 from llmserve.worker import wire
-
-log = logging.getLogger("llmserve")
 
 _SHUTDOWN_SECONDS = 3
 
@@ -34,23 +32,17 @@ def _exit_with_workers() -> None:
     os._exit(1)
 
 
-def _configure_logging(level: str) -> None:
-    log.addHandler(logging.StreamHandler())
-    log.setLevel(level.upper())
-    log.propagate = False
-    os.environ.setdefault("VLLM_LOGGING_LEVEL", "INFO" if level == "debug" else "WARNING")
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
-
-
 def main() -> None:
     launch = wire.Launch(**json.loads(sys.argv[1]))
-    _configure_logging(launch.log_level)
+    configure_logging(launch.log_level)
+    vllm_level = "INFO" if launch.log_level == "debug" else "WARNING"
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", vllm_level)
     relay = socket.socket(fileno=launch.socket)
     relay.set_inheritable(False)
 
     threading.Thread(target=_die_with_relay, args=(relay.dup(),), daemon=True).start()
     try:
-        from llmserve.worker.process import run
+        from llmserve.worker.host import run
 
         asyncio.run(run(launch, relay))
     except ModuleNotFoundError as error:

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 from tokenizers import Tokenizer, models, normalizers
 
-from llmserve.repository.errors import RepositoryError
+from llmserve.errors import RepositoryError
 from llmserve.retrieval import bulk_encoding
 from llmserve.retrieval.catalogue_file import Rows, read_catalogue
 from llmserve.retrieval.item_index import ItemIndex

@@ -8,10 +8,10 @@ import yaml
 from typer.testing import CliRunner
 
 from llmserve.cli.main import app
+from llmserve.errors import RepositoryError
 from llmserve.packaging.language_models.model_json import model_json_recipe
 from llmserve.packaging.options import PackageOptions
 from llmserve.packaging.writer import add_version
-from llmserve.repository.errors import RepositoryError
 from llmserve.repository.reader import StoredModel
 from llmserve.repository.rollout import plan_for
 from llmserve.triton.tensors import parameters_of

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 from llmserve.doctor.examination import examine_leftovers, examine_models
 from llmserve.doctor.machine import Machine
+from llmserve.errors import RepositoryError
 from llmserve.packaging.tensor_models.saved_model import read_saved_model
-from llmserve.repository.errors import RepositoryError
 from llmserve.repository.reader import StoredModel
 from llmserve.triton.declared import inputs_of, outputs_of
 from tests.networks import ROOT, package, write_multiplier, write_onnx, write_perceptron

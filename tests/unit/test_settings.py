@@ -31,7 +31,7 @@ def serve(monkeypatch):
     """Runs `llmserve serve` without its server, and returns the settings that it would have had."""
     started = []
     monkeypatch.setattr("llmserve.runtime.server.run_server", started.append)
-    monkeypatch.setattr("llmserve.cli.settings_command.configure_logging", lambda level: None)
+    monkeypatch.setattr("llmserve.cli.serve.configure_logging", lambda level: None)
 
     def serve(*words, **variables):
         result = CliRunner().invoke(app, ["serve", *map(str, words)], env=variables)

@@ -9,7 +9,7 @@ import msgspec
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
-from llmserve.backends.neighbours import LoadedModel
+from llmserve.backends.loaded import LoadedModel
 from llmserve.backends.tensors import TensorBackend
 from llmserve.protocol.card import ALL_FEATURES, ModelCard, TokenizerCard
 from llmserve.protocol.delta import Delta, Logprobs, Prefill

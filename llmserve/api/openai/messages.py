@@ -1,12 +1,13 @@
-"""Reads the messages of a chat request."""
+"""Reads the messages of a chat request. Images must be data URLs: nothing is ever fetched."""
 
+import base64
+import re
 from collections.abc import Sequence
 from itertools import groupby
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, Tag, model_validator
+from pydantic import BeforeValidator, Field, Tag, WithJsonSchema, model_validator
 
-from llmserve.api.openai.images import DataUrl, Detail
 from llmserve.api.parsing import RequestObject, by_type, unsupported
 from llmserve.chat.conversation import Message, Role, ToolCall
 from llmserve.protocol.tasks import Image
@@ -16,6 +17,23 @@ MAX_MESSAGES = 10_000
 _CACHE_HINTS = frozenset({"cache_control", "prompt_cache_breakpoint"})
 # Clients send replies back whole, with the fields that their SDK has added.
 _SDK_FIELDS = {"annotations", "parsed", "provider_specific_fields"}
+_MAX_IMAGE_BYTES = 20 * 2**20
+_DATA_URL = re.compile(r"data:[^,]{0,100};base64,", re.IGNORECASE)
+
+
+def _decode_image(url: Any) -> bytes:
+    if not isinstance(url, str):
+        raise ValueError("expected a string")
+    if not (header := _DATA_URL.match(url)):
+        raise unsupported("URLs are not fetched; send the image as a base64 data URL")
+    data = base64.b64decode("".join(url[header.end() :].split()), validate=True)
+    if len(data) > _MAX_IMAGE_BYTES:
+        raise ValueError(f"the image is above the limit of {_MAX_IMAGE_BYTES} bytes")
+    return data
+
+
+DataUrl = Annotated[bytes, BeforeValidator(_decode_image), WithJsonSchema({"type": "string"})]
+Detail = Literal["auto", "low", "high", "original"]
 
 
 class _Cacheable(RequestObject):

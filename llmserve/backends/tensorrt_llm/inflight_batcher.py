@@ -1,14 +1,18 @@
 """Holds what the core model, ensemble and BLS model of `inflight_batcher_llm` have in common."""
 
+import hashlib
 import json
 import re
 from abc import ABC
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import ClassVar, Self
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
 
 from llmserve.backends.contract import Contract, Values
-from llmserve.backends.tensorrt_llm.adapters import Adapter
 from llmserve.backends.text import seed_for
 from llmserve.protocol.card import Feature
 from llmserve.protocol.errors import Unsupported
@@ -17,6 +21,26 @@ from llmserve.protocol.tasks import Generate, Guide, Sampling, Task
 _MAX_TOP_K = 1024
 _PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
 _REGEX_SYNTAX = re.compile(r"[\\^$.|?*+()\[\]{}]")
+
+
+class Adapter(NamedTuple):
+    """Holds a LoRA adapter as TensorRT-LLM's `hf_lora_convert.py` writes it."""
+
+    task_id: int
+    weights: NDArray[Any]
+    config: NDArray[Any]
+
+    @classmethod
+    def read(cls, folder: str) -> Self:
+        weights, config = (
+            np.load(Path(folder, f"model.lora_{part}.npy")) for part in ("weights", "config")
+        )
+        return cls(task_id_for(weights.tobytes() + config.tobytes()), weights, config)
+
+
+def task_id_for(content: bytes) -> int:
+    """Derives an id from the content, since the engine caches adapters by id for all clients."""
+    return int.from_bytes(hashlib.sha256(content).digest()[:6])
 
 
 @dataclass(frozen=True)

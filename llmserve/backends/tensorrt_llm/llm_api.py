@@ -5,8 +5,7 @@ from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
 from llmserve.backends.contract import Contract, Reader, Values
-from llmserve.backends.tensorrt_llm.adapters import task_id_for
-from llmserve.backends.tensorrt_llm.inflight_batcher import sampling_inputs
+from llmserve.backends.tensorrt_llm.inflight_batcher import sampling_inputs, task_id_for
 from llmserve.backends.text import seed_for
 from llmserve.backends.text_reader import TextReader
 from llmserve.protocol.card import Feature

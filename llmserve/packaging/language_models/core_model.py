@@ -1,20 +1,18 @@
 """Builds the config of TensorRT-LLM's core model, which llmserve calls without an ensemble."""
 
 import json
-import logging
 from pathlib import Path
 
 from tritonclient.grpc.model_config_pb2 import ModelConfig, ModelInstanceGroup
 
+from llmserve.errors import RepositoryError
+from llmserve.logs import log
 from llmserve.packaging.language_models.toolchain import lookahead_draft_length
 from llmserve.packaging.options import PackageOptions
 from llmserve.packaging.writer import set_parameters
 from llmserve.repository.engine import BuiltEngine
-from llmserve.repository.errors import RepositoryError
 from llmserve.repository.releases import base_version
 from llmserve.repository.source import file_of, json_of, read_tokenizer
-
-log = logging.getLogger("llmserve")
 
 _SCALARS = {
     "INT32": (

@@ -7,10 +7,10 @@ from typing import Any
 
 from tritonclient.grpc.model_config_pb2 import ModelConfig, ModelInstanceGroup
 
+from llmserve.errors import RepositoryError
 from llmserve.packaging.options import PackageOptions
 from llmserve.packaging.steps import CopyModel
 from llmserve.packaging.writer import Contents, Recipe, set_parameters
-from llmserve.repository.errors import RepositoryError
 from llmserve.repository.source import absolute_source, file_of, json_of, resolve_source
 
 _WEIGHTS = "weights"

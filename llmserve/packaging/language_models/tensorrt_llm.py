@@ -6,6 +6,7 @@ from pathlib import Path
 
 import yaml
 
+from llmserve.errors import RepositoryError
 from llmserve.packaging.language_models import toolchain
 from llmserve.packaging.language_models.core_model import core_config, xgrammar_tokenizer_info
 from llmserve.packaging.language_models.model_json import resolve_adapter
@@ -13,7 +14,6 @@ from llmserve.packaging.options import PackageOptions
 from llmserve.packaging.steps import CopyModel, Step
 from llmserve.packaging.writer import Contents, Recipe, set_parameters
 from llmserve.repository.engine import BuiltEngine
-from llmserve.repository.errors import RepositoryError
 from llmserve.repository.layout import CONFIG, PROFILE_PARAMETER
 from llmserve.repository.reader import read_config
 from llmserve.repository.source import absolute_source, resolve_source

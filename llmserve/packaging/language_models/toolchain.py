@@ -3,10 +3,10 @@
 import shutil
 from pathlib import Path
 
+from llmserve.errors import RepositoryError
 from llmserve.packaging.language_models.model_json import highest_rank, resolve_adapter
 from llmserve.packaging.options import PackageOptions
 from llmserve.packaging.steps import Command, CopyModel, Remove, Step
-from llmserve.repository.errors import RepositoryError
 from llmserve.repository.releases import LAST_WITH_ENGINES
 from llmserve.repository.source import json_of
 

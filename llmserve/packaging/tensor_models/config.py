@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
+from llmserve.errors import RepositoryError
 from llmserve.packaging.options import PackageOptions
 from llmserve.packaging.writer import set_parameters
-from llmserve.repository.errors import RepositoryError
 from llmserve.triton.declared import ANY, DATATYPES, Declared, config_type, wire_type
 
 _SIZE = r"(?:-1|[1-9][0-9]{0,8})"

@@ -5,10 +5,10 @@ from pathlib import Path
 from pydantic import ValidationError
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
+from llmserve.errors import RepositoryError
 from llmserve.packaging.options import PackageOptions
 from llmserve.packaging.tensor_models.pipeline import Pipeline, Step, join
 from llmserve.packaging.writer import Contents, Recipe
-from llmserve.repository.errors import RepositoryError
 from llmserve.repository.layout import CONFIG
 from llmserve.repository.reader import StoredModel, stored_versions
 from llmserve.repository.yaml_file import read_yaml

@@ -4,7 +4,7 @@ import importlib
 from pathlib import Path
 from typing import Any
 
-from llmserve.repository.errors import RepositoryError
+from llmserve.errors import RepositoryError
 
 _MAX_REASON_LENGTH = 300
 

@@ -6,8 +6,8 @@ from typing import Annotated, NamedTuple
 from pydantic import BaseModel, ConfigDict, Field
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
+from llmserve.errors import RepositoryError
 from llmserve.packaging.tensor_models.config import Interface, declare
-from llmserve.repository.errors import RepositoryError
 from llmserve.triton.declared import Declared, inputs_of, outputs_of
 
 _Name = Annotated[str, Field(min_length=1)]

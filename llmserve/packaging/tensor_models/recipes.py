@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from llmserve.errors import RepositoryError
 from llmserve.packaging.options import PackageOptions
 from llmserve.packaging.steps import CopyFile, CopyModel, Step
 from llmserve.packaging.tensor_models.config import Interface, config_for, from_file, from_flags
@@ -17,7 +18,6 @@ from llmserve.packaging.tensor_models.onnx_file import read_onnx
 from llmserve.packaging.tensor_models.saved_model import read_saved_model
 from llmserve.packaging.tensor_models.trtexec import PLAN, build_plan
 from llmserve.packaging.writer import Contents, Recipe
-from llmserve.repository.errors import RepositoryError
 from llmserve.repository.layout import CONFIG
 from llmserve.triton.declared import ANY, Declared
 from llmserve.triton.stub_startup import REQUIREMENTS

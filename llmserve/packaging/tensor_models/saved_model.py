@@ -7,9 +7,9 @@ from google.protobuf.empty_pb2 import Empty
 from google.protobuf.message import DecodeError
 from google.protobuf.unknown_fields import UnknownFieldSet
 
+from llmserve.errors import RepositoryError
 from llmserve.packaging.tensor_models.config import FileTensors, file_tensor
 from llmserve.packaging.tensor_models.libraries import invalid_file
-from llmserve.repository.errors import RepositoryError
 
 # These are from saved_model.proto, meta_graph.proto, tensor_shape.proto and types.proto.
 _META_GRAPHS, _SIGNATURES, _INPUTS, _OUTPUTS = 2, 5, 1, 2

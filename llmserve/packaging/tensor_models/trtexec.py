@@ -3,11 +3,11 @@
 import shutil
 from pathlib import Path
 
+from llmserve.errors import RepositoryError
 from llmserve.packaging.options import PackageOptions
 from llmserve.packaging.steps import Command
 from llmserve.packaging.tensor_models.config import Interface
 from llmserve.packaging.tensor_models.onnx_file import OnnxFile
-from llmserve.repository.errors import RepositoryError
 from llmserve.triton.declared import ANY, Declared
 
 PLAN = "model.plan"

@@ -1,9 +1,36 @@
 """Defines the interface that every engine implements."""
 
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator
 from typing import Any, Protocol
 
+from llmserve.logs import log
 from llmserve.protocol.card import ModelCard
-from llmserve.protocol.delta import Cancel, Emit
+from llmserve.protocol.delta import Cancel, Delta, Emit, failed
+
+_running: set[asyncio.Task[None]] = set()  # The event loop holds tasks only weakly.
+
+
+def start_generator(deltas: AsyncGenerator[Delta], emit: Emit) -> Cancel:
+    """Adapts an async generator of deltas to `Engine.start`."""
+
+    async def forward() -> None:
+        try:
+            async with contextlib.aclosing(deltas):
+                async for delta in deltas:
+                    # A cancellation lands only at the next wait, and output may be queued.
+                    if not task.cancelling():
+                        emit(delta)
+        except Exception:
+            log.exception("A request failed")
+            if not task.cancelling():
+                emit(failed("failed", "The engine failed to generate."))
+
+    task = asyncio.create_task(forward())
+    _running.add(task)
+    task.add_done_callback(_running.discard)
+    return task.cancel
 
 
 class Engine(Protocol):

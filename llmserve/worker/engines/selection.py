@@ -2,17 +2,15 @@
 
 import importlib
 import importlib.util
-import logging
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+from llmserve.logs import log
 from llmserve.worker.engine_table import ENGINES
 from llmserve.worker.engines.base import Engine
 from llmserve.worker.spec import LoadError, ModelSpec
 from llmserve.worker.wire import RESTARTS_PARAMETER
-
-log = logging.getLogger("llmserve")
 
 _PARAMETERS = ("engine", "engine_python")
 # These switch on features of the stock backend that llmserve's always has.

@@ -1,12 +1,9 @@
 """Detects an engine that takes requests and never answers them."""
 
-import logging
-
+from llmserve.logs import log
 from llmserve.protocol.delta import Cancel, Delta, Emit
 from llmserve.protocol.tasks import Task
 from llmserve.worker.engines.base import Engine
-
-log = logging.getLogger("llmserve")
 
 
 class StallWatch:

@@ -21,8 +21,7 @@ from llmserve.protocol.card import ALL_FEATURES
 from llmserve.protocol.delta import Cancel, Delta, Emit, Logprobs, Prefill, failed
 from llmserve.protocol.tasks import Embed, Generate
 from llmserve.worker.checkpoint import make_card
-from llmserve.worker.engines.base import Engine
-from llmserve.worker.engines.generators import start_generator
+from llmserve.worker.engines.base import Engine, start_generator
 from llmserve.worker.spec import LoadError, ModelSpec
 from llmserve.worker.wire import ENGINE_STOPPED
 

@@ -6,8 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, Tag, model_validator
 
-from llmserve.api.openai.images import DataUrl, Detail
-from llmserve.api.openai.messages import RefusalPart, UnreadablePart, message_of
+from llmserve.api.openai.messages import DataUrl, Detail, RefusalPart, UnreadablePart, message_of
 from llmserve.api.parsing import RequestObject, by_type, unsupported
 from llmserve.chat.conversation import Message, ToolCall
 from llmserve.protocol.errors import Unsupported

@@ -7,7 +7,6 @@ own has no per-request seed or grammar, and reports log probabilities after the 
 import asyncio
 import copy
 import itertools
-import logging
 import math
 from collections.abc import AsyncGenerator, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -21,17 +20,15 @@ from transformers.generation.continuous_batching import cb_logits_processors as 
 from transformers.generation.continuous_batching.continuous_api import OutputRouter
 from transformers.generation.logits_process import LogitsProcessorList
 
+from llmserve.logs import log
 from llmserve.protocol.delta import Cancel, Delta, Emit, Prefill, failed
 from llmserve.protocol.tasks import Generate
 from llmserve.tokenization.vocabulary import Vocabulary
-from llmserve.worker.engines.generators import start_generator
+from llmserve.worker.engines.base import start_generator
 from llmserve.worker.engines.transformers.adapters import Adapters
 from llmserve.worker.engines.transformers.options import Options
-from llmserve.worker.engines.transformers.sampler import Sampler
-from llmserve.worker.engines.transformers.scoring import score_prompt
+from llmserve.worker.engines.transformers.sampler import Sampler, score_prompt
 from llmserve.worker.spec import LoadError
-
-log = logging.getLogger("llmserve")
 
 _PAGE_TOKENS = 32
 # The cache holds one request of the full context, and this much for other requests.

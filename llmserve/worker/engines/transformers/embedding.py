@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import logging
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -10,12 +9,11 @@ from typing import Any
 import torch
 from transformers import AutoModel
 
+from llmserve.logs import log
 from llmserve.protocol.delta import Cancel, Delta, Emit, Prefill, failed
 from llmserve.protocol.tasks import Embed
 from llmserve.worker.engines.transformers.options import Options
 from llmserve.worker.spec import LoadError
-
-log = logging.getLogger("llmserve")
 
 # Each function pools one text's token vectors. A mode has a newer and an older name.
 _POOLING: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {

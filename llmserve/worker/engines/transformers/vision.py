@@ -16,10 +16,9 @@ from llmserve.protocol.delta import Cancel, Delta, Emit, Prefill, failed
 from llmserve.protocol.errors import InvalidRequest
 from llmserve.protocol.tasks import Generate, Image
 from llmserve.tokenization.vocabulary import Vocabulary
-from llmserve.worker.engines.generators import start_generator
+from llmserve.worker.engines.base import start_generator
 from llmserve.worker.engines.transformers.options import Options
-from llmserve.worker.engines.transformers.sampler import Sampler
-from llmserve.worker.engines.transformers.scoring import score_prompt
+from llmserve.worker.engines.transformers.sampler import Sampler, score_prompt
 
 ARCHITECTURES = ("idefics3",)  # SmolVLM has this architecture.
 
