@@ -7,3 +7,7 @@ class UsageError(Exception):
 
 class RepositoryError(UsageError):
     """A model or a repository cannot be used. The message is one line that says what to change."""
+
+
+def join_errors(errors: dict[str, str]) -> str:
+    return "; ".join(f"{name}: {error}" for name, error in errors.items())

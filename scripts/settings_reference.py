@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from llmserve.runtime.declaration import Section, Setting, settings_of
-from llmserve.runtime.settings import SETTINGS_BY_COMMAND
+from llmserve.runtime.settings import COMMANDS
 
 PAGE = Path(__file__).parents[1] / "docs/settings.md"
 MARKER = "<!-- scripts/settings_reference.py writes everything below this line. -->\n"
@@ -16,7 +16,7 @@ _CODE = re.compile(r"`[^`]*`|--[a-z-]+|(?<!\w)/[a-z/]+|\*|\w+(?:[_.]\w+)+|\bMODE
 def page() -> str:
     """Returns the page with its introduction as it is, and its tables up to date."""
     introduction, _ = PAGE.read_text("utf-8").split(MARKER)
-    by_command = {command: settings_of(model) for command, model in SETTINGS_BY_COMMAND.items()}
+    by_command = {command: settings_of(model) for command, model in COMMANDS.items()}
     settings = {name: setting for found in by_command.values() for name, setting in found.items()}
     lines = []
     for section in Section:

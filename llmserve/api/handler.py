@@ -58,6 +58,7 @@ class Endpoint:
     error_body: ErrorBody
 
     def add_to(self, app: FastAPI, path: str) -> None:
+        self.state.metrics.routes.add(self.metric_label)
         # A plain ASGI route goes first, because FastAPI's handling would add a tenth to a request.
         app.router.routes.insert(0, Route(path, self, methods=["POST"]))
 

@@ -52,9 +52,8 @@ class RequestLogMiddleware:
         given, tracer, began = header(scope, b"x-request-id"), self._log_options.tracer, time.time()
         request_id = given.decode() if _REQUEST_ID.fullmatch(given) else secrets.token_hex(12)
         span = tracer.start(scope) if tracer else None
-        record = scope[RECORD_KEY] = RequestRecord(
-            Origin(request_id, span.traceparent if span else None)
-        )
+        origin = Origin(request_id, span.traceparent if span else None)
+        record = scope[RECORD_KEY] = RequestRecord(origin)
         fields, path = record.fields, scope["path"][:_MAX_LOGGED_PATH]
         fields.update(request_id=request_id, method=scope["method"], path=path)
 

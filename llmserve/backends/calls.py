@@ -107,9 +107,8 @@ async def call(
     (values, reader), answered = contract.translate(task), False
     inputs = contract.signature.tensors({**values, **(extra_inputs or {})})
     stream = triton.stream(contract.model)
-    stream.send(
-        request_id, inputs, [n for n in contract.outputs if n in contract.signature.outputs]
-    )
+    outputs = [name for name in contract.outputs if name in contract.signature.outputs]
+    stream.send(request_id, inputs, outputs)
     stream.finish_sending()
     try:
         async for response in stream:

@@ -25,11 +25,8 @@ def card_from_files(profile: Profile, engine: str) -> ModelCard:
         log.warning("Cannot load the tokenizer %s: %s", profile.tokenizer, error)
         raise CannotServe("its tokenizer cannot be loaded") from error
     config = config.get("text_config") or config
-    length = (
-        profile.context_length
-        or config.get("max_position_embeddings")
-        or tokenizer.model_max_length
-    )
+    positions = config.get("max_position_embeddings")
+    length = profile.context_length or positions or tokenizer.model_max_length
     if length > _MAX_CONTEXT_LENGTH:
         raise CannotServe("it needs a context_length, as its tokenizer's files give none")
     return make_card(
@@ -39,5 +36,5 @@ def card_from_files(profile: Profile, engine: str) -> ModelCard:
         generation_config=generation_config,
         context_length=length,
         vocab_size=config.get("vocab_size") or len(tokenizer),
-        features=(),
+        features=frozenset(),
     )

@@ -16,7 +16,7 @@ from llmserve.protocol.delta import Delta, failed
 from llmserve.protocol.tasks import Generate, Task
 from llmserve.tokenization.vocabulary import Vocabulary
 from llmserve.triton.base import ModelVersion
-from llmserve.triton.tensors import Signature, Tensor
+from llmserve.triton.tensors import Signature, Tensors
 
 Values = Mapping[str, Any]
 """Maps tensor names to Python values. An output is a flat list."""
@@ -111,7 +111,7 @@ class Contract(ABC):
         """Returns extra inputs with which to retry a request that failed before any output."""
         return None
 
-    def stop_request(self) -> tuple[ModelVersion, Mapping[str, Tensor]] | None:
+    def stop_request(self) -> tuple[ModelVersion, Tensors] | None:
         """Returns what to send under a request's id to stop it, if cancelling is not enough."""
         return None
 

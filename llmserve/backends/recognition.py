@@ -60,9 +60,8 @@ async def connect(
         contract.text_input, allows_control_text=profile.allow_control_text
     )
     # The model's defaults are only advice, unlike a request's fields.
-    defaults = {
-        k: v for k, v in msgspec.to_builtins(card.defaults).items() if k in contract.features
-    }
+    advised = msgspec.to_builtins(card.defaults)
+    defaults = {name: value for name, value in advised.items() if name in contract.features}
     card = msgspec.structs.replace(
         card,
         features=contract.features | probed.features,
@@ -92,9 +91,8 @@ def _describe(
 def _check_inputs(contract: Contract) -> None:
     sent = contract.inputs(Generate([0], 1, text=""))
     if missing := [name for name in contract.signature.required if sent.get(name) is None]:
-        raise CannotServe(
-            f"it requires the input '{min(missing)}', which llmserve has no value for"
-        )
+        name = min(missing)
+        raise CannotServe(f"it requires the input '{name}', which llmserve has no value for")
     for name, value in sent.items():
         try:
             contract.signature.tensors({name: value})

@@ -12,18 +12,9 @@ import msgspec
 
 from llmserve.backends.frames import FrameSorter
 from llmserve.logs import log
+from llmserve.protocol import messages
 from llmserve.protocol.card import ModelCard
 from llmserve.protocol.delta import Cancel, Delta, Emit, failed
-from llmserve.protocol.messages import (
-    HEARTBEAT_SECONDS,
-    Abort,
-    Call,
-    Describe,
-    Frame,
-    Ping,
-    Start,
-    encode_task,
-)
 from llmserve.protocol.tasks import Task
 from llmserve.triton.base import ModelVersion, Response, Stream, Triton, infer, is_dead_stub
 from llmserve.triton.errors import TritonError
@@ -34,11 +25,11 @@ from llmserve.worker.wire import ENGINE_STOPPED, MODEL_CHANGED, REQUEST_TENSOR, 
 _STREAM_SECONDS = 1.0
 # When Triton's stub is killed its requests get no error, and only a new one does, after a second.
 _PING_AFTER_MISSED_HEARTBEATS = 3
-_GIVE_UP_AFTER_MISSED_HEARTBEATS = 10 / HEARTBEAT_SECONDS
+_GIVE_UP_AFTER_MISSED_HEARTBEATS = 10 / messages.HEARTBEAT_SECONDS
 _PING_ID = "ping"
 _PING_SECONDS = 3
 
-_frames = msgspec.msgpack.Decoder(Frame)
+_frames = msgspec.msgpack.Decoder(messages.Frame)
 
 
 @dataclass(slots=True)
@@ -69,13 +60,13 @@ class StepBackend:
         """Pings the engine, since Triton still reports a model as ready once that has died."""
         with contextlib.suppress(TritonError, TimeoutError):
             async with asyncio.timeout(_PING_SECONDS):
-                await infer(triton, model, _tensors(Ping()))
+                await infer(triton, model, _tensors(messages.Ping()))
                 return True
         return False
 
     @classmethod
     async def connect(cls, triton: Triton, model: ModelVersion) -> Self:
-        outputs = await infer(triton, model, _tensors(Describe()))
+        outputs = await infer(triton, model, _tensors(messages.Describe()))
         return cls(triton, model, outputs[RESPONSE_TENSOR].content)
 
     @property
@@ -84,17 +75,15 @@ class StepBackend:
 
     def start(self, task: Task, emit: Emit) -> Cancel:
         id_ = next(self._ids)
-        self._send(
-            f"{task.origin.request_id}/{id_}",
-            Start(self._channel, id_, encode_task(task), self._checksum),
-        )
+        start = messages.Start(self._channel, id_, messages.encode_task(task), self._checksum)
+        self._send(f"{task.origin.request_id}/{id_}", start)
         generation = self._generations[id_] = _Generation(emit)
 
         def cancel() -> None:
             if generation.emit and id_ in self._generations:
                 generation.emit = None
                 # Cancelling through gRPC would lose the frames that this request carries.
-                self._send("", Abort(self._channel, [id_]))
+                self._send("", messages.Abort(self._channel, [id_]))
 
         return cancel
 
@@ -124,7 +113,7 @@ class StepBackend:
             if generation.emit:
                 generation.emit(failed("unavailable", reason))
 
-    def _send(self, request_id: str, call: Call) -> None:
+    def _send(self, request_id: str, call: messages.Call) -> None:
         if self._stream is None:
             stream = self._stream = self._triton.stream(self._model)
             self._readers[stream] = asyncio.create_task(self._read(stream))
@@ -183,22 +172,22 @@ class StepBackend:
 
     async def _watch(self) -> None:
         while True:
-            await asyncio.sleep(HEARTBEAT_SECONDS)
+            await asyncio.sleep(messages.HEARTBEAT_SECONDS)
             generations = self._generations
             for generation in generations.values():
                 generation.missed_heartbeats += 1
             missed = max((g.missed_heartbeats for g in generations.values()), default=0)
             if missed >= _PING_AFTER_MISSED_HEARTBEATS and not self._is_pinging:
                 self._is_pinging = True
-                self._send(_PING_ID, Ping())
+                self._send(_PING_ID, messages.Ping())
             if missed > _GIVE_UP_AFTER_MISSED_HEARTBEATS:
                 log.error("%s: the engine has stopped answering", self._model.name)
                 self.fail_all("The model's engine has stopped answering.")
             # An abort can overtake its request, on another stream or through another instance.
             elif cancelled := [id_ for id_, g in generations.items() if not g.emit]:
-                self._send("", Abort(self._channel, cancelled))
+                self._send("", messages.Abort(self._channel, cancelled))
 
 
-def _tensors(call: Call) -> dict[str, Tensor]:
+def _tensors(call: messages.Call) -> dict[str, Tensor]:
     content = msgspec.msgpack.encode(call)
     return {REQUEST_TENSOR: Tensor("UINT8", (len(content),), content)}

@@ -76,10 +76,8 @@ class TensorBackend:
             raise InvalidRequest("This model generates text: call it through /v1.")
         if self.loaded.config.model_transaction_policy.decoupled:
             raise InvalidRequest("This model is decoupled: it can only be called over gRPC.")
-        for kind, given, declared in (
-            ("input", call.inputs, self.inputs),
-            ("output", call.outputs, self.outputs),
-        ):
+        sides = ("input", call.inputs, self.inputs), ("output", call.outputs, self.outputs)
+        for kind, given, declared in sides:
             if unknown := given.keys() - declared.keys():
                 known = ", ".join(declared)
                 raise InvalidRequest(f"The model has no {kind} {min(unknown)!r}. It has: {known}.")

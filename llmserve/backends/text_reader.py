@@ -10,12 +10,7 @@ from llmserve.tokenization.vocabulary import Vocabulary
 # A backend that decodes everything again may still revise these, at the end of its text.
 _UNSETTLED = "\ufffd \t\n"
 _RECOUNTED_CHARACTERS = 200
-_REASONS: dict[str, FinishReason | None] = {
-    "None": None,
-    "": None,
-    "stop": "stop",
-    "length": "length",
-}
+_REASONS: dict[str, FinishReason] = {"stop": "stop", "length": "length"}
 
 
 class TextReader:
@@ -48,9 +43,9 @@ class TextReader:
                 text, self._saw_stop_word = text.removesuffix(word), True
         reason = outputs["finish_reason"][0].decode() if "finish_reason" in outputs else "None"
         self._has_reasons = self._has_reasons or "finish_reason" in outputs
-        if reason not in _REASONS:
+        if reason not in ("None", "", *_REASONS):
             return failed("failed", f"The engine ended the request with {reason[:40]!r}.")
-        finish = _REASONS[reason]
+        finish = _REASONS.get(reason)
 
         if self._cumulative:
             if not text.startswith(self._sent):

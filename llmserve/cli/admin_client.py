@@ -55,9 +55,8 @@ class AdminClient:
         finally:
             done.set()
         for replica in reply.get("unreachable", ()):
-            on_progress(
-                f"warning: {replica} was not reached: restart it, or `load` once it is back"
-            )
+            advice = "restart it, or `load` once it is back"
+            on_progress(f"warning: {replica} was not reached: {advice}")
 
     def _call(self, method: str, path: str, body: dict[str, Any] | None = None) -> Any:
         try:

@@ -6,8 +6,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from llmserve.cli import flags
-from llmserve.cli.flags import option
+from llmserve.cli.flags import Text, option
 
 
 def doctor(
@@ -15,25 +14,23 @@ def doctor(
         str | None,
         Option(metavar="DIR", envvar="TRITON_MODEL_REPOSITORY", help="Check the models here."),
     ] = None,
-    triton_release: flags.TritonRelease = None,
-    vllm_version: Annotated[str | None, option("VERSION", "Assume this version of vLLM.")] = None,
-    tensorrt_llm_version: Annotated[str | None, option("VERSION", "Assume this version.")] = None,
+    triton_release: Annotated[Text, option("YY.MM", "Assume this release of Triton.")] = None,
+    vllm_version: Annotated[Text, option("VERSION", "Assume this version of vLLM.")] = None,
+    tensorrt_llm_version: Annotated[Text, option("VERSION", "Assume this version.")] = None,
     gpus: Annotated[int | None, Option(metavar="N", min=0, help="Assume N GPUs.")] = None,
-    tokenizer: flags.Tokenizer = None,
+    tokenizer: Annotated[
+        Text, option("ID", "Use this tokenizer for models that name none.")
+    ] = None,
     chat_template: Annotated[Path | None, option("FILE", "Use this chat template.")] = None,
 ) -> None:
     """Find what would fail minutes into a load, with no GPU. The exit status is 1 on an error."""
     from llmserve.doctor.examination import examine
+    from llmserve.doctor.machine import Overrides
     from llmserve.repository.profile import Profile
 
-    summary, findings = examine(
-        model_repository,
-        Profile(tokenizer=tokenizer, chat_template=chat_template),
-        release=triton_release,
-        vllm=vllm_version,
-        tensorrt_llm=tensorrt_llm_version,
-        gpus=gpus,
-    )
+    defaults = Profile(tokenizer=tokenizer, chat_template=chat_template)
+    overrides = Overrides(triton_release, vllm_version, tensorrt_llm_version, gpus)
+    summary, findings = examine(model_repository, defaults, overrides)
     typer.echo(summary)
     for finding in findings:
         typer.echo(f"{'error' if finding.is_error else 'warning'}: {finding}")

@@ -1,6 +1,6 @@
-"""Helpers and flags for the commands that have no settings file."""
+"""Declares flags for the commands that have no settings file."""
 
-from typing import Annotated, Any
+from typing import Any
 
 from typer import Option
 
@@ -12,6 +12,3 @@ def option(metavar: str, about: str, *names: str) -> Any:
 Text = str | None
 Texts = list[str] | None
 Number = int | None
-
-Tokenizer = Annotated[Text, option("ID", "Use this tokenizer for models that name none.")]
-TritonRelease = Annotated[Text, option("YY.MM", "The models are to run on this Triton release.")]

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from llmserve.cli.flags import option
-from llmserve.errors import UsageError
+from llmserve.errors import UsageError, join_errors
 from llmserve.logs import configure_logging
 
 
@@ -23,5 +23,5 @@ def install_triton(
     if model_repository and installation.private_python:
         repository = checked_repository(model_repository)
         if errors := install_all_requirements(installation.private_python, repository):
-            raise UsageError("; ".join(f"{name}: {reason}" for name, reason in errors.items()))
+            raise UsageError(join_errors(errors))
     typer.echo(installation.executable)

@@ -60,8 +60,7 @@ def promote(
     name: _Name,
     version: Annotated[Number, option("N", "Promote this one. [default: the newest]")] = None,
     step: Annotated[
-        list[float] | None,
-        option("PERCENT", "Step through these shares. [default: 10, 50, 100]"),
+        list[float] | None, option("PERCENT", "Step through these shares. [default: 10, 50, 100]")
     ] = None,
     step_seconds: Annotated[
         float | None, option("SECONDS", "Stay this long at each step. [default: 10]")

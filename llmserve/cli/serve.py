@@ -50,9 +50,9 @@ class SettingsCommand(TyperCommand):
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         from llmserve.runtime.declaration import settings_of
-        from llmserve.runtime.settings import SETTINGS_BY_COMMAND
+        from llmserve.runtime.settings import COMMANDS
 
-        self._model = SETTINGS_BY_COMMAND[str(self.name)]
+        self._model = COMMANDS[str(self.name)]
         settings = [setting for setting in settings_of(self._model).values() if setting.flag]
         self.params = [*_flags(settings), *self.params]
         for setting in settings:
@@ -98,13 +98,9 @@ def _parameter(setting: "Setting") -> inspect.Parameter:
         text += " This flag may be repeated."
     if setting.default:
         text += f" [default: {setting.default}]"
-    shown: dict[str, Any] = {
-        "help": text,
-        "rich_help_panel": setting.section,
-        "show_default": False,
-    }
+    shown: dict[str, Any] = {"help": text, "rich_help_panel": setting.section}
     if setting.flag == "MODEL":
-        flag = typer.Argument(None, metavar=setting.flag, **shown)
+        flag = typer.Argument(None, metavar=setting.flag, show_default=False, **shown)
     else:
         names = f"{setting.flag}/{setting.negative}".removesuffix("/"), *setting.alias.split()
         flag = typer.Option(None, *names, metavar=setting.metavar or None, **shown)

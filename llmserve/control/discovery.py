@@ -2,7 +2,7 @@
 
 import asyncio
 import itertools
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -77,7 +77,8 @@ class ReplicaWatcher:
 
     @property
     def is_idle(self) -> bool:
-        return all(backend.is_idle for backend in self._backends())
+        serving = (e.backend for version in self._versions.values() for e in version.endpoints)
+        return all(backend.is_idle for backend in (*self._draining, *serving))
 
     def endpoint_of(self, model: ModelVersion) -> Endpoint[Any, Any] | None:
         """Returns the endpoint that takes a version's requests, if the version is being served."""
@@ -115,10 +116,6 @@ class ReplicaWatcher:
         self.drain()
         for backend in self._draining:
             backend.close()
-
-    def _backends(self) -> Iterator[BaseBackend]:
-        yield from self._draining
-        yield from (e.backend for version in self._versions.values() for e in version.endpoints)
 
     def _mark_unreachable(self, error: Exception) -> None:
         """Keeps the replica's models, so that their requests get a 503 and not a 404."""
@@ -159,9 +156,8 @@ class ReplicaWatcher:
             version, takes_text = self._track(loaded), generates_text(loaded.signature)
             version.tensor.backend.has_text = takes_text or hides_text_model(model.name, newest)
             if takes_text:
-                is_step = (
-                    model.name in steps and not self._loader.profiles.configured(model.name).names
-                )
+                has_names = self._loader.profiles.configured(model.name).names
+                is_step = model.name in steps and not has_names
                 self._probe_if_due(version, _TextConfig(loaded, parts[model.name], is_step))
             else:
                 self._stop_serving_text(version)

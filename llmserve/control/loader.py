@@ -88,9 +88,7 @@ class ModelLoader:
         backend = await connect(replica.triton, loaded, parts, profile)
         try:
             if isinstance(backend, StepBackend):
-                profile = _profile_of_own_engine(
-                    backend.card, defaults, self.profiles.configured(name)
-                )
+                profile = self._profile_of_own_engine(backend.card, name)
             card = msgspec.msgpack.encode(backend.card, order="deterministic")
             key = loaded.model, hashlib.sha256(card).digest(), profile.model_dump_json()
             model = self._text_models.get(key) or self._text_models.setdefault(
@@ -123,11 +121,10 @@ class ModelLoader:
             model.catalogue = Catalogue(repository / stored.name / stored.version, model.vocabulary)
         return model
 
-
-def _profile_of_own_engine(card: ModelCard, defaults: Profile, configured: Profile) -> Profile:
-    """llmserve's engines report their own tokenizer and adapters, which nothing can override."""
-    if overridden := configured.model_fields_set & {"tokenizer", "adapters", "grammar_backend"}:
-        raise CannotServe(
-            f"its engine reports its own {min(overridden)}, so the config file must not"
-        )
-    return Profile(names=card.names).updated(defaults).updated(configured)
+    def _profile_of_own_engine(self, card: ModelCard, name: str) -> Profile:
+        """llmserve's engines report their own tokenizer and adapters, which nothing overrides."""
+        configured = self.profiles.configured(name)
+        if fields := configured.model_fields_set & {"tokenizer", "adapters", "grammar_backend"}:
+            reason = f"its engine reports its own {min(fields)}, so the config file must not"
+            raise CannotServe(reason)
+        return Profile(names=card.names).updated(self.profiles.defaults).updated(configured)

@@ -23,9 +23,7 @@ _NOT_IN_EXPLICIT_MODE = "explicit model load / unload is not allowed"
 
 
 class ModelControl:
-    def __init__(
-        self, fleet: Fleet, check: Callable[[LoadPlan], dict[str, str]] = lambda _: {}
-    ) -> None:
+    def __init__(self, fleet: Fleet, check: Callable[[LoadPlan], dict[str, str]]) -> None:
         """`check` returns the reason for each model in a plan that would fail to load."""
         self.fleet = fleet
         self._check = check
@@ -42,10 +40,8 @@ class ModelControl:
             lacking = [watcher for watcher in self.fleet.reachable if _lacks(watcher, plan)]
             if not lacking:
                 raise InvalidRequest(f"The model {name!r} is already loaded.", param="model")
-            if (
-                version is not None
-                and (live := self.fleet.registry.live_version(family)) is not None
-            ):
+            live = self.fleet.registry.live_version(family)
+            if version is not None and live is not None:
                 await asyncio.to_thread(self._pin_live_version, family, live)
             await asyncio.gather(*(self.load_on(watcher, plan) for watcher in lacking))
 
@@ -60,9 +56,8 @@ class ModelControl:
             live = self.fleet.registry.live_version(family)
             if version is not None and version == live and len(loaded) > 1:
                 raise Conflict(f"Version {version} has the traffic. Promote another first.")
-            await asyncio.gather(
-                *(self.unload_on(watcher, family, version) for watcher in self.fleet.reachable)
-            )
+            unloads = (self.unload_on(watcher, family, version) for watcher in self.fleet.reachable)
+            await asyncio.gather(*unloads)
 
     @contextlib.asynccontextmanager
     async def exclusive(self, name: str) -> AsyncIterator[str]:
@@ -142,9 +137,8 @@ class ModelControl:
     def _describe(self, family: str) -> dict[str, Any]:
         repository, route = self.fleet.repository, self.fleet.registry.table.text.get(family)
         rollout = self.fleet.stored.rollouts.get(family)
-        states: dict[int, dict[str, str]] = {
-            version: {} for version in (stored_versions(repository, family) if repository else ())
-        }
+        stored = stored_versions(repository, family) if repository else {}
+        states: dict[int, dict[str, str]] = {version: {} for version in stored}
         for watcher in self.fleet.reachable:
             for row in watcher.index:
                 if family_of(row.name) == family and row.state and row.reason != "unloaded":

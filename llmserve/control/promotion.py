@@ -97,9 +97,7 @@ class _Promotion:
             raise Conflict(f"Version {self._new} was rolled back. {error.message}") from error
         finally:
             lease.cancel()
-            with contextlib.suppress(
-                Conflict
-            ):  # The lease is still held if the server is stopping.
+            with contextlib.suppress(Conflict):  # The lease is still held if the server stops.
                 await self._change(Rollout.expired)
         await self._retire_old()
         return done
@@ -126,11 +124,9 @@ class _Promotion:
         return True
 
     async def _side_by_side(self) -> None:
-        outcomes = await asyncio.gather(
-            *map(self._bring_up, self._replicas), return_exceptions=True
-        )
-        if errors := [outcome for outcome in outcomes if outcome]:
-            raise errors[0]
+        results = await asyncio.gather(*map(self._bring_up, self._replicas), return_exceptions=True)
+        if error := next(filter(None, results), None):
+            raise error
         for share in self._schedule.shares if self._has_traffic else ():
             await self._observe_at(share, self._replicas)
 
@@ -169,12 +165,9 @@ class _Promotion:
         until = time.monotonic() + self._schedule.seconds
         while True:
             await self._shift(share)
-            total = sum(
-                pool.total_requests - before for pool, (before, _) in self._baselines.items()
-            )
-            failed = sum(
-                pool.failed_requests - before for pool, (_, before) in self._baselines.items()
-            )
+            pools = self._baselines.items()
+            total = sum(pool.total_requests - before for pool, (before, _) in pools)
+            failed = sum(pool.failed_requests - before for pool, (_, before) in pools)
             if failed > total * _TOLERATED_FAILURES:
                 raise Unavailable(f"It failed {failed} of {total} requests.")
             if time.monotonic() >= until:

@@ -9,7 +9,7 @@ from llmserve.doctor.gpus import memory_fraction
 from llmserve.inference.chat import Chat, prepare_chat
 from llmserve.inference.embedding import prepare_embedding
 from llmserve.inference.job import GenerationOptions, prepare_completion
-from llmserve.protocol.delta import Delta, error_for
+from llmserve.protocol.delta import last_delta
 from llmserve.protocol.errors import Unavailable
 from llmserve.protocol.tasks import Task
 from llmserve.repository.reader import StoredModel, read_mapping
@@ -29,25 +29,17 @@ def gpu_share(folder: Path, version: int) -> float:
         return memory_fraction(llm_api.get("kv_cache_config") or {}, "free_gpu_memory_fraction")
     if parameters_of(model.config).get("engine") in ("transformers", "synthetic"):
         return 0
-    return memory_fraction(
-        read_mapping(folder / str(version) / "model.json"), "gpu_memory_utilization"
-    )
+    arguments = read_mapping(folder / str(version) / "model.json")
+    return memory_fraction(arguments, "gpu_memory_utilization")
 
 
 async def smoke_test(model: TextModel, backend: Backend) -> None:
     """Runs a real request on one replica, through the version's own tokenizer and template."""
-    deltas: asyncio.Queue[Delta] = asyncio.Queue()
-    cancel = backend.start(_task_for(model), deltas.put_nowait)
     try:
         async with asyncio.timeout(_SECONDS):
-            while not (delta := await deltas.get()).is_last:
-                pass
+            await last_delta(backend.start, _task_for(model))
     except TimeoutError:
         raise Unavailable(f"It gave no reply in {_SECONDS} seconds.") from None
-    finally:
-        cancel()
-    if delta.finish not in ("stop", "length"):
-        raise error_for(delta)
 
 
 def _task_for(model: TextModel) -> Task:

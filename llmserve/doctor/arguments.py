@@ -25,9 +25,8 @@ def unknown_keys(keys: Iterable[str], engine: str, vllm: Package | None) -> Iter
     else:
         reader = f"vLLM {vllm.version}" if vllm else "vLLM"
         known = _from_source(vllm) or _from_table(vllm)
-        is_certain = (
-            not vllm or bool(vllm.root) or base_version(vllm.version)[:2] <= _NEWEST_IN_TABLE
-        )
+        if vllm and not vllm.root:
+            is_certain = base_version(vllm.version)[:2] <= _NEWEST_IN_TABLE
     for key in keys:
         if key not in known:
             message = f"{reader} cannot honour '{key}' in model.json: {_advice(key, known)}"

@@ -9,7 +9,7 @@ from llmserve.doctor.compatibility import check_tensorrt_llm_backend, check_vllm
 from llmserve.doctor.findings import Finding, warning
 from llmserve.doctor.folders import check_folder
 from llmserve.doctor.gpus import Reservation, check_gpu_memory
-from llmserve.doctor.machine import Machine, Package
+from llmserve.doctor.machine import Machine, Overrides, Package
 from llmserve.doctor.model_json import check_model_json
 from llmserve.doctor.tensorrt_llm import check_engine, check_llm_api
 from llmserve.doctor.tokenizers import check_tokenizer
@@ -24,20 +24,14 @@ from llmserve.triton.installation import find
 
 
 def examine(
-    repository: str | None,
-    defaults: Profile,
-    *,
-    release: str | None,
-    vllm: str | None,
-    tensorrt_llm: str | None,
-    gpus: int | None,
+    repository: str | None, defaults: Profile, given: Overrides
 ) -> tuple[str, list[Finding]]:
     """Runs every check for `llmserve doctor`. Returns what was checked, and the findings."""
-    machine = Machine.detect(find()).with_overrides(release, vllm, tensorrt_llm, gpus)
+    machine = Machine.detect(find()).with_overrides(given)
     findings = [*check_vllm_backend(machine), *check_tensorrt_llm_backend(machine)]
-    if release and not machine.shipped:
-        findings.append(warning(f"Triton {release} is not in llmserve's table of releases"))
-    if (vllm or tensorrt_llm) and not machine.triton_release:
+    if given.release and not machine.shipped:
+        findings.append(warning(f"Triton {given.release} is not in llmserve's table of releases"))
+    if (given.vllm or given.tensorrt_llm) and not machine.triton_release:
         findings.append(warning("To check a version against a Triton, add --triton-release"))
     if not repository:
         return _summary(machine), findings

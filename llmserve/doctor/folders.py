@@ -8,10 +8,7 @@ from llmserve.repository.reader import PLACEHOLDER, StoredModel, versions_in
 from llmserve.triton.process import is_plain
 
 _ALWAYS_AVAILABLE = ("", "llmserve", "vllm")
-_IMAGES = {
-    "tensorflow": "25.02-py3, the last to have it",
-    "tensorrtllm": "YY.MM-trtllm-python-py3",
-}
+_IMAGES = {"tensorflow": "25.02-py3, the last to have it", "tensorrtllm": "YY.MM-trtllm-python-py3"}
 
 
 def check_folder(model: StoredModel, machine: Machine) -> Iterator[Finding]:

@@ -24,6 +24,13 @@ class Package(NamedTuple):
     """This folder holds the package's source, if it is installed here."""
 
 
+class Overrides(NamedTuple):
+    release: str | None = None
+    vllm: str | None = None
+    tensorrt_llm: str | None = None
+    gpus: int | None = None
+
+
 @dataclass(frozen=True)
 class Machine:
     """Describes where a repository is to run: on this machine, with the user's overrides."""
@@ -60,14 +67,9 @@ class Machine:
             frozenset(path.name for path in triton.backends_dir.glob("*")),
         )
 
-    def with_overrides(
-        self,
-        release: str | None = None,
-        vllm: str | None = None,
-        tensorrt_llm: str | None = None,
-        gpus: int | None = None,
-    ) -> Self:
+    def with_overrides(self, overrides: Overrides) -> Self:
         """Returns a copy with overrides. For another Triton release, only the GPUs are kept."""
+        release, vllm, tensorrt_llm, gpus = overrides
         is_other = release and checked_release(release) != self.triton_release
         here = type(self)(self.gpus, release, has_stock_backend=True) if is_other else self
         for version in filter(None, (vllm, tensorrt_llm)):

@@ -15,9 +15,8 @@ from llmserve.doctor.gpus import Reservation, check_gpu_count, gpus_needed, memo
 from llmserve.doctor.machine import Machine, Package, locate
 from llmserve.errors import RepositoryError
 from llmserve.repository.reader import PLACEHOLDER, StoredModel, read_mapping, read_plain_utf8
-from llmserve.worker.spec import LoadError, ModelSpec
+from llmserve.worker.spec import MULTI_NODE_KEYS, LoadError, ModelSpec
 
-_MULTI_NODE_KEYS = ("nnodes", "distributed_executor_backend", "data_parallel_address")
 _DEFAULT_LORA_RANK = 16
 
 
@@ -92,7 +91,7 @@ def _gpus(
     model: StoredModel, arguments: Mapping[str, Any], machine: Machine, *, is_stock: bool
 ) -> Iterator[Finding | Reservation]:
     needed, share = gpus_needed(arguments), memory_fraction(arguments, "gpu_memory_utilization")
-    if all(arguments.get(key) in (None, "mp", "uni", 1) for key in _MULTI_NODE_KEYS):
+    if all(arguments.get(key) in (None, "mp", "uni", 1) for key in MULTI_NODE_KEYS):
         yield from check_gpu_count(needed, machine.gpus)
     for group in model.config.instance_group or [ModelInstanceGroup(count=1)]:
         placements: list[range] = [range(needed)]

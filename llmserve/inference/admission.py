@@ -96,13 +96,8 @@ class AdmissionSlot:
     def quotas(self) -> list[Quota]:
         rates = self._limits.requests_per_minute, self._limits.tokens_per_minute
         now, refills = time.monotonic(), self._counters.common[self._column :]
-        return [
-            Quota(unit, limit, max(0, refilled_at - now))
-            for unit, limit, refilled_at in zip(
-                ("requests", "tokens"), rates, refills, strict=False
-            )
-            if limit
-        ]
+        quotas = zip(("requests", "tokens"), rates, refills, strict=False)
+        return [Quota(unit, limit, max(0, due - now)) for unit, limit, due in quotas if limit]
 
     def check_key(self) -> None:
         self._admission.check_open()
@@ -152,15 +147,14 @@ class AdmissionSlot:
 
     async def _wait_for_slot(self) -> None:
         freed = self._admission.slot_freed
+        poll_seconds = _SHARED_POLL_SECONDS if self._counters.is_shared else None
         while True:
             with self._counters:
                 if self._try_acquire():
                     return
             freed.clear()
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(
-                    _SHARED_POLL_SECONDS if self._counters.is_shared else None
-                ):
+                async with asyncio.timeout(poll_seconds):
                     await freed.wait()
 
     def _try_acquire(self) -> bool:
@@ -178,7 +172,5 @@ class AdmissionSlot:
             self._counters.common[column] = refilled_at + amount * _MINUTE / per_minute
 
     def _overloaded(self, queue: str) -> RateLimited:
-        limit = self._admission.capacity.running
-        return RateLimited(
-            f"The server is at its limit of {limit} concurrent requests, and {queue}."
-        )
+        limit = f"{self._admission.capacity.running} concurrent requests"
+        return RateLimited(f"The server is at its limit of {limit}, and {queue}.")

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from llmserve.inference.job import check_token_ids
 from llmserve.protocol.delta import Delta, error_for
-from llmserve.protocol.errors import ContextExceeded, InvalidRequest
+from llmserve.protocol.errors import ContextExceeded, InvalidRequest, too_long
 from llmserve.protocol.tasks import Embed, Origin
 from llmserve.routing.text_model import TextModel
 
@@ -31,11 +31,8 @@ def prepare_embedding(
         tokens = model.vocabulary.encode_raw(given) if isinstance(given, str) else given
         check_token_ids(model, tokens, param)
         if not 0 < len(tokens) <= context:
-            raise ContextExceeded(
-                f"This model's maximum context length is {context} tokens. However, '{param}'"
-                f" came to {len(tokens)} tokens.",
-                param=param,
-            )
+            message = too_long(context, f"'{param}' came to {len(tokens)} tokens")
+            raise ContextExceeded(message, param=param)
         tasks.append(Embed(tokens, adapter=model.adapter))
     return tasks
 

@@ -5,13 +5,11 @@ readiness pings as requests, and leaves generation out of its durations.
 """
 
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 
 import prometheus_client
-from prometheus_client import CollectorRegistry, Gauge, Metric
-from prometheus_client.core import GaugeMetricFamily
-from prometheus_client.registry import Collector
+from prometheus_client import CollectorRegistry, Gauge
 
 from llmserve.metrics.counters import Counter, Histogram
 from llmserve.metrics.outlet import Labelled
@@ -24,7 +22,11 @@ class FrontendMetrics:
     def __init__(self, labels: Mapping[str, str] = {}) -> None:
         registry = self.registry = CollectorRegistry()
         self._labelled = Labelled(registry, labels)
-        self._states: Callable[[], Mapping[str, bool]] = dict
+        self.routes: set[str] = set()
+        """Each inference route adds its label here, so that its failures are counted from zero."""
+        self.model_states: Callable[[], Mapping[str, bool]] = dict
+        help_text = "Whether the model has a replica that is in service."
+        self._available = Gauge("llmserve_model_available", help_text, ["model"], registry=registry)
         prometheus_client.ProcessCollector(registry=registry)
 
         def counter(name: str, help_text: str, *labels: str) -> Counter:
@@ -56,29 +58,15 @@ class FrontendMetrics:
         gauge("running", "Requests that have been admitted.").set_function(running)
         gauge("queued", "Requests that wait for --max-concurrent-requests.").set_function(queued)
 
-    def watch_models(self, states: Callable[[], Mapping[str, bool]]) -> None:
-        self._states = states
-        self.registry.register(_ModelStates(states))
-
     def expose(self) -> str:
-        # `rate()` cannot see the event that creates a series, and a first failure matters.
-        for model in self._states():
+        self._available.clear()
+        for model, is_available in self.model_states().items():
+            self._available.labels(model).set(is_available)
+            # `rate()` cannot see the event that creates a series, and a first failure matters.
             self.structured_outputs.of(model, "failed")
-            for route in ("chat", "completions", "responses", "embeddings", "infer"):
+            for route in sorted(self.routes):
                 self.requests.of(model, route, "failed")
         return self._labelled.expose()
-
-
-class _ModelStates(Collector):
-    def __init__(self, states: Callable[[], Mapping[str, bool]]) -> None:
-        self._states = states
-
-    def collect(self) -> Iterator[Metric]:
-        help_text = "Whether the model has a replica that is in service."
-        family = GaugeMetricFamily("llmserve_model_available", help_text, labels=["model"])
-        for name, is_available in self._states().items():
-            family.add_metric([name], is_available)
-        yield family
 
 
 class RequestMeter:

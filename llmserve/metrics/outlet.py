@@ -21,12 +21,10 @@ class Labelled(Collector):
         self._registry, self._labels, self._left_out = registry, labels, but
 
     def collect(self) -> Iterator[Metric]:
+        ours = dict(self._labels)
         for family in self._registry.collect():
             if not family.name.startswith(self._left_out):
-                family.samples = [
-                    sample._replace(labels={**self._labels, **sample.labels})
-                    for sample in family.samples
-                ]
+                family.samples = [s._replace(labels=ours | s.labels) for s in family.samples]
                 yield family
 
     def expose(self) -> str:

@@ -84,10 +84,8 @@ async def http_source(where: str | Path) -> AsyncIterator[Source]:
 
 async def _read_socket(socket: Path) -> str:
     reader, writer = await asyncio.open_unix_connection(socket)
-    try:
+    with contextlib.closing(writer):
         return (await reader.read()).decode()
-    finally:
-        writer.close()
 
 
 async def _read(feed: Feed) -> list[Family] | None:

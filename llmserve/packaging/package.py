@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from llmserve.doctor.arguments import unknown_keys
 from llmserve.doctor.examination import examine_models
-from llmserve.doctor.machine import Machine, locate
+from llmserve.doctor.machine import Machine, Overrides, locate
 from llmserve.errors import UsageError
 from llmserve.packaging import catalogue
 from llmserve.packaging.kinds import KINDS
@@ -35,7 +35,7 @@ def package_source(options: PackageOptions, warn: Callable[[str], None]) -> Iter
     if options.kind == "catalog":
         yield from catalogue.replace_catalogue(options, warn)
         return
-    machine = Machine.detect(find()).with_overrides(options.triton_release)
+    machine = Machine.detect(find()).with_overrides(Overrides(options.triton_release))
     if KINDS[options.kind].is_tensor_model:
         recipe = _tensor_model_recipe(options)
         if policy is None and not (options.repository / options.name).exists():

@@ -56,9 +56,7 @@ class TokenizerCard(Struct, frozen=True):
 
 
 class ModelCard(
-    Struct,
-    frozen=True,
-    rename={"max_logprobs": "most_scores", "max_beam_width": "own_beam_width"},
+    Struct, frozen=True, rename={"max_logprobs": "most_scores", "max_beam_width": "own_beam_width"}
 ):
     names: list[str]
     engine: str

@@ -1,11 +1,13 @@
 """Defines the deltas in which every engine and every backend reports a task's progress."""
 
+import asyncio
 from collections.abc import Callable
 from typing import Literal
 
 from msgspec import Struct
 
 from llmserve.protocol import errors
+from llmserve.protocol.tasks import Task
 
 FinishReason = Literal["stop", "length", "cancelled"]
 
@@ -89,3 +91,17 @@ Emit = Callable[[Delta], None]
 
 Cancel = Callable[[], object]
 """Stops a sequence. Nothing is emitted afterwards. It is harmless once the sequence has ended."""
+
+
+async def last_delta(start: Callable[[Task, Emit], Cancel], task: Task) -> Delta:
+    """Runs a task to its end and returns its last delta, or raises the error that ended it."""
+    deltas: asyncio.Queue[Delta] = asyncio.Queue()
+    cancel = start(task, deltas.put_nowait)
+    try:
+        while not (delta := await deltas.get()).is_last:
+            pass
+    finally:
+        cancel()
+    if delta.failure or delta.finish == "cancelled":
+        raise error_for(delta)
+    return delta

@@ -48,6 +48,11 @@ class ContextExceeded(InvalidRequest):
     code = "context_length_exceeded"
 
 
+def too_long(context_length: int, detail: str) -> str:
+    """Returns OpenAI's message for an exceeded context, which clients search for."""
+    return f"This model's maximum context length is {context_length} tokens. However, {detail}."
+
+
 class Unauthorized(InvalidRequest):
     status = 401
     code = "invalid_api_key"

@@ -29,9 +29,8 @@ class BuiltEngine:
 
     @staticmethod
     def is_in(folder: Path) -> bool:
-        return bool(
-            read_mapping(folder / "config.json").keys() & {"build_config", "builder_config"}
-        )
+        keys = read_mapping(folder / "config.json").keys()
+        return "build_config" in keys or "builder_config" in keys
 
     @classmethod
     def read(cls, folder: Path) -> Self:

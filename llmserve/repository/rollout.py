@@ -12,12 +12,11 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from llmserve.errors import RepositoryError
-from llmserve.repository.layout import family_of, newest_of_each_family
+from llmserve.repository.layout import newest_of_each_family
 from llmserve.repository.locking import locked, replacing
 from llmserve.repository.reader import (
     StoredModel,
     members_of,
-    model_folders,
     newest_member,
     stored_versions,
 )
@@ -83,10 +82,6 @@ def pin_live_version(repository: Path, family: str) -> None:
         model = newest_member(repository, family)
         if model and model.served_versions and model.policy != "latest":
             _write(repository, family, Rollout(live=model.served_versions[-1]))
-
-
-def families_in(repository: Path) -> list[str]:
-    return sorted({family_of(folder.name) for folder in model_folders(repository)})
 
 
 def plan_for(repository: Path, family: str) -> LoadPlan:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from llmserve.protocol.card import ModelCard
-from llmserve.protocol.delta import Beam, Cancel, Delta, Emit, error_for
+from llmserve.protocol.delta import Beam, Cancel, Emit, last_delta
 from llmserve.protocol.errors import Unsupported
 from llmserve.protocol.tasks import BeamSearch, Generate, Origin, Sampling, Task
 from llmserve.retrieval.beam_search import Search
@@ -57,17 +57,16 @@ class BeamRun:
         if self.model.card.max_logprobs:
             return await self.search.run(self._expand)
         search = self.search
-        delta = await self._run(
-            BeamSearch(
-                self.prompt,
-                search.max_tokens,
-                search.width,
-                search.length_penalty,
-                Sampling(temperature=search.temperature or 1, seed=search.seed),
-                adapter=self.model.adapter,
-                origin=self.origin,
-            )
+        task = BeamSearch(
+            self.prompt,
+            search.max_tokens,
+            search.width,
+            search.length_penalty,
+            Sampling(temperature=search.temperature or 1, seed=search.seed),
+            adapter=self.model.adapter,
+            origin=self.origin,
         )
+        delta = await last_delta(self.model.start, task)
         return sorted(delta.beams or (), key=search.normalised_score, reverse=True)
 
     async def _expand(self, tokens: list[int]) -> Sequence[tuple[int, float]]:
@@ -93,17 +92,6 @@ class BeamRun:
             logprob_token_ids=candidates,
         )
         async with self.model.search_slots:
-            delta = await self._run(task)
+            delta = await last_delta(self.model.start, task)
         assert delta.logprobs
         return delta.logprobs[0].top_logprobs
-
-    async def _run(self, task: Task) -> Delta:
-        deltas: asyncio.Queue[Delta] = asyncio.Queue()
-        cancel = self.model.start(task, deltas.put_nowait)
-        try:
-            delta = await deltas.get()
-        finally:
-            cancel()
-        if delta.failure or delta.finish == "cancelled":
-            raise error_for(delta)
-        return delta

@@ -20,7 +20,7 @@ PROMPT_TEMPLATE = "prompt.jinja"
 _COLUMNS = ("semantic_id", "item_id", "partition")
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN_LINES = 20
-_MAX_ID_CHARS = 256
+_MAX_CHARS = 256
 _ROUNDED_BY_A_SPREADSHEET = re.compile(r"\d([.,]\d+)?[Ee]\+\d\d")
 
 _Records = Iterable[tuple[int, Sequence[Any]]]
@@ -61,10 +61,8 @@ def _rows(records: _Records, unit: str) -> Rows:
             semantic_id, item_id, partition = map(_text, values)
             if not (semantic_id and item_id):
                 raise ValueError(f"it has no {'item_id' if semantic_id else 'semantic_id'}")
-            if len(semantic_id) > _MAX_ID_CHARS or not semantic_id.isprintable():
-                raise ValueError(
-                    f"a semantic_id must be one line of up to {_MAX_ID_CHARS} characters"
-                )
+            if len(semantic_id) > _MAX_CHARS or not semantic_id.isprintable():
+                raise ValueError(f"a semantic_id must be one line of up to {_MAX_CHARS} characters")
             if "\n" in item_id or "\r" in item_id or not partition.isprintable():
                 raise ValueError("a cell has a line break or invisible character: check its quotes")
             if rows.partitions and bool(partition) != bool(rows.partitions[0]):

@@ -44,13 +44,13 @@ class ItemIndex:
         try:
             tokens = encode_many(vocabulary, semantic_ids)
         except Exception as error:  # tokenizers has no exception class of its own.
-            raise ValueError(f"the model cannot spell every semantic_id: {error}") from error
+            raise ValueError(f"the model cannot encode every semantic_id: {error}") from error
         ends = np.flatnonzero(tokens == END)
         starts = np.concatenate([[0], ends[:-1] + 1])
         banned = [t for t in (*vocabulary.end_tokens, vocabulary.unknown) if t is not None]
         with_banned = np.searchsorted(ends, np.flatnonzero(np.isin(tokens, banned)))
         if invalid := [*with_banned[:1], *np.flatnonzero(starts == ends)[:1]]:
-            raise ValueError(f"the model cannot spell the semantic_id {semantic_ids[invalid[0]]!r}")
+            raise ValueError(f"the model cannot encode the ID {semantic_ids[invalid[0]]!r}")
         tokens[ends] = self._end
 
         # Each pass builds one level. Rows with the same parent and next token share a child.

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from functools import partial
-from typing import NamedTuple
 
 from llmserve.protocol.delta import Beam
 from llmserve.protocol.errors import InvalidRequest, PartitionNotFound, Unavailable
@@ -10,11 +9,6 @@ from llmserve.protocol.tasks import Origin
 from llmserve.retrieval.beam_runner import BeamRun, SearchableModel
 from llmserve.retrieval.beam_search import Search
 from llmserve.retrieval.item_index import Item, ItemIndex
-
-
-class Results(NamedTuple):
-    ranked: list[tuple[Item, float]]
-    wasted_beams: int
 
 
 class Retrieval:
@@ -34,7 +28,8 @@ class Retrieval:
         allowed = partial(self.index.next_tokens, self._partition)
         return await BeamRun(self._model, prompt, search, origin, allowed).beams()
 
-    def look_up(self, beams: Iterable[Beam], limit: int) -> Results:
+    def look_up(self, beams: Iterable[Beam], limit: int) -> tuple[list[tuple[Item, float]], int]:
+        """Returns the best items with their scores, and the number of beams that named none."""
         best: dict[str, tuple[Item, float]] = {}
         wasted = 0
         for beam in beams:
@@ -42,16 +37,15 @@ class Retrieval:
             wasted += not items
             for item in items:
                 best.setdefault(item.item_id, (item, beam.score))
-        return Results(list(best.values())[:limit], wasted)
+        return list(best.values())[:limit], wasted
 
     def _items_of(self, beam: Beam) -> list[Item]:
         *tokens, last = beam.tokens
         vocabulary = self._model.vocabulary
         if last not in vocabulary.end_tokens:
             return []
-        if (
-            not self._model.card.max_logprobs
-        ):  # A backend's own search may tokenize an ID otherwise.
+        # A backend's own search may tokenize an ID otherwise.
+        if not self._model.card.max_logprobs:
             (tokens,) = vocabulary.encode_batch([vocabulary.decode(tokens).strip()])
         return self.index.items(self._partition, tokens)
 

@@ -78,6 +78,5 @@ class ModelRegistry:
         if reason := self.table.unavailable.get(self.family_of(name) or name):
             return Unavailable(f"The model {name!r} is unavailable: {reason}.", param="model")
         served = ", ".join(others) or "none"
-        return ModelNotFound(
-            f"The model {name[:200]!r} does not exist. This server has: {served}.", param="model"
-        )
+        message = f"The model {name[:200]!r} does not exist. This server has: {served}."
+        return ModelNotFound(message, param="model")

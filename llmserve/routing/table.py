@@ -1,7 +1,7 @@
 """Builds the routing table from what the replicas and the repository hold. It does no I/O."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -92,7 +92,7 @@ def build_routes(
     for family in sorted(families, key=lambda family: (family not in previous.text, family)):
         states = families[family]
         try:
-            table.kserve[family] = _route(family, [s.tensor for s in states], (), repository, now)
+            table.kserve[family] = _route(family, [s.tensor for s in states], [], repository, now)
         except CannotServe as error:
             reasons.setdefault(family, str(error))
         try:
@@ -125,19 +125,15 @@ def _text_route(
 
 
 def _route(
-    family: str,
-    models: Sequence[ModelT],
-    loaded: Collection[int],
-    repository: RepositoryState,
-    now: float,
+    family: str, models: list[ModelT], loaded: list[int], stored: RepositoryState, now: float
 ) -> Route[ModelT]:
     """Splits traffic as the family's rollout says. `loaded` includes versions yet to be probed."""
-    if family in repository.rollout_errors and family not in repository.rollouts:
+    if family in stored.rollout_errors and family not in stored.rollouts:
         raise CannotServe(_SEE_THE_LOG)
     versions: dict[int, list[ModelT]] = {}
     for model in dict.fromkeys(models):
         versions.setdefault(model.version, []).append(model)
-    rollout = repository.rollouts.get(family) or Rollout(live=max(versions))
+    rollout = stored.rollouts.get(family) or Rollout(live=max(versions))
     choices: list[int | None] = [rollout.live]
     if rollout.share:  # The candidate has passed its smoke test, so it can stand in.
         choices.append(rollout.candidate)

@@ -21,9 +21,8 @@ def banner(url: str, table: RoutingTable, *, needs_key: bool) -> str:
         lines.append(f"Serving {', '.join(table.listed) or 'no model yet'} at {url}/v1")
     if table.listed:
         path, request = _example(*next(iter(table.listed.items())))
-    return "\n".join(
-        ["", *lines, "", f"Try it.{advice}", "", f"  curl {url}/{path}{key}{request}", ""]
-    )
+    command = f"curl {url}/{path}{key}{request}"
+    return "\n".join(["", *lines, "", f"Try it.{advice}", "", f"  {command}", ""])
 
 
 def _example(name: str, model: TextModel) -> tuple[str, str]:

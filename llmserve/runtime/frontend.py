@@ -25,7 +25,7 @@ from llmserve.routing.registry import ModelRegistry
 from llmserve.routing.text_model import PromptOptions
 from llmserve.runtime.keys import Keys
 from llmserve.runtime.listener import HttpServer, address_of
-from llmserve.runtime.local_triton import EngineFeeds
+from llmserve.runtime.local_triton import engine_feeds
 from llmserve.runtime.preflight import Preflight
 from llmserve.runtime.remote_triton import RemoteReplicas
 from llmserve.runtime.settings import Settings, is_loopback
@@ -70,19 +70,17 @@ class Frontend:
         settings, admission = self.settings, self.admission()
         metrics = FrontendMetrics({"worker": str(self.worker)} if settings.workers > 1 else {})
         metrics.watch_load(lambda: admission.running, lambda: admission.queued)
-        metrics.watch_models(fleet.registry.states)
+        metrics.model_states = fleet.registry.states
         own_socket = self.scratch / f"worker{self.worker}.prom"
         body_options = BodyOptions(settings.ignore_unknown_fields, settings.http_max_input_size)
-        engine_feeds: Callable[[], list[Feed]] = EngineFeeds(self.launch) if self.launch else list
+        engines: Callable[[], list[Feed]] = engine_feeds(self.launch) if self.launch else list
         tracer = Tracer(settings.otlp_endpoint) if settings.otlp_endpoint else None
-        scraper = Scraper(lambda: self._feeds(fleet, own_socket, engine_feeds()), metrics.expose)
+        scraper = Scraper(lambda: self._feeds(fleet, own_socket, engines()), metrics.expose)
         app = create_app(
             AppState(fleet.registry, metrics, admission, body_options),
             scraper.scrape,
             self._access(listener),
-            ModelControl(fleet, self.preflight.load_errors)
-            if self.preflight
-            else ModelControl(fleet),
+            ModelControl(fleet, self.preflight.load_errors if self.preflight else lambda _: {}),
             lambda: not (self.launch and self.launch.unrecoverable_marker.exists()),
             LogOptions(settings.log_requests, settings.log_prompts, tracer),
         )

@@ -28,9 +28,8 @@ class Keys(NamedTuple):
 
 def read_keys(settings: Settings) -> Keys:
     default = KeyLimits(**{name: getattr(settings, f"key_{name}") for name in _LIMITS})
-    api = dict.fromkeys(settings.api_key, default) | dict(
-        _read_file(settings.api_key_file, default)
-    )
+    api = dict.fromkeys(settings.api_key, default)
+    api |= _read_file(settings.api_key_file, default)
     admin = dict.fromkeys(settings.admin_key, KeyLimits())
     admin |= _read_file(settings.admin_key_file, KeyLimits())
     if not all(map(_KEY.fullmatch, [*api, *admin])):

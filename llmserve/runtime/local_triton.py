@@ -1,15 +1,15 @@
 """Starts llmserve's own Triton, as a child process or embedded in this one."""
 
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
 from pathlib import Path
 
 from llmserve.control.loader import Replica
 from llmserve.control.loading import load_all
 from llmserve.control.supervisor import Supervisor
-from llmserve.doctor.machine import Machine
-from llmserve.errors import RepositoryError, UsageError
+from llmserve.doctor.machine import Machine, Overrides
+from llmserve.errors import RepositoryError, UsageError, join_errors
 from llmserve.logs import log
 from llmserve.metrics.multiprocess import MultiprocessFolder
 from llmserve.metrics.sources import Feed, folder_feed, http_source, socket_feeds
@@ -17,7 +17,7 @@ from llmserve.repository.engine import world_size
 from llmserve.repository.layout import CONFIG, family_of, folder_name
 from llmserve.repository.profiles import Profiles
 from llmserve.repository.reader import StoredModel, current_models
-from llmserve.repository.rollout import LoadPlan, families_in, plan_for
+from llmserve.repository.rollout import LoadPlan, plan_for
 from llmserve.runtime.listener import listen
 from llmserve.runtime.preflight import Preflight
 from llmserve.runtime.settings import TritonSettings
@@ -47,9 +47,8 @@ class LocalTriton:
         profiles: Profiles | None = None,
     ) -> None:
         self._installation = installation
-        machine = Machine.detect(installation).with_overrides(
-            gpus=0 if settings.gpu is False else None
-        )
+        gpus = 0 if settings.gpu is False else None
+        machine = Machine.detect(installation).with_overrides(Overrides(gpus=gpus))
         if settings.gpu and not machine.gpus:
             raise UsageError("a GPU is required (--gpu, TRITON_GPU_ENABLED), and none is visible")
         if ports:  # Triton itself would report a taken port only after loading its models.
@@ -119,20 +118,16 @@ class LocalTriton:
         return self._unloadable | await load_all(triton, plan, self._repository)
 
 
-class EngineFeeds:
-    """Lists the metrics feeds of llmserve's engines, and of vLLM in the stock backend's stubs."""
+def engine_feeds(launch: Launch) -> Callable[[], list[Feed]]:
+    """Returns a function that lists the feeds of llmserve's engines and the stock backend's."""
 
-    def __init__(self, launch: Launch) -> None:
-        self._launch = launch
-        folder = MultiprocessFolder(launch.multiprocess_dir, self._owners)
-        self._stock = [folder_feed(folder)] if launch.multiprocess_dir.exists() else []
-
-    def __call__(self) -> list[Feed]:
-        return [*socket_feeds("engines", self._launch.engines_dir), *self._stock]
-
-    def _owners(self) -> dict[str, dict[str, str]]:
-        stubs = find_stubs(self._launch.shm_prefix).items()
+    def owners() -> dict[str, dict[str, str]]:
+        stubs = find_stubs(launch.shm_prefix).items()
         return {str(pid): {"model": model.name, "version": model.version} for pid, model in stubs}
+
+    folder = launch.multiprocess_dir
+    stock = [folder_feed(MultiprocessFolder(folder, owners))] if folder.exists() else []
+    return lambda: [*socket_feeds("engines", launch.engines_dir), *stock]
 
 
 @contextlib.asynccontextmanager
@@ -145,13 +140,9 @@ async def connect(launch: Launch) -> AsyncIterator[Replica]:
         yield Replica(LOCAL_REPLICA, client, metrics)
 
 
-def join_errors(errors: dict[str, str]) -> str:
-    return "; ".join(f"{name}: {error}" for name, error in errors.items())
-
-
 def _plan_loads(settings: TritonSettings, repository: Path) -> tuple[LoadPlan, dict[str, str]]:
     """Returns the models to load, and the error of each requested model that is left out."""
-    families = families_in(repository)
+    families = sorted(map(family_of, current_models(repository)))
     if settings.model_control_mode == "explicit" and settings.load_model != ["*"]:
         for name in settings.load_model:
             if not {family_of(name), folder_name(name)}.intersection(families):

@@ -14,7 +14,6 @@ from llmserve.control.loader import Replica
 from llmserve.logs import log
 from llmserve.metrics.sources import http_source
 from llmserve.runtime.settings import Settings
-from llmserve.runtime.signals import in_background
 from llmserve.triton.client import Tls, TritonClient
 
 _RESOLVE_SECONDS = 5
@@ -33,7 +32,7 @@ class RemoteReplicas:
         self._fleet = fleet
         self._found: dict[str, list[Target]] = {}
         self._open: dict[str, contextlib.AsyncExitStack] = {}
-        self._leaving: set[asyncio.Task[None]] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
         files = (settings.triton_ca, settings.triton_client_key, settings.triton_client_cert)
         self._tls = None
         if settings.triton_tls or any(files):
@@ -49,19 +48,18 @@ class RemoteReplicas:
 
         try:
             await self.update()
-            async with in_background(follow()):
-                yield
+            self._tasks.add(asyncio.create_task(follow()))
+            yield
         finally:
-            for task in self._leaving:
+            for task in self._tasks:
                 task.cancel()
-            await asyncio.gather(*self._leaving, return_exceptions=True)
+            await asyncio.gather(*self._tasks, return_exceptions=True)
             for resources in self._open.values():
                 await resources.aclose()
 
     async def update(self) -> None:
-        for url, metrics in zip_longest(
-            self._settings.triton_url, self._settings.triton_metrics_url
-        ):
+        settings = self._settings
+        for url, metrics in zip_longest(settings.triton_url, settings.triton_metrics_url):
             try:
                 self._found[url] = await resolve(url, metrics)
             except (OSError, UnicodeError) as error:  # The last addresses stay in use.
@@ -73,8 +71,8 @@ class RemoteReplicas:
             await self._join(targets[address])
         for address in self._open.keys() - targets.keys():
             task = asyncio.create_task(self._leave(address, self._open.pop(address)))
-            self._leaving.add(task)
-            task.add_done_callback(self._leaving.discard)
+            self._tasks.add(task)
+            task.add_done_callback(self._tasks.discard)
 
     async def _join(self, target: Target) -> None:
         resources = self._open[target.address] = contextlib.AsyncExitStack()

@@ -6,13 +6,13 @@ import socket
 from llmserve.api.health import create_health_app
 from llmserve.backends.recognition import generates_text, is_worth_serving
 from llmserve.backends.steps import StepBackend
-from llmserve.errors import UsageError
+from llmserve.errors import UsageError, join_errors
 from llmserve.logs import log
 from llmserve.metrics.sources import Feed, Scraper
 from llmserve.protocol.errors import Unavailable
 from llmserve.repository.reader import checked_repository
 from llmserve.runtime.listener import HttpServer, address_of, listen, url_of
-from llmserve.runtime.local_triton import EngineFeeds, LocalTriton, join_errors
+from llmserve.runtime.local_triton import LocalTriton, engine_feeds
 from llmserve.runtime.preflight import install_all_requirements
 from llmserve.runtime.settings import ReplicaSettings
 from llmserve.runtime.signals import Shutdown, interruptible, run_until_signalled
@@ -45,7 +45,7 @@ def run_replica(settings: ReplicaSettings) -> None:
 async def _serve(
     local: LocalTriton, listener: socket.socket, ports: Ports, shutdown: Shutdown
 ) -> None:
-    is_loading, engine_feeds = True, EngineFeeds(local.launch)
+    is_loading, engines = True, engine_feeds(local.launch)
 
     async def check_ready() -> None:
         if is_loading or shutdown.has_begun or not await _can_serve(replica.triton):
@@ -53,7 +53,7 @@ async def _serve(
 
     def feeds() -> list[Feed]:
         assert replica.metrics
-        return [*engine_feeds(), Feed("triton", replica.metrics)]
+        return [*engines(), Feed("triton", replica.metrics)]
 
     async with local.run() as (replica, supervisor):
         is_unrecoverable = local.launch.unrecoverable_marker.exists

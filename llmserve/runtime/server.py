@@ -9,7 +9,7 @@ from pathlib import Path
 from llmserve.control.discovery import ReplicaWatcher
 from llmserve.control.fleet import Fleet
 from llmserve.control.loading import load_all
-from llmserve.errors import UsageError
+from llmserve.errors import UsageError, join_errors
 from llmserve.logs import log
 from llmserve.packaging.options import PackageOptions
 from llmserve.packaging.package import package_for_serving
@@ -22,7 +22,7 @@ from llmserve.runtime.banner import banner
 from llmserve.runtime.frontend import REMOTE_STARTUP_SECONDS, Frontend
 from llmserve.runtime.keys import read_keys
 from llmserve.runtime.listener import address_of, listen, listen_shared, url_of
-from llmserve.runtime.local_triton import LOCAL_REPLICA, LocalTriton, join_errors
+from llmserve.runtime.local_triton import LOCAL_REPLICA, LocalTriton
 from llmserve.runtime.settings import Settings, is_loopback
 from llmserve.runtime.signals import Shutdown, interruptible, run_until_signalled
 from llmserve.runtime.workers import Workers
@@ -37,7 +37,8 @@ def run_server(settings: Settings) -> None:
         frontend.http.check_certificate()
         _warn(frontend, address_of(listener))
         repository = _repository(settings, scratch)
-        profiles = _profiles(settings, repository)
+        defaults = settings.model_dump(include={"tokenizer", "chat_template", "context_length"})
+        profiles = Profiles(Profile(**defaults), settings.profiles, repository)
         frontend, local = replace(frontend, profiles=profiles), None
         if repository and not settings.triton_url:
             if settings.in_process:
@@ -138,12 +139,3 @@ def _repository(settings: Settings, scratch: Path) -> Path | None:
             package_for_serving(options)
         return scratch / "models"
     return checked_repository(settings.model_repository) if settings.model_repository else None
-
-
-def _profiles(settings: Settings, repository: Path | None) -> Profiles:
-    defaults = Profile(
-        tokenizer=settings.tokenizer,
-        chat_template=settings.chat_template,
-        context_length=settings.context_length,
-    )
-    return Profiles(defaults, settings.profiles, repository)

@@ -355,7 +355,4 @@ def _has_otlp_exporter() -> bool:
     return False
 
 
-SETTINGS_BY_COMMAND: dict[str, type[TritonSettings]] = {
-    "serve": Settings,
-    "triton": ReplicaSettings,
-}
+COMMANDS: dict[str, type[TritonSettings]] = {"serve": Settings, "triton": ReplicaSettings}

@@ -5,7 +5,7 @@ import contextlib
 import math
 import signal
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from typing import Any
 
 import uvloop
@@ -66,13 +66,3 @@ def run_until_signalled(work: Coroutine[Any, Any, None], shutdown: Shutdown) -> 
             await task
 
     uvloop.run(main())
-
-
-@contextlib.asynccontextmanager
-async def in_background(work: Coroutine[Any, Any, None]) -> AsyncIterator[asyncio.Task[None]]:
-    task = asyncio.create_task(work)
-    try:
-        yield task
-    finally:
-        task.cancel()
-        await asyncio.wait([task])

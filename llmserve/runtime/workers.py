@@ -65,12 +65,10 @@ class Workers:
         while True:
             status = await self._processes[number].wait()
             counters.clear(number)
-            seconds = backoff.after_failure()
+            delay = backoff.after_failure()
             if not self._shutdown.has_begun:
-                log.error(
-                    "Worker %d exited with %d; restarting it in %g s", number, status, seconds
-                )
-                await asyncio.sleep(seconds)
+                log.error("Worker %d exited with %d; restarting it in %g s", number, status, delay)
+                await asyncio.sleep(delay)
             if self._shutdown.has_begun:
                 return
             if await self._spawn(number):

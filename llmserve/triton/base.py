@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from llmserve.triton.errors import TritonError
-from llmserve.triton.tensors import Tensor
+from llmserve.triton.tensors import Tensor, Tensors
 
 # Triton wraps this around a backend's own words.
 _WRAPPING = re.compile(
@@ -43,7 +43,7 @@ Parameters = Mapping[str, bool | int | float | str]
 class Call(NamedTuple):
     """Describes a request that has exactly one response."""
 
-    inputs: Mapping[str, Tensor]
+    inputs: Tensors
     outputs: Mapping[str, int]
     """This maps each output to its `classification` count, or to 0. If empty, all are returned."""
     parameters: Parameters
@@ -58,9 +58,7 @@ class Result(NamedTuple):
 class Stream(Protocol):
     """Carries any number of requests to one model. Their responses are interleaved."""
 
-    def send(
-        self, request_id: str, inputs: Mapping[str, Tensor], outputs: Sequence[str] = ()
-    ) -> None:
+    def send(self, request_id: str, inputs: Tensors, outputs: Sequence[str] = ()) -> None:
         """Asks for the named `outputs`, or else for all."""
 
     def finish_sending(self) -> None:
@@ -95,7 +93,7 @@ class Triton(Protocol):
 
 
 async def infer(
-    triton: Triton, model: ModelVersion, inputs: Mapping[str, Tensor], request_id: str = ""
+    triton: Triton, model: ModelVersion, inputs: Tensors, request_id: str = ""
 ) -> dict[str, Tensor]:
     """Returns the one response to a request. It uses a stream, as decoupled models require."""
     stream = triton.stream(model)

@@ -12,7 +12,7 @@ from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from llmserve.triton.base import Call, ModelState, ModelVersion, Response, Result
 from llmserve.triton.errors import TritonError, TritonRefusal, TritonUnavailable
-from llmserve.triton.tensors import Tensor, as_json, as_plain
+from llmserve.triton.tensors import Tensor, Tensors, as_json, as_plain
 
 _MAX_MESSAGE_BYTES = 2**31 - 1
 _QUERY_SECONDS = 5
@@ -48,9 +48,7 @@ class GrpcStream:
         self._outbox: asyncio.Queue[Any] = asyncio.Queue()
         self._call = stub.ModelStreamInfer(self._requests(), metadata=metadata)
 
-    def send(
-        self, request_id: str, inputs: Mapping[str, Tensor], outputs: Sequence[str] = ()
-    ) -> None:
+    def send(self, request_id: str, inputs: Tensors, outputs: Sequence[str] = ()) -> None:
         call = Call(inputs, dict.fromkeys(outputs, 0), {}, request_id)
         self._outbox.put_nowait(_request(self._model, call))
 
@@ -106,13 +104,11 @@ class TritonClient:
 
     async def load(self, name: str, config: ModelConfig | None = None) -> None:
         override = {"config": {"string_param": as_json(config)}} if config else {}
-        await self._call("RepositoryModelLoad", seconds=None, model_name=name, parameters=override)
+        await self._call("RepositoryModelLoad", None, model_name=name, parameters=override)
 
     async def unload(self, name: str) -> None:
         dependents = {"unload_dependents": {"bool_param": True}}
-        await self._call(
-            "RepositoryModelUnload", seconds=None, model_name=name, parameters=dependents
-        )
+        await self._call("RepositoryModelUnload", None, model_name=name, parameters=dependents)
 
     async def statistics(self, model: ModelVersion) -> dict[str, Any]:
         return as_plain((await self._call("ModelStatistics", **model._asdict())).model_stats[0])
@@ -130,9 +126,7 @@ class TritonClient:
     async def aclose(self) -> None:
         await self._channel.close()
 
-    async def _call(
-        self, method: str, seconds: float | None = _QUERY_SECONDS, **fields: Any
-    ) -> Any:
+    async def _call(self, method: str, seconds: int | None = _QUERY_SECONDS, **fields: Any) -> Any:
         request = getattr(service_pb2, f"{method}Request")(**fields)
         with _translated_errors():
             call = getattr(self._stub, method)

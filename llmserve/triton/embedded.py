@@ -5,7 +5,7 @@ import contextlib
 import ctypes
 import importlib
 import os
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import Any
 
 from google.protobuf import json_format
@@ -16,7 +16,7 @@ from llmserve.triton.errors import TritonError, TritonRefusal, TritonUnavailable
 from llmserve.triton.installation import Installation
 from llmserve.triton.launch import Launch, Ports
 from llmserve.triton.reaper import remove_shared_memory
-from llmserve.triton.tensors import Tensor, as_json
+from llmserve.triton.tensors import Tensor, Tensors, as_json
 
 
 class EmbeddedStream:
@@ -26,9 +26,7 @@ class EmbeddedStream:
         self._running: dict[asyncio.Task[None], Any] = {}
         self._sending = True
 
-    def send(
-        self, request_id: str, inputs: Mapping[str, Tensor], outputs: Sequence[str] = ()
-    ) -> None:
+    def send(self, request_id: str, inputs: Tensors, outputs: Sequence[str] = ()) -> None:
         """Ignores `outputs`, because the bindings always return all of them."""
         arrays = {name: tensor.array() for name, tensor in inputs.items()}
         try:

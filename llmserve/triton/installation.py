@@ -78,15 +78,11 @@ def install_bundled() -> Installation:
             raise _unwritable(root.parent, error) from error
     # The stub takes its environment from the first python3 on PATH.
     search_paths = {"PATH": root / "bin", "LD_LIBRARY_PATH": root / "libpython"}
-    return Installation(
-        triton / "bin/tritonserver",
-        {
-            name: os.pathsep.join(filter(None, [str(first), os.environ.get(name)]))
-            for name, first in search_paths.items()
-        }
-        | {"PYTHONPATH": ""},
-        root,
-    )
+    environment = {
+        name: os.pathsep.join(filter(None, [str(first), os.environ.get(name)]))
+        for name, first in search_paths.items()
+    }
+    return Installation(triton / "bin/tritonserver", environment | {"PYTHONPATH": ""}, root)
 
 
 def install_packages(environment: Path, requirements: bytes, label: str) -> None:
@@ -117,10 +113,8 @@ def _install(root: Path, triton: Path, libpython: Path) -> None:
     )
     options = ("--no-deps", "--no-compile", "--require-hashes")
     _pip_install(root, *options, "-r", _REQUIREMENTS, failure=failure)
-    shutil.copy(
-        triton / "python_backend_stubs" / _PYTHON / "triton_python_backend_stub",
-        triton / "backends/python",
-    )
+    stub = triton / "python_backend_stubs" / _PYTHON / "triton_python_backend_stub"
+    shutil.copy(stub, triton / "backends/python")
     site_packages = triton.parents[1]
     shutil.copy(_STARTUP, site_packages)
     (site_packages / "llmserve.pth").write_text("import stub_startup; stub_startup.add_packages()")

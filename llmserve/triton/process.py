@@ -31,11 +31,9 @@ def scratch_dir() -> Iterator[Path]:
     """Yields a folder that only this user can enter, for one run's sockets and generated files."""
     parent = tempfile.gettempdir()
     fits = len(parent) <= _MAX_TEMP_DIR_LENGTH and is_plain(parent)
-    path = Path(tempfile.mkdtemp(prefix="llmserve-", dir=parent if fits else "/tmp"))
-    try:
-        yield path
-    finally:
-        shutil.rmtree(path, ignore_errors=True)
+    parent = parent if fits else "/tmp"
+    with tempfile.TemporaryDirectory("", "llmserve-", parent, ignore_cleanup_errors=True) as path:
+        yield Path(path)
 
 
 class TritonProcess:

@@ -9,7 +9,7 @@ from google.protobuf import json_format
 from google.protobuf.message import Message
 from numpy.typing import NDArray
 from tritonclient.grpc.model_config_pb2 import ModelConfig
-from tritonclient.utils import triton_to_np_dtype
+from tritonclient.utils import deserialize_bytes_tensor, triton_to_np_dtype
 
 from llmserve.triton.declared import datatype_of
 
@@ -31,20 +31,18 @@ class Tensor(NamedTuple):
 
     def values(self) -> list[Any]:
         """Returns a flat list, because backends disagree with their own configs about ranks."""
-        if self.datatype != "BYTES":
-            return list(np.frombuffer(self.content, triton_to_np_dtype(self.datatype)).tolist())
-        values, start = [], 0
-        while start < len(self.content):
-            end = start + _LENGTH.size + _LENGTH.unpack_from(self.content, start)[0]
-            values.append(self.content[start + _LENGTH.size : end])
-            start = end
-        return values
+        return list(self._flat().tolist())
 
     def array(self) -> NDArray[Any]:
-        dtype = triton_to_np_dtype(self.datatype)
+        return self._flat().reshape(self.shape)
+
+    def _flat(self) -> NDArray[Any]:
         if self.datatype == "BYTES":
-            return np.array(self.values(), dtype).reshape(self.shape)
-        return np.frombuffer(self.content, dtype).reshape(self.shape)
+            return np.asarray(deserialize_bytes_tensor(self.content))
+        return np.frombuffer(self.content, triton_to_np_dtype(self.datatype))
+
+
+Tensors = Mapping[str, Tensor]
 
 
 class Signature:

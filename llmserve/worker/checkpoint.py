@@ -2,14 +2,14 @@
 
 import json
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
 from transformers.utils.hub import cached_file
 
-from llmserve.protocol.card import Feature, ModelCard, TokenizerCard
+from llmserve.protocol.card import ModelCard, TokenizerCard
 from llmserve.protocol.tasks import SAMPLING_RANGES, Sampling
 from llmserve.worker.spec import LoadError
 
@@ -49,29 +49,15 @@ class CheckpointOptions(msgspec.Struct, kw_only=True):
         return length
 
 
-def make_card(
-    *,
-    engine: str,
-    names: list[str],
-    tokenizer: Any,
-    generation_config: Mapping[str, Any],
-    context_length: int,
-    vocab_size: int,
-    features: Iterable[Feature],
-    **fields: Any,
-) -> ModelCard:
+def make_card(tokenizer: Any, generation_config: Mapping[str, Any], **fields: Any) -> ModelCard:
+    """Returns a card with these `fields`, and those that the tokenizer and the config decide."""
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise LoadError("the model has no Hugging Face fast tokenizer (tokenizer.json)")
     template = tokenizer.chat_template
     special = tokenizer.special_tokens_map
     return ModelCard(
-        names=names,
-        engine=engine,
-        context_length=context_length,
-        vocab_size=vocab_size,
         end_tokens=_end_tokens(generation_config, tokenizer.eos_token_id),
         defaults=sampling_defaults(generation_config),
-        features=frozenset(features),
         tokenizer=TokenizerCard(
             zlib.compress(tokenizer.backend_tokenizer.to_str().encode(), level=1),
             {name: text for name, text in special.items() if isinstance(text, str)},

@@ -48,17 +48,15 @@ class TritonPythonModel:
     def auto_complete_config(config: Any) -> Any:
         inputs = {wire.REQUEST_TENSOR: ("TYPE_UINT8", -1), **_STOCK_INPUTS}
         outputs = {wire.RESPONSE_TENSOR: ("TYPE_UINT8", -1), **_STOCK_OUTPUTS}
-        declared = {
-            tensor["name"] for side in ("input", "output") for tensor in config.as_dict()[side]
-        }
+        given = config.as_dict()
+        declared = {tensor["name"] for tensor in (*given["input"], *given["output"])}
         for name, (kind, length) in (inputs | outputs).items():
-            tensor = {"name": name, "data_type": kind, "dims": [length]}
-            if name in declared:
-                continue
-            if name in inputs:
-                config.add_input(tensor | {"optional": True})
-            else:
-                config.add_output(tensor)
+            if name not in declared:
+                tensor = {"name": name, "data_type": kind, "dims": [length]}
+                if name in inputs:
+                    config.add_input(tensor | {"optional": True})
+                else:
+                    config.add_output(tensor)
         config.set_max_batch_size(0)
         config.set_model_transaction_policy({"decoupled": True})
         return config

@@ -10,6 +10,7 @@ from typing import Any, Self, TypeVar
 
 import msgspec
 
+MULTI_NODE_KEYS = ("nnodes", "distributed_executor_backend", "data_parallel_address")
 _Options = TypeVar("_Options", bound=msgspec.Struct)
 
 
@@ -21,7 +22,6 @@ class LoadError(Exception):
 class ModelSpec:
     """Holds `model.json`, which has vLLM's engine arguments, as for Triton's stock backend."""
 
-    name: str
     arguments: dict[str, Any]
     adapters: dict[str, str] = field(default_factory=dict)
     """This maps each LoRA adapter in `multi_lora.json` to its folder or Hugging Face id."""
@@ -46,16 +46,15 @@ class ModelSpec:
         adapters = _read_object(listing) if enabled else {}
         if not all(isinstance(path, str) for path in adapters.values()):
             raise LoadError("multi_lora.json must map each adapter's name to its folder")
-        return cls(name, arguments, {name: located(path) for name, path in adapters.items()})
+        return cls(arguments, {name: located(path) for name, path in adapters.items()})
 
     def refuse_unknown(self, engine: str, known: Collection[str]) -> None:
         for key in self.arguments:
             if key not in known:
                 close = difflib.get_close_matches(key, known, n=1, cutoff=0.8)
                 advice = f"did you mean '{close[0]}'?" if close else "remove it"
-                raise LoadError(
-                    f"the {engine} engine cannot honour '{key}' in model.json: {advice}"
-                )
+                refusal = f"the {engine} engine cannot honour '{key}' in model.json"
+                raise LoadError(f"{refusal}: {advice}")
 
     def with_types(self, types: Mapping[str, object]) -> dict[str, Any]:
         """Returns the arguments with strings converted, as vLLM would take "false" for true."""

@@ -105,16 +105,12 @@ class _Reply:
     def _add_logprobs(self, token: int, logprobs: Logprobs) -> None:
         self._cumulative_logprob = (self._cumulative_logprob or 0.0) + logprobs.logprob
         ranks = {other: rank for rank, (other, _) in enumerate(logprobs.top_logprobs, 1)}
-        self._logprobs.append(
-            {
-                candidate: {
-                    "logprob": logprob,
-                    "rank": ranks.get(candidate),
-                    "decoded_token": self._vocabulary.piece(candidate).decode(errors="replace"),
-                }
-                for candidate, logprob in [(token, logprobs.logprob), *logprobs.top_logprobs]
-            }
-        )
+        position = {}
+        for candidate, logprob in [(token, logprobs.logprob), *logprobs.top_logprobs]:
+            text = self._vocabulary.piece(candidate).decode(errors="replace")
+            rank = ranks.get(candidate)
+            position[candidate] = {"logprob": logprob, "rank": rank, "decoded_token": text}
+        self._logprobs.append(position)
 
 
 class StockCalls:
@@ -174,12 +170,10 @@ def _build_task(text: str, given: _Parameters, card: ModelCard, vocabulary: Voca
             raise ValueError(f"`{name}` must be from {low} to {high}")
     if given.lora_name and given.lora_name not in card.adapters:
         raise ValueError(f"the model has no adapter called {given.lora_name!r}")
-    prompt = vocabulary.encode_raw(text)
-    room = card.context_length - len(prompt)
+    prompt, context = vocabulary.encode_raw(text), card.context_length
+    room = context - len(prompt)
     if not prompt or room < 1:
-        raise ValueError(
-            f"the prompt has {len(prompt)} tokens; the context is {card.context_length}"
-        )
+        raise ValueError(f"the prompt has {len(prompt)} tokens; the context is {context}")
     task = Generate(
         prompt,
         min(given.max_tokens, room),

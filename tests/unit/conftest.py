@@ -51,7 +51,7 @@ class Api(httpx.AsyncClient):
             state,
             scrape,
             AccessPolicy(**access),
-            ModelControl(no_replicas),
+            ModelControl(no_replicas, check=lambda _: {}),
             log_options=log_options,
         )
         super().__init__(transport=httpx.ASGITransport(self.app), base_url="http://test")

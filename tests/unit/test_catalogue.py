@@ -162,5 +162,5 @@ def test_encoding_in_bulk_gives_the_tokenizers_ids(monkeypatch, has_prefix):
 def test_ids_that_the_tokenizer_cannot_tell_apart_are_refused(vocabulary):
     card = toy_card(tokenizer=Tokenizer(models.WordLevel(vocabulary, "<unk>")))
     card.tokenizer.special_tokens["unk_token"] = "<unk>"
-    with pytest.raises(ValueError, match="cannot spell"):
+    with pytest.raises(ValueError, match="cannot encode"):
         ItemIndex(Vocabulary(card), ["1", "300", "999"], ["a", "b", "c"], [""] * 3)

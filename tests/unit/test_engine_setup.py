@@ -31,7 +31,7 @@ def test_auto_does_not_fall_back_from_a_broken_vllm_on_a_gpu():
 @pytest.mark.parametrize("parameters", [{"engine": "tgi"}, {"engin": "vllm"}])
 async def test_a_mistake_in_config_pbtxt(parameters):
     with pytest.raises(LoadError, match=r"'tgi'|'engin'"):
-        await load_engine(parameters, ModelSpec("m", {"model": "x"}))
+        await load_engine(parameters, ModelSpec({"model": "x"}))
 
 
 def read(folder, content):
@@ -83,6 +83,6 @@ def test_text_where_vllm_wants_a_flag_or_a_number():
     types = {"trust_remote_code": bool, "max_model_len": int | None, "revision": str | None}
     given = {"trust_remote_code": "False", "max_model_len": "64", "revision": "1"}
     expected = {"trust_remote_code": False, "max_model_len": 64, "revision": "1"}
-    assert ModelSpec("m", given).with_types(types) == expected
+    assert ModelSpec(given).with_types(types) == expected
     with pytest.raises(LoadError, match="trust_remote_code"):
-        ModelSpec("m", {"trust_remote_code": "no"}).with_types(types)
+        ModelSpec({"trust_remote_code": "no"}).with_types(types)

@@ -106,7 +106,7 @@ async def test_a_catalogue_is_replaced_and_a_bad_one_is_not_taken(
         await asyncio.to_thread(watched._loader.join)
         assert await items(api) == ["new"]
     assert "line 3" in caplog.text
-    assert "cannot spell" in caplog.text
+    assert "cannot encode" in caplog.text
 
 
 async def test_a_wide_search_leaves_room_in_the_engine(api, monkeypatch):

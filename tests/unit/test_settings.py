@@ -14,7 +14,7 @@ from llmserve.cli.main import app
 from llmserve.errors import UsageError
 from llmserve.runtime import layers
 from llmserve.runtime.declaration import Section, Setting
-from llmserve.runtime.settings import SETTINGS_BY_COMMAND, ReplicaSettings, Settings
+from llmserve.runtime.settings import COMMANDS, ReplicaSettings, Settings
 
 ROOT = Path(__file__).parents[2]
 
@@ -48,7 +48,7 @@ def test_one_declaration_gives_a_flag_a_variable_a_key_and_a_reference_entry(
         spill_dir: Annotated[Path | None, Setting(Section.LIMITS)] = None
         """Spill to this folder."""
 
-    monkeypatch.setitem(SETTINGS_BY_COMMAND, "serve", Extended)
+    monkeypatch.setitem(COMMANDS, "serve", Extended)
     file.write_text("spill_dir: c")
     assert serve("m", "--spill-dir", "a").spill_dir == Path("a")
     assert serve("m", LLMSERVE_SPILL_DIR="b").spill_dir == Path("b")

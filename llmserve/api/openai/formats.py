@@ -35,9 +35,8 @@ class JsonSchema(RequestObject):
     strict: bool = False
 
     def read(self, param: str) -> OutputFormat:
-        return OutputFormat(
-            "json", to_json_text(self.schema_), param, self.strict, self.description
-        )
+        schema = to_json_text(self.schema_)
+        return OutputFormat("json", schema, param, self.strict, self.description)
 
 
 class JsonSchemaFormat(RequestObject):

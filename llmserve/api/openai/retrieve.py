@@ -13,7 +13,7 @@ from llmserve.api.openai.fields import IGNORED_FIELDS, Temperature
 from llmserve.api.parsing import Integer, ModelBody
 from llmserve.decoding.events import Usage
 from llmserve.inference.job import encode_prompt
-from llmserve.protocol.errors import ContextExceeded, InvalidRequest, Unsupported
+from llmserve.protocol.errors import ContextExceeded, InvalidRequest, Unsupported, too_long
 from llmserve.retrieval.beam_runner import MAX_BEAM_WIDTH, check_width
 from llmserve.retrieval.beam_search import Search
 from llmserve.retrieval.item_index import ItemIndex
@@ -46,11 +46,8 @@ class RetrieveBody(ModelBody):
             raise Unsupported("features", "this model was packaged without --prompt-template")
         tokens, context = encode_prompt(model, text).tokens, model.card.context_length
         if len(tokens) + index.longest > context:
-            raise ContextExceeded(
-                f"This model's maximum context length is {context} tokens. However, your {param}"
-                f" came to {len(tokens)} tokens, and an ID can take {index.longest}.",
-                param=param,
-            )
+            size = f"your {param} came to {len(tokens)} tokens, and an ID can take {index.longest}"
+            raise ContextExceeded(too_long(context, size), param=param)
         return tokens
 
 
@@ -76,9 +73,7 @@ async def retrieve(handler: RequestHandler, body: RetrieveBody, model: TextModel
     handler.meter.used(len(prompt), tokens)
     handler.meter.retrieved(len(beams) - wasted, wasted)
     stages = (round((end - start) * 1000, 3) for start, end in itertools.pairwise(times))
-    timings = dict(zip(_STAGES, stages, strict=True))
     data = [item._asdict() | {"score": score} for item, score in ranked]
-    usage = usage_body(Usage(len(prompt), tokens))
-    await handler.send_json(
-        {"object": "list", "model": body.model, "data": data, "timings": timings, "usage": usage}
-    )
+    reply: dict[str, Any] = {"object": "list", "model": body.model, "data": data}
+    reply["timings"] = dict(zip(_STAGES, stages, strict=True))
+    await handler.send_json(reply | {"usage": usage_body(Usage(len(prompt), tokens))})

@@ -1,6 +1,5 @@
 """Serves `ensemble` and `tensorrt_llm_bls`, when their core model cannot be called instead."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
@@ -11,7 +10,7 @@ from llmserve.backends.text_reader import TextReader
 from llmserve.protocol.card import TextInput
 from llmserve.protocol.tasks import Generate
 from llmserve.triton.base import ModelVersion
-from llmserve.triton.tensors import Signature, Tensor
+from llmserve.triton.tensors import Signature, Tensors
 
 _DRAFT_TOKENS = 4
 
@@ -54,11 +53,10 @@ class EnsembleOrBls(InflightBatcher):
         }
 
     def reader(self, task: Generate) -> Reader:
-        return TextReader(
-            task, self.vocabulary, cumulative=self._streams, stop_words=self._end_words
-        )
+        stops = self._end_words
+        return TextReader(task, self.vocabulary, cumulative=self._streams, stop_words=stops)
 
-    def stop_request(self) -> tuple[ModelVersion, Mapping[str, Tensor]] | None:
+    def stop_request(self) -> tuple[ModelVersion, Tensors] | None:
         if not self.core:
             return None
         stop = {"input_ids": [0], "input_lengths": 0, "request_output_len": 0, "stop": True}

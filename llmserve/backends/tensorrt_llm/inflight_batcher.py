@@ -32,9 +32,8 @@ class Adapter(NamedTuple):
 
     @classmethod
     def read(cls, folder: str) -> Self:
-        weights, config = (
-            np.load(Path(folder, f"model.lora_{part}.npy")) for part in ("weights", "config")
-        )
+        weights = np.load(Path(folder, "model.lora_weights.npy"))
+        config = np.load(Path(folder, "model.lora_config.npy"))
         return cls(task_id_for(weights.tobytes() + config.tobytes()), weights, config)
 
 

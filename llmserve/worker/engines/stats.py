@@ -63,16 +63,10 @@ class Measured:
         )
         self._prompt_length = histogram("request_prompt_tokens", "Tokens per prompt.", *lengths)
         self._reply_length = histogram("request_generation_tokens", "Tokens per reply.", *lengths)
-        finished = Counter(
-            REGISTRY,
-            "vllm:request_success",
-            "Requests that have ended, by reason.",
-            [*labels, "finished_reason"],
-        )
-        self._finished = {
-            reason: finished.of(*labels.values(), reason)
-            for reason in ("stop", "length", "abort", "error")
-        }
+        help_text = "Requests that have ended, by reason."
+        ends = Counter(REGISTRY, "vllm:request_success", help_text, [*labels, "finished_reason"])
+        reasons = ("stop", "length", "abort", "error")
+        self._finished = {reason: ends.of(*labels.values(), reason) for reason in reasons}
 
     @property
     def healthy(self) -> bool:

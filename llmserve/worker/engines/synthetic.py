@@ -52,9 +52,7 @@ class SyntheticEngine:
             features=_FEATURES | {"grammar", "tools"} if options.text else _FEATURES,
         )
         self._options = options
-        self._script: list[int] = tokenizer.encode(
-            options.text or _FILLER, add_special_tokens=False
-        )
+        self._script = tokenizer.encode(options.text or _FILLER, add_special_tokens=False)
         self._live: dict[Iterator[Delta], Emit] = {}
         self._has_work = asyncio.Event()
         self._stepper = asyncio.create_task(self._run())

@@ -22,11 +22,8 @@ from llmserve.protocol.delta import Cancel, Delta, Emit, Logprobs, Prefill, fail
 from llmserve.protocol.tasks import Embed, Generate
 from llmserve.worker.checkpoint import make_card
 from llmserve.worker.engines.base import Engine, start_generator
-from llmserve.worker.spec import LoadError, ModelSpec
+from llmserve.worker.spec import MULTI_NODE_KEYS, LoadError, ModelSpec
 from llmserve.worker.wire import ENGINE_STOPPED
-
-# Without one of these, vLLM's workers have no reason to listen beyond loopback.
-_MULTI_NODE_KEYS = ("nnodes", "distributed_executor_backend", "data_parallel_address")
 
 # vLLM's default of 20 would limit the width of a beam search.
 _MAX_LOGPROBS = 160
@@ -43,7 +40,7 @@ async def load(spec: ModelSpec) -> Engine:
         raise LoadError("vLLM finds no device that it was built for: try --engine transformers")
     # A forked worker would inherit the relay's socket, and hide this process's death from it.
     os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
-    if spec.arguments.keys().isdisjoint(_MULTI_NODE_KEYS):
+    if spec.arguments.keys().isdisjoint(MULTI_NODE_KEYS):  # Its workers can stay on loopback.
         os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     arguments = AsyncEngineArgs(

@@ -229,9 +229,8 @@ def _batching_manager(
         use_cuda_graph=False,
         auto_switch_to_flash=False,
     )
-    return model.init_continuous_batching(
-        GenerationConfig(do_sample=False, eos_token_id=-1), batching
-    )
+    greedy = GenerationConfig(do_sample=False, eos_token_id=-1)
+    return model.init_continuous_batching(greedy, batching)
 
 
 def _check_cache_fits(model: Any, tokens: int) -> None:

@@ -33,9 +33,8 @@ class EmbeddingEngine:
         self._options = options
         self._model = options.load_model(AutoModel)
         size = self._model.config.get_text_config().hidden_size
-        self.card = options.card_for(
-            self._model, settings.get("max_seq_length"), embedding_size=size
-        )
+        length = settings.get("max_seq_length")
+        self.card = options.card_for(self._model, length, embedding_size=size)
         self._keys = itertools.count()
         self._live: dict[int, tuple[list[int], Emit]] = {}
         self._has_work = asyncio.Event()

@@ -33,12 +33,10 @@ class Options(CheckpointOptions):
 
     def card_for(self, model: Any, usual_length: int | None = None, **fields: Any) -> ModelCard:
         config = model.config.get_text_config()
-        positions = getattr(config, "max_position_embeddings", None)
-        length = self.context_length(usual_length or positions)
-        if positions and length > positions:
-            raise LoadError(
-                f"max_model_len is {length}, but the model has only {positions} positions"
-            )
+        limit = getattr(config, "max_position_embeddings", None)
+        length = self.context_length(usual_length or limit)
+        if limit and length > limit:
+            raise LoadError(f"max_model_len is {length}, but the model has only {limit} positions")
         return make_card(
             engine="transformers",
             names=self.served_model_name,

@@ -13,7 +13,7 @@ import torch
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from llmserve.protocol.delta import Cancel, Delta, Emit, Prefill, failed
-from llmserve.protocol.errors import InvalidRequest
+from llmserve.protocol.errors import InvalidRequest, too_long
 from llmserve.protocol.tasks import Generate, Image
 from llmserve.tokenization.vocabulary import Vocabulary
 from llmserve.worker.engines.base import start_generator
@@ -57,7 +57,9 @@ class VisionEngine:
                 return
             room = self.card.context_length - len(prompt)
             if room < (1 if task.fit_context else task.max_tokens):
-                yield failed("too_long", self._too_long(task, len(prompt)), "messages")
+                asked = "" if task.fit_context else f", and you asked for {task.max_tokens} more"
+                size = f"with their images your messages came to {len(prompt)} tokens{asked}"
+                yield failed("too_long", too_long(self.card.context_length, size), "messages")
                 return
             if task.prompt_logprobs:
                 prefill = await self._in_thread(score_prompt, self._model, prompt, task.logprobs)
@@ -110,13 +112,6 @@ class VisionEngine:
         )
         delta = sampler.next(output.logits[0, -1].float())
         return delta, {"past_key_values": output.past_key_values}
-
-    def _too_long(self, task: Generate, prompt_tokens: int) -> str:
-        asked = "" if task.fit_context else f", and you asked for {task.max_tokens} more"
-        return (
-            f"This model's maximum context length is {self.card.context_length} tokens. However,"
-            f" with their images your messages came to {prompt_tokens} tokens{asked}."
-        )
 
 
 def _decode(data: bytes, number: int) -> PIL.Image.Image:
