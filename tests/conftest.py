@@ -10,6 +10,8 @@ from hypothesis import settings
 
 # There is one more process than a small machine has cores, because servers spend time waiting.
 WORKERS = 3
+# If one of these started late, it would still be running when the rest had finished.
+LONGEST_GROUPS = {"engine", "e2e.test_replicas", "e2e.test_transformers_engine"}
 
 # At the default threshold, much of the time goes on scanning torch's and the SDK's objects.
 gc.set_threshold(100_000)
@@ -53,14 +55,19 @@ def pytest_xdist_setupnodes():
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
+def group_of(item):
+    """Names the tests that may share a server: those of one file, or all of tests/e2e/engine."""
+    folder = item.path.parent.name
+    return folder if folder == "engine" else f"{folder}.{item.path.stem}"
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """Keeps tests that share a server in one process: each file, and all of tests/e2e/engine."""
+    """Keeps each group of tests in one process, and starts the longest groups first."""
     if hasattr(config, "workerinput"):
+        items.sort(key=lambda item: group_of(item) not in LONGEST_GROUPS)
         for item in items:
-            folder = item.path.parent.name
-            group = folder if folder == "engine" else f"{folder}.{item.path.stem}"
-            item.add_marker(pytest.mark.xdist_group(group))
+            item.add_marker(pytest.mark.xdist_group(group_of(item)))
 
 
 def pytest_collection_finish():

@@ -16,7 +16,7 @@ ENGINE, STUB = "llmserve.worker", "triton_python_backend_stub"
 def server(tmp_path_factory):
     repository = tmp_path_factory.mktemp("faults")
     for name in ("m", "bystander"):
-        write_model(repository / name, {"model": MODEL}, "synthetic")
+        write_model(repository / name, {"model": MODEL, "step_ms": 50}, "synthetic")
     with Server("--model-repository", repository, "--required-model", "m") as server:
         yield server
 
@@ -38,7 +38,7 @@ def recovers(server, model="m"):
 @pytest.mark.parametrize("part", [ENGINE, STUB])
 def test_a_killed_process_fails_its_streams_spares_the_rest_and_comes_back(server, part):
     engine = server.part_of("m", ENGINE)
-    with Crowd(server, 2, model="bystander", repeat=True, max_tokens=50) as others:
+    with Crowd(server, 2, model="bystander", repeat=True, max_tokens=20) as others:
         with Crowd(server, 64) as crowd:
             server.part_of("m", part).kill()
         assert_all_failed(crowd)

@@ -24,6 +24,8 @@ from tests.e2e.harness import (
 from tests.replies import chat_reply, error_reply
 
 ADMIN = "admin-key"
+# Slow steps keep requests running for long enough, at little cost in CPU.
+PACED = {"model": MODEL, "step_ms": 50}
 SHORT_STEPS = ("--step", 50, "--step-seconds", 1.5)
 
 
@@ -53,7 +55,7 @@ class Deployment:
     @contextlib.contextmanager
     def under_load(self):
         """Keeps both frontends busy during the block, and then checks that no request failed."""
-        fields = {"repeat": True, "max_tokens": 40, "ignore_eos": True}
+        fields = {"repeat": True, "max_tokens": 16, "ignore_eos": True}
         with (
             Crowd(self.first, 12, **fields) as streamed,
             Crowd(self.second, 12, stream=False, **fields) as whole,
@@ -75,7 +77,7 @@ class Deployment:
 def add_version(repository, version, **arguments):
     pin_live_version(repository, "m")
     (repository / "m" / str(version)).mkdir()
-    (repository / f"m/{version}/model.json").write_text(json.dumps({"model": MODEL} | arguments))
+    (repository / f"m/{version}/model.json").write_text(json.dumps(PACED | arguments))
 
 
 def reply_text(server, model="m"):
@@ -85,7 +87,7 @@ def reply_text(server, model="m"):
 @pytest.fixture(scope="module")
 def both(tmp_path_factory):
     repository = tmp_path_factory.mktemp("shared")
-    write_model(repository / "m", {"model": MODEL, "text": "one"}, "synthetic")
+    write_model(repository / "m", PACED | {"text": "one"}, "synthetic")
     add_version(repository, 2, text="two", max_model_len=512)
     with contextlib.ExitStack() as stack:
         yield Deployment(repository, stack)
@@ -130,8 +132,8 @@ def test_a_killed_replica_fails_only_streams_that_had_begun_and_is_readmitted(bo
     # The streams last four seconds, so nothing slow may come between their start and the kill.
     triton = both.replicas[0].find("bin/tritonserver")
     with (
-        Crowd(both.first, 8, repeat=True, stream=False, max_tokens=20, ignore_eos=True) as whole,
-        Crowd(both.first, 64, max_tokens=200, ignore_eos=True) as begun,
+        Crowd(both.first, 8, repeat=True, stream=False, max_tokens=8, ignore_eos=True) as whole,
+        Crowd(both.first, 64, max_tokens=80, ignore_eos=True) as begun,
     ):
         triton.kill()
         both.replicas[0].process.kill()
@@ -147,7 +149,7 @@ def test_a_killed_replica_fails_only_streams_that_had_begun_and_is_readmitted(bo
     both.restart(0)
     assert both.loaded() == {1: 2}  # The choice has survived, though 2 is newer.
     # The other replica has every prefix, so this one gets only the overflow: about a third.
-    more = Crowd(both.first, 32, repeat=True, max_tokens=40, ignore_eos=True)
+    more = Crowd(both.first, 32, repeat=True, max_tokens=16, ignore_eos=True)
     with both.under_load(), more:
         eventually(lambda: both.replicas[0].metric("vllm:num_requests_running") > 8)
 
@@ -159,7 +161,7 @@ def test_a_version_that_fails_under_traffic_is_rolled_back(both):
         eventually(lambda: both.described()["share"], 60)
         assert "already being" in both.models("promote", "m", status=1, at=both.second)
         with Crowd(
-            both.first, 12, repeat=True, stream=False, max_tokens=20, ignore_eos=True
+            both.first, 12, repeat=True, stream=False, max_tokens=8, ignore_eos=True
         ) as crowd:
             for replica in both.replicas:
                 replica.part_of("m", "llmserve.worker", version=2).kill()
@@ -186,7 +188,7 @@ def test_cancelling_a_rolling_update_on_its_last_replica_fails_no_request(both):
 
 
 def test_rolling_to_a_version_with_a_config_of_its_own(both):
-    write_model(both.repository / "m@4", {"model": MODEL, "text": "four"}, "synthetic")
+    write_model(both.repository / "m@4", PACED | {"text": "four"}, "synthetic")
     shutil.move(both.repository / "m@4/1", both.repository / "m@4/4")
     max_copies = 0
     with both.under_load(), ThreadPoolExecutor() as pool:
@@ -202,7 +204,7 @@ def test_rolling_to_a_version_with_a_config_of_its_own(both):
 
 def test_a_replica_drains_on_sigterm(both):
     left = both.replicas[1].leftovers()
-    with both.under_load(), Crowd(both.first, 32, max_tokens=150, ignore_eos=True) as long:
+    with both.under_load(), Crowd(both.first, 32, max_tokens=60, ignore_eos=True) as long:
         assert both.replicas[1].metric("vllm:num_requests_running") > 0
         both.replicas[1].process.terminate()
         eventually(lambda: not both.replicas[1].is_ready())
