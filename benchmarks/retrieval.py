@@ -68,7 +68,7 @@ def confinement(bench: Bench) -> None:
         with servers.llmserve(*where[2:]) as server:
             client = httpx.Client(base_url=server.url, headers={"authorization": f"Bearer {KEY}"})
             for seed in range(4 * bench.rounds):
-                prompt = " ".join(map(train.spelled, train.basket(random.Random(seed), 3))) + ">"
+                prompt = " ".join(map(train.format_id, train.basket(random.Random(seed), 3))) + ">"
                 reply, took = ask("/v1/retrieve", partition="north")
                 valid["confined"].append(len(reply["data"]))
                 seconds["confined"].append(took)

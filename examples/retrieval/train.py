@@ -20,7 +20,7 @@ TEMPLATE = '{{ basket | join(" ") }}>'
 Place = tuple[int, int, int]
 
 
-def spelled(place: Place) -> str:
+def format_id(place: Place) -> str:
     return "_".join(map(str, place))
 
 
@@ -60,7 +60,7 @@ def train(tokenizer: PreTrainedTokenizerFast, steps: int) -> LlamaForCausalLM:
     optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
     for step in range(1, steps + 1):
         length = rng.randint(2, 6)
-        baskets = [list(map(spelled, basket(rng, length))) for _ in range(BATCH)]
+        baskets = [list(map(format_id, basket(rng, length))) for _ in range(BATCH)]
         texts = [f"{' '.join(before)}>{last}<end>" for *before, last in baskets]
         tokens = torch.tensor(tokenizer(texts)["input_ids"])
         loss = model(input_ids=tokens, labels=tokens).loss
@@ -81,7 +81,7 @@ def write_catalogue(path: Path) -> None:
         rows.writerow(["semantic_id", "item_id", "partition"])
         for retailer in RETAILERS:
             for place in rng.sample(places, len(places) // 3):
-                rows.writerow([spelled(place), f"{retailer}-{places.index(place):04}", retailer])
+                rows.writerow([format_id(place), f"{retailer}-{places.index(place):04}", retailer])
 
 
 def main(folder: Path, steps: int = STEPS) -> None:

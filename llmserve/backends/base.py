@@ -1,4 +1,4 @@
-"""What the rest of the frontend needs from one version of a model on one replica."""
+"""Defines what the frontend needs from one version of a model on one replica."""
 
 from typing import Protocol
 

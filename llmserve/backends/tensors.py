@@ -12,7 +12,7 @@ from llmserve.logs import log
 from llmserve.protocol.errors import GenerationFailed, InvalidRequest, Unavailable
 from llmserve.triton.base import Call, Result, Triton, is_dead_stub
 from llmserve.triton.declared import inputs_of, outputs_of
-from llmserve.triton.errors import TritonError, TritonRefusal, TritonUnavailable
+from llmserve.triton.errors import TritonError, TritonInvalidArgument, TritonUnavailable
 from llmserve.triton.tensors import as_plain
 
 # These mark an exception that a Python model did not catch, which is not for clients to read.
@@ -112,7 +112,7 @@ class TensorBackend:
         except TritonError as error:
             reason, name = str(error), self.loaded.model.name
             is_for_clients = not _UNCAUGHT.search(reason)
-            if isinstance(error, TritonRefusal) and is_for_clients:
+            if isinstance(error, TritonInvalidArgument) and is_for_clients:
                 raise InvalidRequest(reason) from error
             log.error("%s on %s: %r", name, self._replica, reason)
             if isinstance(error, TritonUnavailable) or is_dead_stub(reason):

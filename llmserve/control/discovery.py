@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from llmserve.backends.base import Backend, BaseBackend
 from llmserve.backends.loaded import LoadedModel, PipelineParts
-from llmserve.backends.neighbours import arrange
+from llmserve.backends.parts import find_parts
 from llmserve.backends.recognition import generates_text, hides_text_model
 from llmserve.backends.tensors import TensorBackend
 from llmserve.control.loader import Endpoint, ModelLoader, Replica
@@ -148,7 +148,7 @@ class ReplicaWatcher:
 
     def _reconcile(self) -> None:
         newest = {model.name: loaded for model, loaded in self._configs.items()}
-        parts, steps = arrange(newest)
+        parts, steps = find_parts(newest)
         for model in self._versions.keys() - self._configs.keys():
             log.info("%s, version %s: no longer loaded", *model)
             self._release(model)

@@ -46,11 +46,11 @@ class Supervisor:
             try:
                 await self._watch()
             except TritonError as error:
-                death = error
+                exit_error = error
             finally:
                 while self._repairs:
                     self._repairs.popitem()[1].cancel()
-            await self._restart(death, backoff)
+            await self._restart(exit_error, backoff)
 
     def drain(self) -> Callable[[], bool]:
         """Tells Triton to finish its requests, and returns a function that says if it has."""
@@ -59,15 +59,15 @@ class Supervisor:
         process.drain()
         # Triton's gRPC takes ten seconds more to wind down, so the end of its stubs is enough.
         stubs = list(self._stubs) if not self._launch.engine_ranks else []
-        return lambda: bool(process.death or (stubs and not any(map(is_running, stubs))))
+        return lambda: bool(process.exit_error or (stubs and not any(map(is_running, stubs))))
 
     async def _watch(self) -> NoReturn:
         """Raises `TritonError` once Triton has to be restarted."""
         failed_polls = 0
         ticks = itertools.count()
         while True:
-            if self._process and (death := self._process.death):
-                raise death
+            if self._process and (exit_error := self._process.exit_error):
+                raise exit_error
             has_lost_one = not all(map(is_running, self._stubs))
             if has_lost_one or not next(ticks) % _TICKS_PER_POLL:
                 try:
@@ -97,7 +97,7 @@ class Supervisor:
 
     def _replace_stub(self, model: ModelVersion) -> None:
         self.on_dead_stub(model)
-        if not self._launch.controlled:
+        if not self._launch.explicit_control:
             raise TritonError(f"the stub of {model.name} has died, and Triton cannot reload it")
         self._repair(model.name, "its stub has died")
 
@@ -130,7 +130,7 @@ class Supervisor:
             await asyncio.Future()
             return
         plan: dict[str, list[int]] = defaultdict(list, self._missing)
-        for name, version in sorted(self._loaded) if self._launch.controlled else ():
+        for name, version in sorted(self._loaded) if self._launch.explicit_control else ():
             plan[name].append(int(version))
         while True:
             seconds = backoff.after_failure()

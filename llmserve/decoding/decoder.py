@@ -14,7 +14,7 @@ from llmserve.decoding.events import (
     CallStart,
     Event,
     Finish,
-    Reason,
+    FinishReason,
     Reasoning,
     Text,
     TokenLogprob,
@@ -53,7 +53,7 @@ class ChoiceDecoder:
     ) -> None:
         self.prompt_tokens = len(task.prompt)
         self.tokens = self.reasoning_tokens = 0
-        self.reason: Reason | None = None
+        self.reason: FinishReason | None = None
         self._choice, self._task, self._config, self._events = choice, task, config, events
         self._output = output = config.output
         self._detokenizer = Detokenizer(config.vocabulary, output.markers)
@@ -174,7 +174,8 @@ class ChoiceDecoder:
 
     def _filter_text(self, text: str) -> None:
         """Applies the stop strings, which do not apply to reasoning or to a call's arguments."""
-        self._emit_text(self._stops.feed(text, armed=self.tokens > self._task.sampling.min_tokens))
+        may_stop = self.tokens > self._task.sampling.min_tokens
+        self._emit_text(self._stops.feed(text, enabled=may_stop))
 
     def _emit_text(self, text: str) -> None:
         if text:
@@ -182,7 +183,7 @@ class ChoiceDecoder:
             if self._output.answer:
                 self._text.append(text)
 
-    def _finish(self, reason: Reason) -> None:
+    def _finish(self, reason: FinishReason) -> None:
         if reason == "stop":
             self._verify()
         self.reason = "tool_calls" if reason == "stop" and self._calls else reason

@@ -6,7 +6,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-Reason = Literal["stop", "length", "tool_calls"]
+FinishReason = Literal["stop", "length", "tool_calls"]
 
 
 class TokenLogprob(Struct):
@@ -43,7 +43,7 @@ class CallDelta(Struct, gc=False):
 
 class Finish(Struct):
     choice: int
-    reason: Reason
+    reason: FinishReason
 
 
 Event = Text | Reasoning | CallStart | CallDelta | Finish
@@ -66,10 +66,10 @@ class Call:
 @dataclass
 class Choice:
     text: str = ""
-    thought: str = ""
+    reasoning: str = ""
     calls: list[Call] = field(default_factory=list)
     logprobs: list[TokenLogprob] = field(default_factory=list)
-    reason: Reason | None = None
+    reason: FinishReason | None = None
 
 
 def fold(events: Iterable[Event]) -> list[Choice]:
@@ -81,7 +81,7 @@ def fold(events: Iterable[Event]) -> list[Choice]:
                 choice.text += event.text
                 choice.logprobs += event.logprobs or ()
             case Reasoning():
-                choice.thought += event.text
+                choice.reasoning += event.text
             case CallStart():
                 choice.calls.append(Call(event.id, event.name))
             case CallDelta():

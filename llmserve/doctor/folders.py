@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from llmserve.doctor.findings import Finding, warning
 from llmserve.doctor.machine import Machine
 from llmserve.repository.reader import PLACEHOLDER, StoredModel, versions_in
-from llmserve.triton.process import is_plain
+from llmserve.triton.process import is_shell_safe
 
 _ALWAYS_AVAILABLE = ("", "llmserve", "vllm")
 _IMAGES = {"tensorflow": "25.02-py3, the last to have it", "tensorrtllm": "YY.MM-trtllm-python-py3"}
@@ -13,7 +13,7 @@ _IMAGES = {"tensorflow": "25.02-py3, the last to have it", "tensorrtllm": "YY.MM
 
 def check_folder(model: StoredModel, machine: Machine) -> Iterator[Finding]:
     backend = model.backend
-    if not is_plain(model.name):
+    if not is_shell_safe(model.name):
         yield Finding("rename its folder, using only letters, digits, '.', '_' and '-'")
     if model.config.name not in ("", model.name):
         yield Finding(f"config.pbtxt calls it '{model.config.name}': name it as its folder is")

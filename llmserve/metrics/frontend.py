@@ -12,7 +12,7 @@ import prometheus_client
 from prometheus_client import CollectorRegistry, Gauge
 
 from llmserve.metrics.counters import Counter, Histogram
-from llmserve.metrics.outlet import Labelled
+from llmserve.metrics.exporter import LabelledRegistry
 
 _SHORT = (0.001, 0.005, 0.01, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 5, 10)
 _LONG = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
@@ -21,7 +21,7 @@ _LONG = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 16
 class FrontendMetrics:
     def __init__(self, labels: Mapping[str, str] = {}) -> None:
         registry = self.registry = CollectorRegistry()
-        self._labelled = Labelled(registry, labels)
+        self._labelled = LabelledRegistry(registry, labels)
         self.routes: set[str] = set()
         """Each inference route adds its label here, so that its failures are counted from zero."""
         self.model_states: Callable[[], Mapping[str, bool]] = dict

@@ -16,34 +16,34 @@ from llmserve.metrics.exposition import Family, merge, parse, with_labels
 from llmserve.metrics.multiprocess import MultiprocessFolder
 from llmserve.metrics.naming import Names, reconcile
 
-Source = Callable[[], Awaitable[str]]
+ReadMetrics = Callable[[], Awaitable[str]]
 
 _READ_SECONDS = 2
 
 
-class Feed(NamedTuple):
+class Source(NamedTuple):
     kind: str
-    read: Source
+    read: ReadMetrics
     replica: str | None = None
 
 
 class Scraper:
-    def __init__(self, feeds: Callable[[], Iterable[Feed]], own: Callable[[], str] = str) -> None:
+    def __init__(self, sources: Callable[[], list[Source]], own: Callable[[], str] = str) -> None:
         """If two kinds of source report the same series, the earlier kind's is kept."""
-        self._feeds = feeds
+        self._sources = sources
         self._own = own
         self.names: Names = {}
         self._ambiguous: Mapping[str, list[str]] = {}
 
     async def scrape(self) -> str:
         """A source that is dead, slow or garbled is left out, and shows as down."""
-        feeds = list(self._feeds())
-        results = await asyncio.gather(*map(_read, feeds))
+        sources = self._sources()
+        results = await asyncio.gather(*map(_read, sources))
         by_kind: dict[str, list[Family]] = defaultdict(list)
         up: dict[tuple[str, str], bool] = {}
-        for feed, families in zip(feeds, results, strict=True):
-            by_kind[feed.kind] += families or ()
-            key = feed.kind, feed.replica or ""
+        for source, families in zip(sources, results, strict=True):
+            by_kind[source.kind] += families or ()
+            key = source.kind, source.replica or ""
             up[key] = up.get(key, True) and families is not None
         return await asyncio.to_thread(self._merge, self._own(), by_kind, up)
 
@@ -60,16 +60,17 @@ class Scraper:
         return merge(parse(own + _scraper_metrics(up, ambiguous)), *by_kind.values())
 
 
-def folder_feed(folder: MultiprocessFolder) -> Feed:
-    return Feed("vllm", partial(asyncio.to_thread, folder.read))
+def folder_source(folder: MultiprocessFolder) -> Source:
+    return Source("vllm", partial(asyncio.to_thread, folder.read))
 
 
-def socket_feeds(kind: str, folder: Path, but: Path | None = None) -> list[Feed]:
-    return [Feed(kind, partial(_read_socket, s)) for s in sorted(folder.glob("*.prom")) if s != but]
+def socket_sources(kind: str, folder: Path, exclude: Path | None = None) -> list[Source]:
+    sockets = sorted(set(folder.glob("*.prom")) - {exclude})
+    return [Source(kind, partial(_read_socket, socket)) for socket in sockets]
 
 
 @contextlib.asynccontextmanager
-async def http_source(where: str | Path) -> AsyncIterator[Source]:
+async def http_reader(where: str | Path) -> AsyncIterator[ReadMetrics]:
     """Yields a function that reads metrics from a URL, or from an HTTP server's Unix socket."""
     is_socket = isinstance(where, Path)
     transport = httpx.AsyncHTTPTransport(uds=str(where), verify=False) if is_socket else None
@@ -88,16 +89,16 @@ async def _read_socket(socket: Path) -> str:
         return (await reader.read()).decode()
 
 
-async def _read(feed: Feed) -> list[Family] | None:
+async def _read(source: Source) -> list[Family] | None:
     def labelled(text: str) -> list[Family]:
         families = parse(text)
-        if replica := feed.replica:
+        if replica := source.replica:
             with_labels(families, lambda _: {"replica": replica})
         return families
 
     try:
         async with asyncio.timeout(_READ_SECONDS):
-            text = await feed.read()
+            text = await source.read()
         return await asyncio.to_thread(labelled, text)
     except Exception as error:
         log.debug("A metrics source is down: %r", error)

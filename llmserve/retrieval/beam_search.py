@@ -21,7 +21,7 @@ class Search:
     temperature: float = 0
     """Above 0, the beams to keep are sampled. Their scores are not changed."""
     seed: int | None = None
-    keeps_every_ending: bool = False
+    keep_all_finished: bool = False
     """Keeps a finished beam that is outside its step's top `width`, which transformers drops."""
 
     def normalised_score(self, beam: Beam) -> float:
@@ -49,7 +49,7 @@ class Search:
                 if token not in self.end_tokens and length < self.max_tokens:
                     if len(running) < self.width:
                         running.append(Beam([*beam.tokens, token], score))
-                elif rank < self.width or self.keeps_every_ending:
+                elif rank < self.width or self.keep_all_finished:
                     finished.append(Beam([*beam.tokens, token], score))
             finished = sorted(finished, key=self.normalised_score, reverse=True)[: self.width]
             best = max(map(self.normalised_score, running), default=None)

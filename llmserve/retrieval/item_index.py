@@ -88,7 +88,7 @@ class ItemIndex:
         return len(self._levels)
 
     def next_tokens(self, partition: str, tokens: Sequence[int]) -> list[int]:
-        if len(tokens) >= self.longest or (node := self._find(partition, tokens)) is None:
+        if len(tokens) >= self.max_tokens or (node := self._find(partition, tokens)) is None:
             return []
         level = self._levels[len(tokens)]
         return list(level.tokens[level.first_child[node] : level.first_child[node + 1]].tolist())
@@ -102,7 +102,7 @@ class ItemIndex:
         return [Item(self._item_ids[row], self._semantic_ids[row]) for row in rows]
 
     def _find(self, partition: str, tokens: Sequence[int]) -> int | None:
-        if len(tokens) > self.longest:
+        if len(tokens) > self.max_tokens:
             return None
         node = self._roots[partition]
         for token, level in zip(tokens, self._levels, strict=False):

@@ -16,16 +16,16 @@ from llmserve.control.fleet import Fleet
 from llmserve.control.loader import ModelLoader, Replica
 from llmserve.control.model_control import ModelControl
 from llmserve.inference.admission import Admission, Capacity
+from llmserve.metrics.exporter import serve_metrics
 from llmserve.metrics.frontend import FrontendMetrics
-from llmserve.metrics.outlet import serve_metrics
-from llmserve.metrics.sources import Feed, Scraper, socket_feeds
+from llmserve.metrics.sources import Scraper, Source, socket_sources
 from llmserve.repository.profiles import Profiles
 from llmserve.routing.balancer import BalancerOptions
 from llmserve.routing.registry import ModelRegistry
 from llmserve.routing.text_model import PromptOptions
 from llmserve.runtime.keys import Keys
 from llmserve.runtime.listener import HttpServer, address_of
-from llmserve.runtime.local_triton import engine_feeds
+from llmserve.runtime.local_triton import engine_sources
 from llmserve.runtime.preflight import Preflight
 from llmserve.runtime.remote_triton import RemoteReplicas
 from llmserve.runtime.settings import Settings, is_loopback
@@ -73,9 +73,9 @@ class Frontend:
         metrics.model_states = fleet.registry.states
         own_socket = self.scratch / f"worker{self.worker}.prom"
         body_options = BodyOptions(settings.ignore_unknown_fields, settings.http_max_input_size)
-        engines: Callable[[], list[Feed]] = engine_feeds(self.launch) if self.launch else list
+        engines: Callable[[], list[Source]] = engine_sources(self.launch) if self.launch else list
         tracer = Tracer(settings.otlp_endpoint) if settings.otlp_endpoint else None
-        scraper = Scraper(lambda: self._feeds(fleet, own_socket, engines()), metrics.expose)
+        scraper = Scraper(lambda: [*self._sources(fleet, own_socket, engines())], metrics.expose)
         app = create_app(
             AppState(fleet.registry, metrics, admission, body_options),
             scraper.scrape,
@@ -113,12 +113,12 @@ class Frontend:
         shared = self.scratch / "counters", settings.workers, self.worker
         return Admission(self.keys.key_limits, capacity, shared)
 
-    def _feeds(self, fleet: Fleet, own_socket: Path, engines: list[Feed]) -> Iterator[Feed]:
-        yield from socket_feeds("workers", self.scratch, but=own_socket)
+    def _sources(self, fleet: Fleet, own_socket: Path, engines: list[Source]) -> Iterator[Source]:
+        yield from socket_sources("workers", self.scratch, exclude=own_socket)
         yield from engines
         for name, watcher in fleet.replicas.items():
             if read := watcher.replica.metrics:
-                yield Feed("triton", read) if self.launch else Feed("replica", read, name)
+                yield Source("triton", read) if self.launch else Source("replica", read, name)
 
     def _access(self, listener: socket.socket) -> AccessPolicy:
         settings = self.settings

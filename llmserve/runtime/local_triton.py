@@ -12,7 +12,7 @@ from llmserve.doctor.machine import Machine, Overrides
 from llmserve.errors import RepositoryError, UsageError, join_errors
 from llmserve.logs import log
 from llmserve.metrics.multiprocess import MultiprocessFolder
-from llmserve.metrics.sources import Feed, folder_feed, http_source, socket_feeds
+from llmserve.metrics.sources import Source, folder_source, http_reader, socket_sources
 from llmserve.repository.engine import world_size
 from llmserve.repository.layout import CONFIG, family_of, folder_name
 from llmserve.repository.profiles import Profiles
@@ -67,13 +67,13 @@ class LocalTriton:
             raise UsageError(join_errors(self._unloadable))
 
         # Whoever reaches the ports of a Triton that accepts load requests can make it run code.
-        controlled = is_explicit or not ports
+        explicit_control = is_explicit or not ports
         engines = current_models(repository) if is_explicit else self.plan
         self.launch = launch = Launch(
-            _repository_view(repository, scratch, None if controlled else self.plan),
+            _repository_view(repository, scratch, None if explicit_control else self.plan),
             scratch / "backends",
             scratch,
-            controlled=controlled,
+            explicit_control=explicit_control,
             ports=ports,
             engine_ranks={n: ranks for n in engines if (ranks := world_size(repository / n))},
             engines_reload=is_explicit,
@@ -108,26 +108,26 @@ class LocalTriton:
                 yield Replica(LOCAL_REPLICA, embedded, embedded.metrics), supervisor
             return
         process = TritonProcess(self._installation, launch)
-        async with process.run() as client, http_source(launch.metrics_socket) as metrics:
+        async with process.run() as client, http_reader(launch.metrics_socket) as metrics:
             supervisor = Supervisor(client, process, launch, repository)
             yield Replica(LOCAL_REPLICA, client, metrics), supervisor
 
     async def load(self, triton: Triton) -> dict[str, str]:
         """Loads the planned models, and returns the error of each one that is not served."""
-        plan = self.plan if self.launch.controlled else {}
+        plan = self.plan if self.launch.explicit_control else {}
         return self._unloadable | await load_all(triton, plan, self._repository)
 
 
-def engine_feeds(launch: Launch) -> Callable[[], list[Feed]]:
-    """Returns a function that lists the feeds of llmserve's engines and the stock backend's."""
+def engine_sources(launch: Launch) -> Callable[[], list[Source]]:
+    """Returns a function that lists the sources of llmserve's engines and the stock backend's."""
 
     def owners() -> dict[str, dict[str, str]]:
         stubs = find_stubs(launch.shm_prefix).items()
         return {str(pid): {"model": model.name, "version": model.version} for pid, model in stubs}
 
     folder = launch.multiprocess_dir
-    stock = [folder_feed(MultiprocessFolder(folder, owners))] if folder.exists() else []
-    return lambda: [*socket_feeds("engines", launch.engines_dir), *stock]
+    stock = [folder_source(MultiprocessFolder(folder, owners))] if folder.exists() else []
+    return lambda: [*socket_sources("engines", launch.engines_dir), *stock]
 
 
 @contextlib.asynccontextmanager
@@ -135,7 +135,7 @@ async def connect(launch: Launch) -> AsyncIterator[Replica]:
     """Connects to the Triton that the first worker started."""
     async with (
         contextlib.aclosing(TritonClient(launch.grpc_target)) as client,
-        http_source(launch.metrics_socket) as metrics,
+        http_reader(launch.metrics_socket) as metrics,
     ):
         yield Replica(LOCAL_REPLICA, client, metrics)
 

@@ -12,7 +12,7 @@ from llmserve.api.health import create_health_app
 from llmserve.errors import UsageError
 from llmserve.metrics.multiprocess import MultiprocessFolder
 from llmserve.metrics.naming import Names
-from llmserve.metrics.sources import Feed, Scraper, folder_feed, http_source
+from llmserve.metrics.sources import Scraper, Source, folder_source, http_reader
 from llmserve.repository.reader import model_folders, read_mapping, versions_in
 from llmserve.runtime.layers import key_values
 from llmserve.runtime.listener import HttpServer, listen, url_of
@@ -49,14 +49,15 @@ async def _serve(
     async def always_ready() -> None:
         """An unready sidecar would take its Triton out of service, and hide that it is down."""
 
-    feeds = [folder_feed(MultiprocessFolder(folder))] if folder else []
-    scraper = Scraper(lambda: feeds)
+    sources = [folder_source(MultiprocessFolder(folder))] if folder else []
+    scraper = Scraper(lambda: sources)
     scraper.names = await asyncio.to_thread(read_names)
     async with contextlib.AsyncExitStack() as stack:
         for url in urls:
-            read = await stack.enter_async_context(http_source(url))
+            read = await stack.enter_async_context(http_reader(url))
             address = urlsplit(url).netloc.rpartition("@")[2]
-            feeds.append(Feed("replica", read, address) if len(urls) > 1 else Feed("triton", read))
+            source = Source("replica", read, address) if len(urls) > 1 else Source("triton", read)
+            sources.append(source)
         app = create_health_app(scraper.scrape, always_ready)
         await stack.enter_async_context(HttpServer().serving(app, listener))
         print(f"Serving {url_of(listener)}/metrics", flush=True)

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 from llmserve.control.fleet import Fleet
 from llmserve.control.loader import Replica
 from llmserve.logs import log
-from llmserve.metrics.sources import http_source
+from llmserve.metrics.sources import http_reader
 from llmserve.runtime.settings import Settings
 from llmserve.triton.client import Tls, TritonClient
 
@@ -81,7 +81,7 @@ class RemoteReplicas:
         resources.push_async_callback(client.aclose)
         metrics = None
         if target.metrics_url:
-            metrics = await resources.enter_async_context(http_source(target.metrics_url))
+            metrics = await resources.enter_async_context(http_reader(target.metrics_url))
         self._fleet.join(Replica(target.address, client, metrics))
 
     async def _leave(self, address: str, resources: contextlib.AsyncExitStack) -> None:

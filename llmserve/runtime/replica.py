@@ -8,11 +8,11 @@ from llmserve.backends.recognition import generates_text, is_worth_serving
 from llmserve.backends.steps import StepBackend
 from llmserve.errors import UsageError, join_errors
 from llmserve.logs import log
-from llmserve.metrics.sources import Feed, Scraper
+from llmserve.metrics.sources import Scraper, Source
 from llmserve.protocol.errors import Unavailable
 from llmserve.repository.reader import checked_repository
 from llmserve.runtime.listener import HttpServer, address_of, listen, url_of
-from llmserve.runtime.local_triton import LocalTriton, engine_feeds
+from llmserve.runtime.local_triton import LocalTriton, engine_sources
 from llmserve.runtime.preflight import install_all_requirements
 from llmserve.runtime.settings import ReplicaSettings
 from llmserve.runtime.signals import Shutdown, interruptible, run_until_signalled
@@ -35,7 +35,7 @@ def run_replica(settings: ReplicaSettings) -> None:
         installation = find_or_install()
         ports = settings.ports(address_of(listener), is_bundled=installation.is_bundled)
         local = LocalTriton(settings, installation, scratch, repository, ports)
-        if local.launch.controlled and installation.private_python:
+        if local.launch.explicit_control and installation.private_python:
             # A frontend's load request goes straight to Triton, so install all packages now.
             install_all_requirements(installation.private_python, repository)
         shutdown = Shutdown(settings.drain_seconds)
@@ -45,19 +45,21 @@ def run_replica(settings: ReplicaSettings) -> None:
 async def _serve(
     local: LocalTriton, listener: socket.socket, ports: Ports, shutdown: Shutdown
 ) -> None:
-    is_loading, engines = True, engine_feeds(local.launch)
+    is_loading, engines = True, engine_sources(local.launch)
 
     async def check_ready() -> None:
         if is_loading or shutdown.has_begun or not await _can_serve(replica.triton):
             raise Unavailable("No model can serve.")
 
-    def feeds() -> list[Feed]:
+    def sources() -> list[Source]:
         assert replica.metrics
-        return [*engines(), Feed("triton", replica.metrics)]
+        return [*engines(), Source("triton", replica.metrics)]
 
     async with local.run() as (replica, supervisor):
         is_unrecoverable = local.launch.unrecoverable_marker.exists
-        app = create_health_app(Scraper(feeds).scrape, check_ready, lambda: not is_unrecoverable())
+        app = create_health_app(
+            Scraper(sources).scrape, check_ready, lambda: not is_unrecoverable()
+        )
         async with HttpServer().serving(app, listener):
             errors = await local.load(replica.triton)
             index, is_loading = await replica.triton.index(), False

@@ -11,9 +11,9 @@ class StopFilter:
         self._stops = stops
         self._buffer = ""
 
-    def feed(self, text: str, *, armed: bool = True) -> str:
-        """Returns the text that is safe to send. Pass `armed=False` until `min_tokens` is met."""
-        if not (self._stops and armed):
+    def feed(self, text: str, *, enabled: bool = True) -> str:
+        """Returns the text that is safe to send. Pass `enabled=False` until `min_tokens` is met."""
+        if not (self._stops and enabled):
             return text
         text = self._buffer + text
         # The stop that is complete first wins, as it would if text came a character at a time.

@@ -11,7 +11,7 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from llmserve.triton.base import Call, ModelState, ModelVersion, Response, Result
-from llmserve.triton.errors import TritonError, TritonRefusal, TritonUnavailable
+from llmserve.triton.errors import TritonError, TritonInvalidArgument, TritonUnavailable
 from llmserve.triton.tensors import Tensor, Tensors, as_json, as_plain
 
 _MAX_MESSAGE_BYTES = 2**31 - 1
@@ -24,7 +24,7 @@ _CHANNEL_OPTIONS = {
     "grpc.enable_http_proxy": 0,
 }
 _ERRORS = {
-    grpc.StatusCode.INVALID_ARGUMENT: TritonRefusal,
+    grpc.StatusCode.INVALID_ARGUMENT: TritonInvalidArgument,
     grpc.StatusCode.NOT_FOUND: TritonUnavailable,
     grpc.StatusCode.UNAVAILABLE: TritonUnavailable,
 }

@@ -12,7 +12,7 @@ DATATYPES = (
 )
 
 
-class Declared(NamedTuple):
+class TensorSpec(NamedTuple):
     name: str
     datatype: str
     shape: tuple[int, ...]
@@ -23,7 +23,7 @@ class Declared(NamedTuple):
             return False
         return all(a == b or ANY in (a, b) for a, b in zip(shape, self.shape, strict=True))
 
-    def narrowed(self, other: "Declared") -> "Declared":
+    def narrowed(self, other: "TensorSpec") -> "TensorSpec":
         """Returns this tensor with the shape that both allow. The two must fit."""
         return self._replace(shape=tuple(map(max, self.shape, other.shape)))
 
@@ -32,11 +32,11 @@ class Declared(NamedTuple):
         return f"{self.datatype} {list(self.shape)}"
 
 
-def inputs_of(config: ModelConfig) -> dict[str, Declared]:
+def inputs_of(config: ModelConfig) -> dict[str, TensorSpec]:
     return {tensor.name: _declared(tensor, config, tensor.optional) for tensor in config.input}
 
 
-def outputs_of(config: ModelConfig) -> dict[str, Declared]:
+def outputs_of(config: ModelConfig) -> dict[str, TensorSpec]:
     return {tensor.name: _declared(tensor, config, is_optional=False) for tensor in config.output}
 
 
@@ -52,6 +52,6 @@ def config_type(datatype: str) -> str:
     return f"TYPE_{datatype.replace('BYTES', 'STRING')}"
 
 
-def _declared(tensor: Any, config: ModelConfig, is_optional: bool) -> Declared:
+def _declared(tensor: Any, config: ModelConfig, is_optional: bool) -> TensorSpec:
     batch = [ANY] if config.max_batch_size and not tensor.is_shape_tensor else []
-    return Declared(tensor.name, datatype_of(tensor), (*batch, *tensor.dims), is_optional)
+    return TensorSpec(tensor.name, datatype_of(tensor), (*batch, *tensor.dims), is_optional)

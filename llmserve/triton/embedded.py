@@ -12,7 +12,7 @@ from google.protobuf import json_format
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from llmserve.triton.base import Call, ModelState, ModelVersion, Response, Result
-from llmserve.triton.errors import TritonError, TritonRefusal, TritonUnavailable
+from llmserve.triton.errors import TritonError, TritonInvalidArgument, TritonUnavailable
 from llmserve.triton.installation import Installation
 from llmserve.triton.launch import Launch, Ports
 from llmserve.triton.reaper import remove_shared_memory
@@ -105,7 +105,7 @@ class EmbeddedTriton:
 
     async def call(self, model: ModelVersion, call: Call) -> Result:
         if any(call.outputs.values()):
-            raise TritonRefusal("'classification' is not supported with --in-process")
+            raise TritonInvalidArgument("'classification' is not supported with --in-process")
         # The call must outlive a caller that gives up, as Triton borrows the inputs' memory.
         return await asyncio.shield(_call(self._model(model), call))
 
@@ -160,7 +160,7 @@ async def embed(installation: Installation, launch: Launch) -> AsyncIterator[Emb
     modes = tritonserver.ModelControlMode
     server = tritonserver.Server(
         model_repository=str(launch.repository),
-        model_control_mode=modes.EXPLICIT if launch.controlled else modes.NONE,
+        model_control_mode=modes.EXPLICIT if launch.explicit_control else modes.NONE,
         exit_on_error=False,
         model_load_thread_count=1,
         backend_directory=str(launch.backends_dir),
@@ -210,7 +210,7 @@ def _translated_errors() -> Iterator[None]:
         yield
     except tritonserver.TritonError as error:
         kinds = {
-            tritonserver.InvalidArgumentError: TritonRefusal,
+            tritonserver.InvalidArgumentError: TritonInvalidArgument,
             tritonserver.NotFoundError: TritonUnavailable,
             tritonserver.UnavailableError: TritonUnavailable,
         }

@@ -5,7 +5,7 @@ class TritonError(Exception):
     """Triton could not be found, started or reached, or it refused a call."""
 
 
-class TritonRefusal(TritonError):
+class TritonInvalidArgument(TritonError):
     """Triton refused a request as invalid."""
 
 

@@ -23,7 +23,7 @@ class Launch:
     repository: Path
     backends_dir: Path
     scratch: Path
-    controlled: bool = True
+    explicit_control: bool = True
     """If true, models load on request. If not, all load at the start and cannot be changed."""
     ports: Ports | None = None
     engine_ranks: Mapping[str, int] = field(default_factory=dict)
@@ -87,7 +87,7 @@ class Launch:
         return command
 
     def _triton(self, executable: Path, rank: int) -> list[str]:
-        explicit = self.controlled or rank > 0
+        explicit = self.explicit_control or rank > 0
         return [
             str(executable),
             f"--model-repository={self.repository}",

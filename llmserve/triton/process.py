@@ -21,7 +21,7 @@ _START_SECONDS = 120
 _MAX_TEMP_DIR_LENGTH = 60
 
 
-def is_plain(path: str) -> bool:
+def is_shell_safe(path: str) -> bool:
     """Says whether a path needs no quoting. Triton passes its stub's path to a shell unquoted."""
     return re.fullmatch(r"[A-Za-z0-9_./+@=,-]+", path) is not None
 
@@ -30,7 +30,7 @@ def is_plain(path: str) -> bool:
 def scratch_dir() -> Iterator[Path]:
     """Yields a folder that only this user can enter, for one run's sockets and generated files."""
     parent = tempfile.gettempdir()
-    fits = len(parent) <= _MAX_TEMP_DIR_LENGTH and is_plain(parent)
+    fits = len(parent) <= _MAX_TEMP_DIR_LENGTH and is_shell_safe(parent)
     parent = parent if fits else "/tmp"
     with tempfile.TemporaryDirectory("", "llmserve-", parent, ignore_cleanup_errors=True) as path:
         yield Path(path)
@@ -70,7 +70,7 @@ class TritonProcess:
         self._send(reaper.DRAIN)
 
     @property
-    def death(self) -> TritonError | None:
+    def exit_error(self) -> TritonError | None:
         """Returns an error that says why Triton has exited, or None while it runs."""
         if (status := self._reaper.returncode) is None:
             return None
@@ -97,17 +97,17 @@ class TritonProcess:
             )
 
     def _send(self, request: bytes) -> None:
-        if self._reaper.stdin and not self._reaper.stdin.is_closing() and not self.death:
+        if self._reaper.stdin and not self._reaper.stdin.is_closing() and not self.exit_error:
             self._reaper.stdin.write(request)
 
     async def _wait_until_live(self) -> None:
         # A Triton that loads its own models listens only afterwards, however long they take.
-        seconds = _START_SECONDS if self._launch.controlled else None
+        seconds = _START_SECONDS if self._launch.explicit_control else None
         try:
             async with asyncio.timeout(seconds):
                 while not await self._client.is_live():
-                    if death := self.death:
-                        raise death
+                    if exit_error := self.exit_error:
+                        raise exit_error
                     await asyncio.sleep(0.05)
         except TimeoutError as error:
             raise TritonError("Triton did not start: see --log-level debug") from error

@@ -11,13 +11,13 @@ import msgspec
 from prometheus_client import REGISTRY
 
 from llmserve.logs import log
-from llmserve.metrics.outlet import Labelled, serve_metrics
+from llmserve.metrics.exporter import LabelledRegistry, serve_metrics
 from llmserve.protocol.messages import HEARTBEAT_SECONDS, Abort, Call, Describe, Ping, Start
 from llmserve.worker import wire
 from llmserve.worker.aborts import AbortForwarder
 from llmserve.worker.engines.base import Engine
 from llmserve.worker.engines.selection import load_engine
-from llmserve.worker.engines.stall import StallWatch
+from llmserve.worker.engines.stall import StallDetector
 from llmserve.worker.spec import LoadError, ModelSpec
 from llmserve.worker.steps import StepMultiplexer
 from llmserve.worker.stock import StockCalls
@@ -28,7 +28,7 @@ _calls: msgspec.msgpack.Decoder[Call] = msgspec.msgpack.Decoder(Call)
 
 async def run(launch: wire.Launch, relay: socket.socket) -> None:
     try:
-        engine = StallWatch(await _load(launch), launch.stall_seconds)
+        engine = StallDetector(await _load(launch), launch.stall_seconds)
     except LoadError as error:
         relay.sendall(wire.pack(wire.Kind.NOT_LOADED, payload=str(error).encode()))
         return
@@ -38,7 +38,9 @@ async def run(launch: wire.Launch, relay: socket.socket) -> None:
     labels = {"model": launch.model, "version": launch.version, "model_instance": launch.instance}
     try:
         # The interpreter's own metrics would be mistaken for the frontend's.
-        await serve_metrics(metrics, Labelled(REGISTRY, labels, but=("process_", "python_")).expose)
+        await serve_metrics(
+            metrics, LabelledRegistry(REGISTRY, labels, exclude=("process_", "python_")).expose
+        )
         await Host(engine, aborts).serve(relay)
         if engine.healthy:  # A broken engine's socket stays, so that scrapes show it as down.
             metrics.unlink(missing_ok=True)
@@ -62,7 +64,7 @@ async def _load(launch: wire.Launch) -> Engine:
 class Host(asyncio.Protocol):
     _transport: asyncio.Transport
 
-    def __init__(self, engine: StallWatch, aborts_address: Path) -> None:
+    def __init__(self, engine: StallDetector, aborts_address: Path) -> None:
         self._engine = engine
         self._description = msgspec.msgpack.encode(engine.card, order="deterministic")
         self._checksum = zlib.crc32(self._description)

@@ -21,17 +21,6 @@ from llmserve.worker.link import EngineLink, EngineNotLoaded
 from llmserve.worker.wire import Kind
 
 # These are the stock vLLM backend's tensors, each with its type and length.
-_STOCK_INPUTS = {
-    "text_input": ("TYPE_STRING", 1),
-    "stream": ("TYPE_BOOL", 1),
-    "sampling_parameters": ("TYPE_STRING", 1),
-    "exclude_input_in_output": ("TYPE_BOOL", 1),
-    "return_finish_reason": ("TYPE_BOOL", 1),
-    "return_cumulative_logprob": ("TYPE_BOOL", 1),
-    "return_logprobs": ("TYPE_BOOL", 1),
-    "return_num_input_tokens": ("TYPE_BOOL", 1),
-    "return_num_output_tokens": ("TYPE_BOOL", 1),
-}
 _STOCK_OUTPUTS = {
     "text_output": ("TYPE_STRING", -1),
     "finish_reason": ("TYPE_STRING", -1),
@@ -39,6 +28,13 @@ _STOCK_OUTPUTS = {
     "logprobs": ("TYPE_STRING", -1),
     "num_input_tokens": ("TYPE_UINT32", 1),
     "num_output_tokens": ("TYPE_UINT32", -1),
+}
+_STOCK_INPUTS = {
+    "text_input": ("TYPE_STRING", 1),
+    "stream": ("TYPE_BOOL", 1),
+    "sampling_parameters": ("TYPE_STRING", 1),
+    "exclude_input_in_output": ("TYPE_BOOL", 1),
+    **{f"return_{name}": ("TYPE_BOOL", 1) for name in _STOCK_OUTPUTS if name != "text_output"},
 }
 _NUMPY_TYPES = {"TYPE_STRING": np.object_, "TYPE_FP32": np.float32, "TYPE_UINT32": np.uint32}
 

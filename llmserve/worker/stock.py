@@ -79,7 +79,7 @@ class _Reply:
             self._tokens += 1
             self._min_tokens_left -= 1
             text = self._detokenizer.feed(token)
-            self._text += self._stops.feed(text, armed=self._min_tokens_left < 0)
+            self._text += self._stops.feed(text, enabled=self._min_tokens_left < 0)
             if delta.logprobs:
                 self._add_logprobs(token, delta.logprobs[position])
             if self._stops.stopped:

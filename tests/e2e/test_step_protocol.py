@@ -13,7 +13,7 @@ import tritonclient.grpc.aio as plain_client
 from transformers import PreTrainedTokenizerFast
 
 from llmserve.backends.steps import StepBackend
-from llmserve.metrics.sources import Feed, Scraper, http_source, socket_feeds
+from llmserve.metrics.sources import Scraper, Source, http_reader, socket_sources
 from llmserve.protocol.tasks import Generate, Sampling
 from llmserve.triton.base import ModelVersion
 from llmserve.triton.client import TritonClient
@@ -90,10 +90,12 @@ async def triton():
         )
         async with (
             TritonProcess(installation, launch).run() as client,
-            http_source(launch.metrics_socket) as metrics,
+            http_reader(launch.metrics_socket) as metrics,
         ):
             await asyncio.gather(client.load("one"), client.load("two"))
-            scraper = Scraper(lambda: [*socket_feeds("engines", scratch), Feed("triton", metrics)])
+            scraper = Scraper(
+                lambda: [*socket_sources("engines", scratch), Source("triton", metrics)]
+            )
             yield Triton(client, scraper, launch.grpc_target)
             assert await client.is_live()
 

@@ -18,7 +18,7 @@ from llmserve.routing.balancer import BalancerOptions
 from llmserve.routing.registry import ModelRegistry
 from llmserve.routing.text_model import PromptOptions
 from tests.replies import total
-from tests.unit.toys import END, ScriptedBackend, routes_to, served, spelled
+from tests.unit.toys import END, ScriptedBackend, decoded, routes_to, served
 
 
 class Api(httpx.AsyncClient):
@@ -95,7 +95,7 @@ class Api(httpx.AsyncClient):
 
     @property
     def prompt(self):
-        return spelled(self.backend.vocabulary, self.sent.prompt)
+        return decoded(self.backend.vocabulary, self.sent.prompt)
 
 
 @pytest.fixture

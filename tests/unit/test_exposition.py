@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
 from llmserve.metrics.exposition import merge, parse
 from llmserve.metrics.frontend import FrontendMetrics
-from llmserve.metrics.sources import Feed, Scraper, http_source, socket_feeds
+from llmserve.metrics.sources import Scraper, Source, http_reader, socket_sources
 from tests.replies import assert_valid_exposition, total
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -71,10 +71,10 @@ async def test_a_dead_or_garbled_source_does_not_fail_the_scrape(tmp_path_factor
     async with (
         await asyncio.start_unix_server(saying(b"good 1\n"), sockets / "1.prom"),
         await asyncio.start_unix_server(saying(b"bad{ 1\n"), sockets / "2.prom"),
-        http_source(sockets / "no-triton") as triton,
+        http_reader(sockets / "no-triton") as triton,
     ):
-        feeds = [*socket_feeds("engines", sockets), Feed("triton", triton)]
-        text = await Scraper(lambda: feeds, FrontendMetrics().expose).scrape()
+        sources = [*socket_sources("engines", sockets), Source("triton", triton)]
+        text = await Scraper(lambda: sources, FrontendMetrics().expose).scrape()
     assert_valid_exposition(text)
     assert total(text, "good") == 1
     assert 'llmserve_metrics_source_up{source="triton"} 0' in text

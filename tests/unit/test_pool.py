@@ -18,7 +18,7 @@ from llmserve.routing.registry import ModelRegistry
 from llmserve.routing.text_model import PromptOptions
 from llmserve.runtime.remote_triton import RemoteReplicas
 from llmserve.runtime.settings import Settings
-from llmserve.worker.engines.stall import StallWatch
+from llmserve.worker.engines.stall import StallDetector
 from tests.replies import chat_reply, error_reply
 from tests.unit.toys import END, ScriptedBackend, routes_to, served, toy_card
 
@@ -91,7 +91,7 @@ async def test_a_replica_that_says_nothing_is_given_up_on(monkeypatch):
 
 
 def test_an_engine_stalls_even_if_its_clients_keep_giving_up():
-    watch = StallWatch(engine := Silent(), 10)
+    watch = StallDetector(engine := Silent(), 10)
     watch.tick(100)
     watch.start(None, lambda _: None)
     watch.tick(9)

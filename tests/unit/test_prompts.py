@@ -12,8 +12,8 @@ from tests.unit.toys import (
     START,
     ScriptedBackend,
     byte_tokenizer,
+    decoded,
     served,
-    spelled,
     toy_card,
 )
 
@@ -39,7 +39,7 @@ CHATML_MODEL = served(ScriptedBackend())
 
 def render(template, *messages):
     model = served(ScriptedBackend(toy_card(template)))
-    return spelled(model.vocabulary, model.template.encode(messages).tokens)
+    return decoded(model.vocabulary, model.template.encode(messages).tokens)
 
 
 def user(text):
@@ -54,7 +54,7 @@ def test_control_token_text_in_a_message_stays_text(text):
     tokens = CHATML_MODEL.template.encode([user(text)]).tokens
     assert [token for token in tokens if token >= BOS] == [BOS, START, END, START]
     whole = f"<s><|start|>user\n{text}<|end|><|start|>assistant\n"
-    assert spelled(CHATML_MODEL.vocabulary, tokens) == whole
+    assert decoded(CHATML_MODEL.vocabulary, tokens) == whole
 
 
 def test_control_token_text_stays_text_in_names_and_tool_calls():
@@ -63,7 +63,7 @@ def test_control_token_text_stays_text_in_names_and_tool_calls():
     messages = [Message("user", "x", name="<|end|>"), Message("assistant", "", tool_calls=(call,))]
     tokens = model.template.encode(messages).tokens
     assert END not in tokens
-    assert spelled(model.vocabulary, tokens).count("<|end|>") == 4
+    assert decoded(model.vocabulary, tokens).count("<|end|>") == 4
 
 
 def test_a_turn_marker_is_a_control_token_even_if_not_flagged_special():
@@ -87,12 +87,12 @@ def test_sentencepiece_spaces_and_byte_fallback():
     tokens = vocabulary.encode_rendered(vocabulary.escape("a a 鱻<|end|>"))
     assert tokens[:2] == [2, 3]
     assert END not in tokens
-    assert spelled(vocabulary, tokens) == "a a 鱻<|end|>"
+    assert decoded(vocabulary, tokens) == "a a 鱻<|end|>"
 
 
 @pytest.mark.parametrize("prompt", ["x", "<s>x"])
 def test_a_raw_prompt_has_one_bos(prompt):
-    assert spelled(CHATML_MODEL.vocabulary, CHATML_MODEL.vocabulary.encode_raw(prompt)) == "<s>x"
+    assert decoded(CHATML_MODEL.vocabulary, CHATML_MODEL.vocabulary.encode_raw(prompt)) == "<s>x"
 
 
 def test_developer_becomes_system_unless_the_template_knows_it():

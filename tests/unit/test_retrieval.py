@@ -61,7 +61,7 @@ async def test_features_fill_the_template_and_stay_text(api):
     error_reply(await retrieve(api, features={"user": ""}), 400)
 
 
-async def test_features_keep_the_special_tokens_that_ids_are_spelled_with(tmp_path):
+async def test_features_keep_the_special_tokens_that_ids_contain(tmp_path):
     (tmp_path / "catalog").write_text(HEADER + "<a_1>,a,p")
     (tmp_path / "prompt.jinja").write_text("{{ range }}")
     api = Api(toy_card(tokenizer=byte_tokenizer(["<a_1>"]), max_logprobs=128))
@@ -78,7 +78,7 @@ async def test_a_short_id_that_is_scored_in_full_is_not_lost():
     async def expand(tokens):
         return steps[tuple(tokens)]
 
-    assert [b.tokens for b in await Search(1, 3, [0], keeps_every_ending=True).run(expand)] == [
+    assert [b.tokens for b in await Search(1, 3, [0], keep_all_finished=True).run(expand)] == [
         [1, 0]
     ]
 

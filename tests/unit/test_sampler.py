@@ -4,7 +4,7 @@ import torch
 from llmserve.protocol.tasks import Generate, Sampling
 from llmserve.tokenization.vocabulary import Vocabulary
 from llmserve.worker.engines.transformers.sampler import Sampler
-from tests.unit.toys import END, spelled, toy_card
+from tests.unit.toys import END, decoded, toy_card
 
 VOCABULARY = Vocabulary(toy_card())
 
@@ -71,7 +71,7 @@ def test_where_a_sequence_ends():
 
 
 def test_a_grammar_overrides_the_model():
-    assert spelled(VOCABULARY, tokens(FOUR, 9, grammar='start: "xyz"')) == "xyz<|end|>"
+    assert decoded(VOCABULARY, tokens(FOUR, 9, grammar='start: "xyz"')) == "xyz<|end|>"
 
 
 def test_log_probabilities_are_the_models_own():

@@ -81,7 +81,7 @@ def json_schema(schema, **rest):
     return {"type": "json_schema", "json_schema": {"name": "s", "schema": schema, **rest}}
 
 
-def spelled(vocabulary, tokens):
+def decoded(vocabulary, tokens):
     return b"".join(map(vocabulary.piece, tokens)).decode()
 
 

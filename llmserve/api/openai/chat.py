@@ -139,8 +139,8 @@ class ChatEncoder(ChunkEncoder):
 
 def _message(choice: Choice) -> dict[str, Any]:
     message: dict[str, Any] = {"role": "assistant", "content": choice.text, "refusal": None}
-    if choice.thought:
-        message["reasoning_content"] = choice.thought
+    if choice.reasoning:
+        message["reasoning_content"] = choice.reasoning
     if choice.calls:
         message["content"] = choice.text or None
         message["tool_calls"] = [_call(call.id, call.name, call.arguments) for call in choice.calls]

@@ -45,8 +45,8 @@ class RetrieveBody(ModelBody):
         else:
             raise Unsupported("features", "this model was packaged without --prompt-template")
         tokens, context = encode_prompt(model, text).tokens, model.card.context_length
-        if len(tokens) + index.longest > context:
-            size = f"your {param} came to {len(tokens)} tokens, and an ID can take {index.longest}"
+        if len(tokens) + (needed := index.max_tokens) > context:
+            size = f"your {param} came to {len(tokens)} tokens, and an ID can take {needed}"
             raise ContextExceeded(too_long(context, size), param=param)
         return tokens
 
@@ -56,12 +56,12 @@ async def retrieve(handler: RequestHandler, body: RetrieveBody, model: TextModel
     retrieval = Retrieval(model, None if body.partition is None else str(body.partition))
     width = body.beam_width or model.card.max_beam_width or _DEFAULT_BEAM_WIDTH
     check_width(model, width, confined=True)
-    longest, ends, temperature = retrieval.index.longest, model.card.end_tokens, body.temperature
+    longest, ends, temperature = retrieval.index.max_tokens, model.card.end_tokens, body.temperature
     prompt = await asyncio.to_thread(body.encode, model, retrieval.index)
     times.append(time.monotonic())
 
     search = Search(
-        width, longest, ends, 0, temperature, body.seed, keeps_every_ending=not temperature
+        width, longest, ends, 0, temperature, body.seed, keep_all_finished=not temperature
     )
     beams = await retrieval.search(prompt, search, handler.record.origin)
     times.append(time.monotonic())

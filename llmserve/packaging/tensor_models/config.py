@@ -9,15 +9,15 @@ from tritonclient.grpc.model_config_pb2 import ModelConfig
 from llmserve.errors import RepositoryError
 from llmserve.packaging.options import PackageOptions
 from llmserve.packaging.writer import set_parameters
-from llmserve.triton.declared import ANY, DATATYPES, Declared, config_type, wire_type
+from llmserve.triton.declared import ANY, DATATYPES, TensorSpec, config_type, wire_type
 
 _SIZE = r"(?:-1|[1-9][0-9]{0,8})"
 _FLAG = re.compile(rf"(.+):(\w+):\[?({_SIZE}(?:, ?{_SIZE})*)\]?")
 
 
 class Interface(NamedTuple):
-    inputs: Sequence[Declared]
-    outputs: Sequence[Declared]
+    inputs: Sequence[TensorSpec]
+    outputs: Sequence[TensorSpec]
 
 
 class Unusable(NamedTuple):
@@ -26,7 +26,7 @@ class Unusable(NamedTuple):
     reason: str
 
 
-FileTensors = Mapping[str, Declared | Unusable]
+FileTensors = Mapping[str, TensorSpec | Unusable]
 
 
 def from_flags(options: PackageOptions) -> Interface:
@@ -63,7 +63,7 @@ def declare(interface: Interface, max_batch_size: int, **fields: Any) -> ModelCo
     return config
 
 
-def _entry(tensor: Declared, config: ModelConfig) -> dict[str, Any]:
+def _entry(tensor: TensorSpec, config: ModelConfig) -> dict[str, Any]:
     entry, dims = {"name": tensor.name, "data_type": config_type(tensor.datatype)}, tensor.shape
     if not config.max_batch_size:
         return entry | {"dims": dims}
@@ -93,8 +93,8 @@ def _batch_dynamically(config: ModelConfig, options: PackageOptions) -> None:
     batching.preserve_ordering = options.preserve_ordering
 
 
-def _parse(flags: Sequence[str], kind: str) -> list[Declared]:
-    tensors: dict[str, Declared] = {}
+def _parse(flags: Sequence[str], kind: str) -> list[TensorSpec]:
+    tensors: dict[str, TensorSpec] = {}
     for flag in flags:
         if not (parts := _FLAG.fullmatch(flag)):
             raise RepositoryError(f"--{kind} {flag!r} must be NAME:TYPE:SHAPE, as in x:FP32:-1,3")
@@ -103,7 +103,7 @@ def _parse(flags: Sequence[str], kind: str) -> list[Declared]:
             raise RepositoryError(f"--{kind} {flag!r}: the types are {', '.join(DATATYPES)}")
         if name in tensors:
             raise RepositoryError(f"--{kind} gives '{name}' twice")
-        tensors[name] = Declared(name, datatype, tuple(map(int, parts[3].split(","))))
+        tensors[name] = TensorSpec(name, datatype, tuple(map(int, parts[3].split(","))))
     return list(tensors.values())
 
 
@@ -113,26 +113,26 @@ def _matched(found: FileTensors, flags: Sequence[str], kind: str) -> FileTensors
     for given in _parse(flags, kind):
         if not (known := found.get(given.name)):
             raise RepositoryError(f"SOURCE has no {kind} '{given.name}', only: {', '.join(found)}")
-        if isinstance(known, Declared) and not known.fits(given.datatype, given.shape):
+        if isinstance(known, TensorSpec) and not known.fits(given.datatype, given.shape):
             raise RepositoryError(f"the {kind} '{given.name}' is {known.form}, not {given.form}")
-        matched[given.name] = given.narrowed(known) if isinstance(known, Declared) else given
+        matched[given.name] = given.narrowed(known) if isinstance(known, TensorSpec) else given
     return matched
 
 
-def _usable(found: FileTensors, kind: str) -> list[Declared]:
+def _usable(found: FileTensors, kind: str) -> list[TensorSpec]:
     for name, tensor in found.items():
         if isinstance(tensor, Unusable):
             raise RepositoryError(f"the {kind} '{name}' {tensor.reason}")
     if not found:
         raise RepositoryError(f"SOURCE has no {kind}")
-    return [tensor for tensor in found.values() if isinstance(tensor, Declared)]
+    return [tensor for tensor in found.values() if isinstance(tensor, TensorSpec)]
 
 
 def file_tensor(
     name: str, datatype: str | None, shape: Sequence[int] | None
-) -> Declared | Unusable:
+) -> TensorSpec | Unusable:
     if datatype is None:
         return Unusable("has a type that Triton cannot carry: export the model without it")
     if shape is None:
         return Unusable("has no shape in the file: give it with --input or --output")
-    return Declared(name, datatype, tuple(size if size > 0 else ANY for size in shape) or (1,))
+    return TensorSpec(name, datatype, tuple(size if size > 0 else ANY for size in shape) or (1,))

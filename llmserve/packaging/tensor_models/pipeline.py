@@ -8,7 +8,7 @@ from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from llmserve.errors import RepositoryError
 from llmserve.packaging.tensor_models.config import Interface, declare
-from llmserve.triton.declared import Declared, inputs_of, outputs_of
+from llmserve.triton.declared import TensorSpec, inputs_of, outputs_of
 
 _Name = Annotated[str, Field(min_length=1)]
 _NEWEST = -1
@@ -33,7 +33,7 @@ class Pipeline(BaseModel):
 
 
 class _Tensor(NamedTuple):
-    tensor: Declared
+    tensor: TensorSpec
     origin: str
 
 
@@ -105,7 +105,7 @@ class _Wiring:
     def _names(self) -> list[str]:
         return list(dict.fromkeys([*self._inputs, *self._known]))
 
-    def _connect(self, label: str, expected: Declared, name: str) -> None:
+    def _connect(self, label: str, expected: TensorSpec, name: str) -> None:
         first = _Tensor(expected._replace(name=name), f"{label} takes")
         tensor, origin = self._known.get(name, first)
         if not expected.fits(tensor.datatype, tensor.shape):

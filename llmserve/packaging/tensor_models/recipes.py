@@ -19,7 +19,7 @@ from llmserve.packaging.tensor_models.saved_model import read_saved_model
 from llmserve.packaging.tensor_models.trtexec import PLAN, build_plan
 from llmserve.packaging.writer import Contents, Recipe
 from llmserve.repository.layout import CONFIG
-from llmserve.triton.declared import ANY, Declared
+from llmserve.triton.declared import ANY, TensorSpec
 from llmserve.triton.stub_startup import REQUIREMENTS
 
 _SCHEDULING_FLAGS = (
@@ -95,8 +95,8 @@ def xgboost_recipe(options: PackageOptions) -> Recipe:
     classes, targets = int(sizes["num_class"]), int(sizes.get("num_target", 1))
     gives_scores = classes > 1 and learner["objective"]["name"] != "multi:softmax"
     interface = Interface(
-        [Declared("input__0", "FP32", (ANY, booster.num_features()))],
-        [Declared("output__0", "FP32", (ANY, classes if gives_scores else targets))],
+        [TensorSpec("input__0", "FP32", (ANY, booster.num_features()))],
+        [TensorSpec("output__0", "FP32", (ANY, classes if gives_scores else targets))],
     )
     form = "json" if header[1:].lstrip().startswith(b'"') else "ubj"
     parameters = {

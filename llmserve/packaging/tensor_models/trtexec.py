@@ -8,7 +8,7 @@ from llmserve.packaging.options import PackageOptions
 from llmserve.packaging.steps import Command
 from llmserve.packaging.tensor_models.config import Interface
 from llmserve.packaging.tensor_models.onnx_file import OnnxFile
-from llmserve.triton.declared import ANY, Declared
+from llmserve.triton.declared import ANY, TensorSpec
 
 PLAN = "model.plan"
 
@@ -58,7 +58,7 @@ def _ranges(found: OnnxFile, interface: Interface, options: PackageOptions) -> d
 
     def is_dynamic(name: str) -> bool:
         in_file = found.inputs[name]
-        return not isinstance(in_file, Declared) or ANY in in_file.shape
+        return not isinstance(in_file, TensorSpec) or ANY in in_file.shape
 
     def shapes(batch: int) -> str:
         return ",".join(_shape(tensor, batch) for tensor in dynamic)
@@ -71,7 +71,7 @@ def _ranges(found: OnnxFile, interface: Interface, options: PackageOptions) -> d
     return dict(zip(_RANGES, map(shapes, batches), strict=True))
 
 
-def _shape(tensor: Declared, batch: int) -> str:
+def _shape(tensor: TensorSpec, batch: int) -> str:
     sizes = (batch, *tensor.shape[1:]) if batch else tensor.shape
     if ANY in sizes:
         raise RepositoryError(

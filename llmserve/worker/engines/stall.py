@@ -6,7 +6,7 @@ from llmserve.protocol.tasks import Task
 from llmserve.worker.engines.base import Engine
 
 
-class StallWatch:
+class StallDetector:
     def __init__(self, engine: Engine, timeout_seconds: float) -> None:
         self.card = engine.card
         self._engine = engine

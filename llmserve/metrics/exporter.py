@@ -13,17 +13,17 @@ from prometheus_client import CollectorRegistry, Metric
 from prometheus_client.registry import Collector
 
 
-class Labelled(Collector):
+class LabelledRegistry(Collector):
     def __init__(
-        self, registry: CollectorRegistry, labels: Mapping[str, str], but: tuple[str, ...] = ()
+        self, registry: CollectorRegistry, labels: Mapping[str, str], exclude: tuple[str, ...] = ()
     ) -> None:
         prometheus_client.disable_created_metrics()
-        self._registry, self._labels, self._left_out = registry, labels, but
+        self._registry, self._labels, self._exclude = registry, labels, exclude
 
     def collect(self) -> Iterator[Metric]:
         ours = dict(self._labels)
         for family in self._registry.collect():
-            if not family.name.startswith(self._left_out):
+            if not family.name.startswith(self._exclude):
                 family.samples = [s._replace(labels=ours | s.labels) for s in family.samples]
                 yield family
 

@@ -7,7 +7,7 @@ from llmserve.backends.tensorrt_llm.core import CoreModel
 from llmserve.backends.tensorrt_llm.ensemble import EnsembleOrBls
 
 
-def arrange(loaded: Mapping[str, LoadedModel]) -> tuple[dict[str, PipelineParts], set[str]]:
+def find_parts(loaded: Mapping[str, LoadedModel]) -> tuple[dict[str, PipelineParts], set[str]]:
     """Returns each model's parts, and the names of the models that are steps of a text model."""
     parts = {name: _parts_of(model, loaded) for name, model in loaded.items()}
     inner = {
