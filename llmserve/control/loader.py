@@ -15,7 +15,7 @@ from llmserve.backends.recognition import connect
 from llmserve.backends.steps import StepBackend
 from llmserve.backends.tensors import TensorBackend
 from llmserve.logs import log
-from llmserve.metrics.sources import Source
+from llmserve.metrics.sources import ReadMetrics
 from llmserve.protocol.card import ModelCard
 from llmserve.repository.layout import family_of
 from llmserve.repository.profile import Profile
@@ -36,7 +36,7 @@ class Replica:
     name: str
     """This is its address. Frontends route alike only if they all write it the same way."""
     triton: Triton
-    metrics: Source | None = None
+    metrics: ReadMetrics | None = None
 
 
 @dataclass(frozen=True)
