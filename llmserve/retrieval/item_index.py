@@ -83,7 +83,7 @@ class ItemIndex:
         return partition in self._roots
 
     @property
-    def longest(self) -> int:
+    def max_tokens(self) -> int:
         """Returns the number of tokens in the longest ID, including its end token."""
         return len(self._levels)
 
