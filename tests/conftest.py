@@ -33,7 +33,6 @@ def pytest_addoption(parser):
     parser.addoption(
         "--engine",
         default="transformers",
-        choices=["transformers", "vllm"],
         help="The real engine that tests/e2e/engine runs on.",
     )
     parser.addoption("--engine-python", help="The interpreter that has that engine.")

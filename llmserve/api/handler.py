@@ -84,7 +84,7 @@ class RequestHandler:
         slot, outcome = self.slot, "disconnected"
         try:
             try:
-                slot.check_key()
+                slot.charge_key_limits()
             finally:
                 self.headers |= rate_limit_headers(slot.quotas())
             max_bytes = self.state.body_options.max_body_bytes
@@ -158,7 +158,7 @@ class RequestHandler:
         await self._send({"type": "http.response.start", "status": 200, "headers": headers})
         await self._write(encoder.start() + b"".join(map(encoder.event, first)))
         if connection := connection_of(self.scope):
-            run.shortcut = partial(_write_directly, connection, encoder)
+            run.write_directly = partial(_write_directly, connection, encoder)
         async for events in run:
             await self._write(b"".join(map(encoder.event, events)))
         await self._write(encoder.end(run.usage), more=False)

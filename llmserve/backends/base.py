@@ -27,7 +27,7 @@ class BaseBackend(Protocol):
 
 
 class Backend(BaseBackend, Protocol):
-    """A backend that runs tasks on text."""
+    """Runs a text model's tasks on one replica."""
 
     card: ModelCard
     is_outdated: bool

@@ -22,7 +22,7 @@ _LINGER_SECONDS = 0.25
 _STOP_SECONDS = 5
 
 
-class CallBackend:
+class ContractBackend:
     is_outdated = False
 
     def __init__(self, triton: Triton, contract: Contract, card: ModelCard) -> None:

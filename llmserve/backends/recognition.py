@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import msgspec
 
 from llmserve.backends.base import Backend, CannotServe
-from llmserve.backends.calls import CallBackend
+from llmserve.backends.calls import ContractBackend
 from llmserve.backends.cards import card_from_files
 from llmserve.backends.contract import Contract
 from llmserve.backends.loaded import LoadedModel, PipelineParts
@@ -32,7 +32,7 @@ def generates_text(signature: Signature) -> bool:
     return StepBackend.fits(signature) or any(kind.fits(signature) for kind in CONTRACTS)
 
 
-def is_worth_serving(signature: Signature) -> bool:
+def should_list_tensor_model(signature: Signature) -> bool:
     """Says whether to list a tensor model. TensorRT-LLM's leftover tokenizer models are not."""
     return not signature.decoupled and "tokenizer_dir" not in signature.parameters
 
@@ -72,7 +72,7 @@ async def connect(
         embedding_size=probed.embedding_size,
         adapters=() if probed.embedding_size else tuple(profile.adapters),
     )
-    return CallBackend(triton, probed.contract, card)
+    return ContractBackend(triton, probed.contract, card)
 
 
 def _describe(

@@ -113,7 +113,7 @@ class StepBackend:
             if generation.emit:
                 generation.emit(failed("unavailable", reason))
 
-    def _send(self, request_id: str, call: messages.Call) -> None:
+    def _send(self, request_id: str, call: messages.EngineMessage) -> None:
         if self._stream is None:
             stream = self._stream = self._triton.stream(self._model)
             self._readers[stream] = asyncio.create_task(self._read(stream))
@@ -188,6 +188,6 @@ class StepBackend:
                 self._send("", messages.Abort(self._channel, cancelled))
 
 
-def _tensors(call: messages.Call) -> dict[str, Tensor]:
+def _tensors(call: messages.EngineMessage) -> dict[str, Tensor]:
     content = msgspec.msgpack.encode(call)
     return {REQUEST_TENSOR: Tensor("UINT8", (len(content),), content)}

@@ -1,4 +1,4 @@
-"""One version of a model on one replica, called with tensors as KServe's clients send them."""
+"""Calls one version of a model on one replica, with tensors as KServe's clients send them."""
 
 import asyncio
 import contextlib
@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from llmserve.backends.loaded import LoadedModel
-from llmserve.backends.recognition import is_worth_serving
+from llmserve.backends.recognition import should_list_tensor_model
 from llmserve.logs import log
 from llmserve.protocol.errors import GenerationFailed, InvalidRequest, Unavailable
-from llmserve.triton.base import Call, Result, Triton, is_dead_stub
+from llmserve.triton.base import Result, TensorRequest, Triton, is_dead_stub
 from llmserve.triton.declared import inputs_of, outputs_of
 from llmserve.triton.errors import TritonError, TritonInvalidArgument, TritonUnavailable
 from llmserve.triton.tensors import as_plain
@@ -32,7 +32,7 @@ class TensorBackend:
 
     @property
     def takes_calls(self) -> bool:
-        return not self.has_text and is_worth_serving(self.loaded.signature)
+        return not self.has_text and should_list_tensor_model(self.loaded.signature)
 
     @property
     def is_idle(self) -> bool:
@@ -51,7 +51,7 @@ class TensorBackend:
         with self._translated_errors():
             return await self._triton.statistics(self.loaded.model)
 
-    async def call(self, call: Call) -> Result:
+    async def call(self, call: TensorRequest) -> Result:
         try:
             async with asyncio.timeout(self._timeout) as deadline:
                 self._deadlines.add(deadline)
@@ -70,7 +70,7 @@ class TensorBackend:
             if not deadline.expired():
                 deadline.reschedule(0)
 
-    def check(self, call: Call) -> None:
+    def check(self, call: TensorRequest) -> None:
         """Raises `InvalidRequest`. Triton checks most of this too, but may not name the tensor."""
         if self.has_text:
             raise InvalidRequest("This model generates text: call it through /v1.")
@@ -93,7 +93,7 @@ class TensorBackend:
                 raise InvalidRequest(f"The output {name!r} is {datatype}, so it has no classes.")
         self._check_batch(call)
 
-    def _check_batch(self, call: Call) -> None:
+    def _check_batch(self, call: TensorRequest) -> None:
         config = self.loaded.config
         batched = (i.name for i in config.input if config.max_batch_size and not i.is_shape_tensor)
         sizes = [(name, call.inputs[name].shape[0]) for name in batched if name in call.inputs]

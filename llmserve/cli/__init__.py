@@ -1,1 +1,1 @@
-"""The command line. Each command parses its arguments, calls something, and prints."""
+"""Defines the command line. Each command parses its arguments, calls something, and prints."""

@@ -1,4 +1,4 @@
-"""The `llmserve metrics-proxy` command."""
+"""Defines the `llmserve metrics-proxy` command."""
 
 from pathlib import Path
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""The `llmserve models` commands, which manage the models of a running server."""
+"""Defines the `llmserve models` commands, which manage the models of a running server."""
 
 from pathlib import Path
 from typing import Annotated, Any

@@ -52,7 +52,7 @@ def resolve_ref(root: Schema, node: Schema) -> tuple[Path, Schema] | None:
 
 
 def walk(root: Schema, *, unused: bool = False) -> Iterator[tuple[Path, Schema]]:
-    """Yields child subschema that can apply, once. It skips what the caller removes from a node."""
+    """Yields each subschema that can apply, once. What the caller removes meanwhile is skipped."""
     pending: list[tuple[Path, Schema]] = [((), root)]
     seen: set[int] = set()
     while pending:

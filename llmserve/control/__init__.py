@@ -1,1 +1,1 @@
-"""The control plane: discovery, loading, rollouts and supervision."""
+"""Holds the control plane: discovery, loading, rollouts and supervision."""

@@ -11,7 +11,7 @@ from llmserve.backends.loaded import LoadedModel, PipelineParts
 from llmserve.backends.parts import find_parts
 from llmserve.backends.recognition import generates_text, hides_text_model
 from llmserve.backends.tensors import TensorBackend
-from llmserve.control.loader import Endpoint, ModelLoader, Replica
+from llmserve.control.loader import ModelLoader, PoolMembership, Replica
 from llmserve.logs import log
 from llmserve.routing.table import ReplicaState, VersionState
 from llmserve.routing.tensor_model import TensorModel
@@ -34,15 +34,15 @@ class _TextConfig(NamedTuple):
 
 @dataclass
 class _Version:
-    tensor: Endpoint[TensorModel, TensorBackend]
+    tensor: PoolMembership[TensorModel, TensorBackend]
     text_config: _TextConfig | None = None
-    text: Endpoint[TextModel, Backend] | None = None
+    text: PoolMembership[TextModel, Backend] | None = None
     error: Exception | None = None
     probe: asyncio.Task[None] | None = None
     retry_at: float | None = 0
 
     @property
-    def endpoints(self) -> list[Endpoint[Any, Any]]:
+    def memberships(self) -> list[PoolMembership[Any, Any]]:
         return [self.tensor, self.text] if self.text else [self.tensor]
 
     @property
@@ -77,11 +77,11 @@ class ReplicaWatcher:
 
     @property
     def is_idle(self) -> bool:
-        serving = (e.backend for version in self._versions.values() for e in version.endpoints)
+        serving = (m.backend for version in self._versions.values() for m in version.memberships)
         return all(backend.is_idle for backend in (*self._draining, *serving))
 
-    def endpoint_of(self, model: ModelVersion) -> Endpoint[Any, Any] | None:
-        """Returns the endpoint that takes a version's requests, if the version is being served."""
+    def membership_of(self, model: ModelVersion) -> PoolMembership[Any, Any] | None:
+        """Returns this replica's place in a version's pool, if the version is being served."""
         if version := self._versions.get(model):
             return version.text if version.text_config else version.tensor
         return None
@@ -103,8 +103,8 @@ class ReplicaWatcher:
 
     def fail(self, model: ModelVersion) -> None:
         """Fails a version's requests after its stub has died, as Triton will never end them."""
-        for endpoint in self._versions[model].endpoints if model in self._versions else ():
-            endpoint.backend.fail_all(ENGINE_STOPPED)
+        for membership in self._versions[model].memberships if model in self._versions else ():
+            membership.backend.fail_all(ENGINE_STOPPED)
 
     def drain(self) -> None:
         """Takes the replica out of every pool. Replies that are running carry on."""
@@ -126,8 +126,8 @@ class ReplicaWatcher:
         self._configs.clear()
         for version in self._versions.values():
             version.retry_at = 0  # The replica may come back as another release.
-            for endpoint in version.endpoints:
-                endpoint.model.pool.eject(endpoint.member)
+            for membership in version.memberships:
+                membership.model.pool.eject(membership.member)
 
     async def _read_configs(self, index: list[ModelState]) -> None:
         triton = self.replica.triton
@@ -168,10 +168,10 @@ class ReplicaWatcher:
     def _track(self, loaded: LoadedModel) -> _Version:
         version = self._versions.get(loaded.model)
         if not version:
-            version = _Version(self._loader.tensor_endpoint(self.replica, loaded))
+            version = _Version(self._loader.join_as_tensor_model(self.replica, loaded))
         elif version.tensor.backend.loaded != loaded:
             self._retire(version.tensor)
-            version.tensor = self._loader.tensor_endpoint(self.replica, loaded)
+            version.tensor = self._loader.join_as_tensor_model(self.replica, loaded)
         return self._versions.setdefault(loaded.model, version)
 
     def _probe_if_due(self, version: _Version, config: _TextConfig) -> None:
@@ -188,7 +188,9 @@ class ReplicaWatcher:
 
     async def _probe(self, version: _Version, config: _TextConfig, *, is_stale: bool) -> None:
         try:
-            endpoint = await self._loader.text_endpoint(self.replica, config.loaded, config.parts)
+            membership = await self._loader.join_as_text_model(
+                self.replica, config.loaded, config.parts
+            )
         except Exception as error:  # A model's config and files can be wrong in any way.
             # Triton's own errors pass sooner, as when an engine is being restarted.
             seconds = 1 if isinstance(error, TritonError) else _RETRY_SECONDS
@@ -198,8 +200,8 @@ class ReplicaWatcher:
                 version.text, version.error = None, error
         else:
             self._retire(version.text)
-            version.text, version.error, version.retry_at = endpoint, None, None
-            model = endpoint.model
+            version.text, version.error, version.retry_at = membership, None, None
+            model = membership.model
             ready = "%s, version %d: ready, with a context of %d tokens"
             log.info(ready, model.name, model.version, model.card.context_length)
         await self._on_change()
@@ -216,7 +218,7 @@ class ReplicaWatcher:
         self._stop_serving_text(version)
         self._retire(version.tensor)
 
-    def _retire(self, endpoint: Endpoint[Any, Any] | None) -> None:
-        if endpoint:
-            endpoint.model.pool.remove(endpoint.member)
-            self._draining.append(endpoint.backend)
+    def _retire(self, membership: PoolMembership[Any, Any] | None) -> None:
+        if membership:
+            membership.model.pool.remove(membership.member)
+            self._draining.append(membership.backend)

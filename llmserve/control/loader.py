@@ -40,8 +40,8 @@ class Replica:
 
 
 @dataclass(frozen=True)
-class Endpoint(Generic[ModelT, BackendT]):
-    """One replica's membership of a model's pool."""
+class PoolMembership(Generic[ModelT, BackendT]):
+    """Records one replica's membership of a model's pool."""
 
     model: ModelT
     member: Member[BackendT]
@@ -67,17 +67,17 @@ class ModelLoader:
     def catalogues(self) -> list[Catalogue]:
         return [model.catalogue for model in self._text_models.values() if model.catalogue]
 
-    def tensor_endpoint(
+    def join_as_tensor_model(
         self, replica: Replica, loaded: LoadedModel
-    ) -> Endpoint[TensorModel, TensorBackend]:
+    ) -> PoolMembership[TensorModel, TensorBackend]:
         key = family_of(loaded.model.name), int(loaded.model.version)
         model = self._tensor_models.setdefault(key, TensorModel(*key))
         backend = TensorBackend(replica.name, replica.triton, loaded, self._balancing.stall_seconds)
-        return Endpoint(model, model.pool.add(replica.name, backend))
+        return PoolMembership(model, model.pool.add(replica.name, backend))
 
-    async def text_endpoint(
+    async def join_as_text_model(
         self, replica: Replica, loaded: LoadedModel, parts: PipelineParts
-    ) -> Endpoint[TextModel, Backend]:
+    ) -> PoolMembership[TextModel, Backend]:
         name, defaults = loaded.model.name, self.profiles.defaults
         steps = [(p.model.name, p.signature.parameters) for p in (*parts.others, *parts.cores)]
         profile = await asyncio.to_thread(
@@ -97,7 +97,7 @@ class ModelLoader:
         except BaseException:
             backend.close()
             raise
-        return Endpoint(model, model.pool.add(replica.name, backend))
+        return PoolMembership(model, model.pool.add(replica.name, backend))
 
     def _build(self, card: ModelCard, stored: ModelVersion, profile: Profile) -> TextModel:
         defaults, template = self.profiles.defaults, card.tokenizer.chat_template

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from llmserve.control.discovery import ReplicaWatcher
 from llmserve.control.fleet import POLL_SECONDS
-from llmserve.control.loader import Endpoint
+from llmserve.control.loader import PoolMembership
 from llmserve.control.model_control import ModelControl, as_conflict
 from llmserve.control.smoke_test import gpu_share, smoke_test
 from llmserve.logs import log
@@ -78,7 +78,7 @@ class _Promotion:
         self._old, self._has_traffic = old, serving is not None
         if self._old == version:
             raise Conflict(f"Version {version} already has the traffic.")
-        self._had_new = [watcher for watcher in self._replicas if self._endpoint_on(watcher)]
+        self._had_new = [watcher for watcher in self._replicas if self._membership_on(watcher)]
         self._replaced: list[ReplicaWatcher] = []
         self._baselines: dict[ReplicaPool[Any], tuple[int, int]] = {}
         """These are each new pool's total and failed requests from before the promotion."""
@@ -147,17 +147,17 @@ class _Promotion:
         await self._check_on(watcher)
 
     async def _check_on(self, watcher: ReplicaWatcher) -> None:
-        if not (endpoint := self._endpoint_on(watcher)):
+        if not (membership := self._membership_on(watcher)):
             raise Unavailable("It cannot be served; the server's log says why.")
-        model, pool = endpoint.model, endpoint.model.pool
+        model, pool = membership.model, membership.model.pool
         self._baselines.setdefault(pool, (pool.total_requests, pool.failed_requests))
         if isinstance(model, TextModel):
             name = self._route and self._route.live_model.name
             if name and name not in (self._family, *model.card.names):
                 raise Conflict(f"It does not answer to the name {name!r}.")
-            await smoke_test(model, endpoint.backend)
+            await smoke_test(model, membership.backend)
         # A tensor model gets no request, as there is no telling what input makes sense to it.
-        elif self._route or not await endpoint.backend.is_ready():
+        elif self._route or not await membership.backend.is_ready():
             raise Unavailable("It is not ready, or no longer generates text.")
 
     async def _observe_at(self, share: float, replicas: Sequence[ReplicaWatcher]) -> None:
@@ -207,8 +207,8 @@ class _Promotion:
         unloads = (self._control.unload_on(w, self._family, self._old) for w in self._replicas)
         await asyncio.gather(*unloads)
 
-    def _endpoint_on(self, watcher: ReplicaWatcher) -> Endpoint[Any, Any] | None:
-        return watcher.endpoint_of(ModelVersion(self._folder.name, str(self._new)))
+    def _membership_on(self, watcher: ReplicaWatcher) -> PoolMembership[Any, Any] | None:
+        return watcher.membership_of(ModelVersion(self._folder.name, str(self._new)))
 
     def _begun(self, found: Rollout | None) -> Rollout:
         if found and (found.is_under_way or found.live != self._old):

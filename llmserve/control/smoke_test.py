@@ -15,6 +15,7 @@ from llmserve.protocol.tasks import Task
 from llmserve.repository.reader import StoredModel, read_mapping
 from llmserve.routing.text_model import TextModel
 from llmserve.triton.tensors import parameters_of
+from llmserve.worker.engine_table import ENGINES
 
 _SECONDS = 120
 _TOKENS = 8
@@ -23,11 +24,12 @@ _TOKENS = 8
 def gpu_share(folder: Path, version: int) -> float:
     """Returns the fraction of each of its GPUs that a version takes, or 0 if it uses none."""
     model = StoredModel.read(folder)
-    if model.is_engine:
+    if model.is_trtllm_engine:
         return memory_fraction(parameters_of(model.config), "kv_cache_free_gpu_mem_fraction")
     if llm_api := read_mapping(folder / str(version) / "model.yaml"):
         return memory_fraction(llm_api.get("kv_cache_config") or {}, "free_gpu_memory_fraction")
-    if parameters_of(model.config).get("engine") in ("transformers", "synthetic"):
+    engine = ENGINES.get(parameters_of(model.config).get("engine", "auto"))
+    if engine and not engine.uses_gpu:
         return 0
     arguments = read_mapping(folder / str(version) / "model.json")
     return memory_fraction(arguments, "gpu_memory_utilization")

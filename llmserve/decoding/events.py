@@ -57,7 +57,7 @@ class Usage:
 
 
 @dataclass
-class Call:
+class CollectedCall:
     id: str
     name: str
     arguments: str = ""
@@ -67,7 +67,7 @@ class Call:
 class Choice:
     text: str = ""
     reasoning: str = ""
-    calls: list[Call] = field(default_factory=list)
+    calls: list[CollectedCall] = field(default_factory=list)
     logprobs: list[TokenLogprob] = field(default_factory=list)
     reason: FinishReason | None = None
 
@@ -83,7 +83,7 @@ def fold(events: Iterable[Event]) -> list[Choice]:
             case Reasoning():
                 choice.reasoning += event.text
             case CallStart():
-                choice.calls.append(Call(event.id, event.name))
+                choice.calls.append(CollectedCall(event.id, event.name))
             case CallDelta():
                 choice.calls[event.index].arguments += event.arguments
             case Finish():

@@ -100,7 +100,7 @@ def examine_models(
                 profile = profiles.of_stored(model)
                 for name in profile.names:
                     models_by_name[name].append(folder.name)
-                if model.is_engine or model.has_model_json or _is_llm_api(model):
+                if model.is_trtllm_engine or model.has_model_json or _is_llm_api(model):
                     own += check_tokenizer(profile, ask_hub=ask_hub)
         except RepositoryError as error:
             own.append(Finding(str(error)))
@@ -125,5 +125,5 @@ def _check(
             yield from check_model_json(model, folder, machine, parameters)
         elif _is_llm_api(model):
             yield from check_llm_api(model.name, folder, machine)
-    if model.is_engine and "gpt_model_path" in parameters:
+    if model.is_trtllm_engine and "gpt_model_path" in parameters:
         yield from check_engine(model.name, parameters, machine)

@@ -41,7 +41,9 @@ def _placeholders(model: StoredModel) -> Iterator[Finding]:
     """Reports unfilled placeholders in quoted values, where most only leave a default in place."""
     values = {key: value.string_value for key, value in model.config.parameters.items()}
     unfilled = sorted(key for key, value in values.items() if PLACEHOLDER.search(value))
-    required = ("gpt_model_path", "gpt_model_type") if model.is_engine else ("tokenizer_dir",)
+    required = (
+        ("gpt_model_path", "gpt_model_type") if model.is_trtllm_engine else ("tokenizer_dir",)
+    )
     needed = [values[key] for key in unfilled if key in required]
     if needed := needed + PLACEHOLDER.findall(model.config.backend):
         yield Finding(f"config.pbtxt still has the placeholders {', '.join(needed)}: fill them in")

@@ -15,7 +15,7 @@ from llmserve.doctor.gpus import Reservation, check_gpu_count, gpus_needed, memo
 from llmserve.doctor.machine import Machine, Package, locate
 from llmserve.errors import RepositoryError
 from llmserve.repository.reader import PLACEHOLDER, StoredModel, read_mapping, read_plain_utf8
-from llmserve.worker.spec import MULTI_NODE_KEYS, LoadError, ModelSpec
+from llmserve.worker.spec import MULTI_NODE_KEYS, DuplicateKey, LoadError, ModelSpec
 
 _DEFAULT_LORA_RANK = 16
 
@@ -29,7 +29,7 @@ def check_model_json(
         ModelSpec.read(model.name, folder)
     except LoadError as error:
         # The stock backend accepts a repeated key, and takes its last value.
-        yield Finding(str(error), is_error=not (is_stock and "twice" in str(error)))
+        yield Finding(str(error), is_error=not (is_stock and isinstance(error, DuplicateKey)))
     if unfilled := PLACEHOLDER.findall(json.dumps(arguments)):
         yield Finding(f"model.json still has the placeholders {', '.join(unfilled)}: fill them in")
     if model.config.backend == "vllm":

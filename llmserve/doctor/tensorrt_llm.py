@@ -10,7 +10,7 @@ from llmserve.doctor.gpus import Reservation, check_gpu_count, gpus_needed, memo
 from llmserve.doctor.machine import Machine
 from llmserve.repository.engine import BuiltEngine
 from llmserve.repository.reader import read_mapping
-from llmserve.repository.releases import LAST_WITH_ENGINES, base_version, has_engines
+from llmserve.repository.releases import LAST_STABLE_WITH_ENGINES, base_version, has_engines
 
 
 def check_engine(
@@ -22,8 +22,8 @@ def check_engine(
     runtime = installed.version if installed else shipped and shipped.tensorrt_llm
     if runtime and not has_engines(runtime):
         yield Finding(
-            f"TensorRT-LLM {runtime} runs no engines; {LAST_WITH_ENGINES} was the last that did:"
-            " package the checkpoint for the LLM API"
+            f"TensorRT-LLM {runtime} runs no engines; {LAST_STABLE_WITH_ENGINES} was the last that"
+            " did: package the checkpoint for the LLM API"
         )
     elif runtime and base_version(runtime) != base_version(engine.version):
         yield Finding(

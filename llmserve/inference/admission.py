@@ -83,7 +83,7 @@ class Admission:
 
 
 class AdmissionSlot:
-    """One request's share of the server's limits. It must be closed, whatever else happens."""
+    """Holds one request's share of the server's limits. It must always be closed."""
 
     def __init__(self, admission: Admission, key: int) -> None:
         self._admission = admission
@@ -99,7 +99,7 @@ class AdmissionSlot:
         quotas = zip(("requests", "tokens"), rates, refills, strict=False)
         return [Quota(unit, limit, max(0, due - now)) for unit, limit, due in quotas if limit]
 
-    def check_key(self) -> None:
+    def charge_key_limits(self) -> None:
         self._admission.check_open()
         limit = self._limits.concurrency
         with self._counters:

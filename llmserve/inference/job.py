@@ -1,4 +1,4 @@
-"""Turns prompts and options into an engine's tasks. Every refusal happens here or earlier."""
+"""Turns prompts and options into an engine's tasks."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace

@@ -7,7 +7,7 @@ from llmserve.metrics.frontend import RequestMeter
 from llmserve.protocol.errors import GenerationFailed, ServingError, Unavailable
 from llmserve.routing.registry import ModelRegistry
 from llmserve.routing.route import Route
-from llmserve.routing.tensor_model import Call, Result, TensorModel
+from llmserve.routing.tensor_model import Result, TensorModel, TensorRequest
 from llmserve.routing.text_model import TextModel
 
 _MAX_RETRIES = 3
@@ -40,7 +40,7 @@ async def run_with_retries(
 
 
 async def call_with_retries(
-    route: Route[TensorModel], call: Call, meter: RequestMeter
+    route: Route[TensorModel], call: TensorRequest, meter: RequestMeter
 ) -> tuple[int, Result]:
     """Calls a tensor model, and returns the version that answered with its result."""
     live = route.live_model

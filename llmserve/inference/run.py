@@ -28,7 +28,7 @@ class Run:
     """
 
     def __init__(self, job: Job, meter: RequestMeter, origin: Origin, *, streamed: bool) -> None:
-        self.shortcut: Callable[[list[Event]], bool] | None = None
+        self.write_directly: Callable[[list[Event]], bool] | None = None
         """While the iterator waits, this may take the events, which saves waking a task."""
         self._is_awaited = False
         self._job = job
@@ -86,7 +86,7 @@ class Run:
         # The caller is delivering a frame that other requests share: nothing may escape from here.
         try:
             self._advance(choice, delta)
-            if self._is_awaited and self.shortcut and self.shortcut(self._events):
+            if self._is_awaited and self.write_directly and self.write_directly(self._events):
                 self._events.clear()
         except errors.OutputRejected as error:
             self._resample_or_fail(choice, error)

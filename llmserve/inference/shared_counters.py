@@ -1,4 +1,4 @@
-"""Counters for admission control, in memory that all of a server's workers share."""
+"""Keeps admission control's counters in memory that all of a server's workers share."""
 
 import fcntl
 import mmap

@@ -23,10 +23,10 @@ Feature = Literal[
     "logprobs",
     "top_logprobs",
     "prompt_logprobs",
-    "tools",  # Its replies are a model's own, and so can hold calls.
-    "grammar",  # It enforces `Generate.grammar`, and so every kind of constraint.
-    "guide",  # It enforces `Generate.guide`.
-    "special_tokens",  # Its replies can show them.
+    "tools",  # A real model writes the replies, so they can hold tool calls.
+    "grammar",  # The engine enforces `Generate.grammar`, and so every kind of constraint.
+    "guide",  # The engine enforces `Generate.guide`.
+    "special_tokens",  # The engine's replies keep their special tokens.
 ]
 ALL_FEATURES: frozenset[Feature] = frozenset(get_args(Feature))
 SAMPLING_FEATURES = ALL_FEATURES.intersection(Sampling.__struct_fields__)

@@ -35,7 +35,7 @@ class Abort(Struct, tag=True):
     ids: list[int]
 
 
-Call = Describe | Ping | Start | Abort
+EngineMessage = Describe | Ping | Start | Abort
 
 
 def encode_task(task: Task) -> Raw:

@@ -63,6 +63,6 @@ class BuiltEngine:
 def world_size(folder: Path) -> int | None:
     """Returns the number of ranks of a model's TensorRT-LLM engine, or None if it has no engine."""
     with contextlib.suppress(RepositoryError, KeyError):
-        if (model := StoredModel.read(folder)).is_engine:
+        if (model := StoredModel.read(folder)).is_trtllm_engine:
             return BuiltEngine.read(Path(model.parameters["gpt_model_path"])).world_size
     return None

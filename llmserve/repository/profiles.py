@@ -43,7 +43,8 @@ class Profiles:
     def of_stored(self, model: StoredModel) -> Profile:
         version = next((folder.name for folder in reversed(model.served_folders)), "")
         parts = []
-        if model.is_engine:  # In TensorRT-LLM's own layout, `preprocessing` names the tokenizer.
+        if model.is_trtllm_engine:
+            # In TensorRT-LLM's own layout, `preprocessing` names the tokenizer.
             with contextlib.suppress(RepositoryError):
                 wrapper = StoredModel.read(model.folder.with_name("preprocessing"))
                 parts = [(wrapper.name, wrapper.parameters)]

@@ -57,7 +57,7 @@ class StoredModel:
         return self.backend in ("vllm", "llmserve")
 
     @property
-    def is_engine(self) -> bool:
+    def is_trtllm_engine(self) -> bool:
         """Tells a TensorRT-LLM engine from `preprocessing`, which has a `gpt_model_path` too."""
         return "gpt_model_type" in self.config.parameters
 

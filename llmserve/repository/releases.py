@@ -36,7 +36,7 @@ RELEASES = {
     "26.07": Release("0.24.0", "1.2.1"),
     "26.08": Release("0.27.1", None),
 }
-LAST_WITH_ENGINES = "1.2.1"
+LAST_STABLE_WITH_ENGINES = "1.2.1"
 
 
 def checked_release(given: str) -> str:

@@ -1,4 +1,4 @@
-"""A version's catalogue and prompt template, kept in step with their files."""
+"""Keeps a version's catalogue and prompt template in step with their files."""
 
 import threading
 import time

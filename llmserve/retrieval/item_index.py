@@ -73,7 +73,7 @@ class ItemIndex:
         is_used = np.zeros(base, bool)
         is_used[tokens], is_used[self._end] = True, False
         self.vocabulary = vocabulary.without_escaping(np.flatnonzero(is_used).tolist())
-        """Encodes features, which hold IDs, without escaping an ID's special tokens."""
+        """This encodes a prompt in which the special tokens of semantic IDs stay tokens."""
 
     def __len__(self) -> int:
         return len(self._item_ids)

@@ -12,7 +12,7 @@ from llmserve.retrieval.item_index import Item, ItemIndex
 
 
 class Retrieval:
-    """One request's search. It keeps the catalogue that it began with, even if that is replaced."""
+    """Runs one request's search. It keeps its catalogue, even if the file is replaced."""
 
     def __init__(self, model: SearchableModel, partition: str | None) -> None:
         self._model = model

@@ -46,5 +46,5 @@ def conversation_key(prompt: list[int], end_tokens: Collection[int]) -> bytes:
 
 
 def rendezvous_weight(key: bytes, replica: str) -> bytes:
-    """Frontends that each pick the heaviest replica for a key agree without talking."""
+    """Scores a replica for rendezvous hashing, so that all frontends rank replicas alike."""
     return hashlib.blake2b(replica.encode() + key, digest_size=8).digest()

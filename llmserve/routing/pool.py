@@ -1,4 +1,4 @@
-"""The replicas that have one version of a model, and which of them are healthy."""
+"""Tracks the replicas that have one version of a model, and which of them are healthy."""
 
 import asyncio
 import logging

@@ -15,7 +15,7 @@ class ModelRegistry:
         """The server is ready when all the `required` models are, or without those when any is."""
         self.table = RoutingTable()
         self.outage: str | None = "The server is still loading its models."
-        """This says why nothing is known about the models, for as long as nothing is."""
+        """While no replica has reported its models, requests fail with this message."""
         self._required = required
 
     def require_loaded(self) -> None:

@@ -1,4 +1,4 @@
-"""How the requests for one name are split between a model's versions."""
+"""Splits the requests for one name between a model's versions."""
 
 import asyncio
 import random
@@ -11,7 +11,7 @@ from llmserve.routing.pool import ReplicaPool
 
 
 class ServedModel(Protocol):
-    """One version of a text or tensor model, on the replicas in its pool."""
+    """Represents one version of a text or tensor model, on the replicas in its pool."""
 
     version: int
     pool: ReplicaPool[Any]
@@ -23,12 +23,12 @@ ModelT = TypeVar("ModelT", bound=ServedModel)
 @dataclass(frozen=True)
 class Route(Generic[ModelT]):
     family: str
-    """The model's name in the repository, without any `@VERSION`."""
+    """This is the model's name in the repository, without any `@VERSION`."""
     versions: Mapping[int, Sequence[ModelT]]
     """A version has several models only if its replicas disagree about its tokenizer or card."""
     live: int
     candidate: int | None = None
-    share: float = 0
+    canary_weight: float = 0
     """The candidate gets this fraction of the requests."""
 
     @property
@@ -48,7 +48,7 @@ class Route(Generic[ModelT]):
         raise ModelNotFound(f"That version is not loaded. These are: {loaded}.")
 
     def pick(self) -> ModelT:
-        is_canary = self.share and random.random() < self.share
+        is_canary = self.canary_weight and random.random() < self.canary_weight
         canary = self._available(self.candidate) if is_canary else None
         return canary or self._available(self.live) or self.live_model
 

@@ -17,7 +17,7 @@ _SEE_THE_LOG = "it failed to load, and the server's log says why"
 
 
 class VersionState(NamedTuple):
-    """A version that one replica's Triton has loaded."""
+    """Describes a version that one replica's Triton has loaded."""
 
     tensor: TensorModel
     takes_text: bool = False
@@ -47,7 +47,7 @@ class RepositoryState:
 
 @dataclass
 class RoutingTable:
-    """The mappings are by family, but for `by_name` and `listed`."""
+    """Holds every route. `by_name` and `listed` are keyed by public name, the rest by family."""
 
     text: dict[str, Route[TextModel]] = field(default_factory=dict)
     by_name: dict[str, Route[TextModel]] = field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""One version of a model as KServe's clients see it. Text models have one too, for metadata."""
+"""Presents one version of a model to KServe's clients. Text models have one for metadata."""
 
 import asyncio
 from collections.abc import Callable
@@ -8,8 +8,8 @@ from llmserve.backends.tensors import TensorBackend
 from llmserve.protocol.errors import Unavailable
 from llmserve.routing.affinity import rendezvous_weight
 from llmserve.routing.pool import Member, ReplicaPool
-from llmserve.triton.base import Call as Call
 from llmserve.triton.base import Result as Result
+from llmserve.triton.base import TensorRequest as TensorRequest
 from llmserve.triton.declared import DATATYPES as DATATYPES
 from llmserve.triton.tensors import Tensor as Tensor
 
@@ -27,7 +27,7 @@ class TensorModel:
         """Returns a row for each replica."""
         return await asyncio.gather(*(m.backend.statistics() for m in self.pool.candidates()))
 
-    async def call(self, call: Call, on_retry: Callable[[], None]) -> Result:
+    async def call(self, call: TensorRequest, on_retry: Callable[[], None]) -> Result:
         """Calls the least busy replica, and then the others if that one is unavailable."""
         members = self.pool.candidates()
         if sequence := call.parameters.get("sequence_id"):  # Its state is on one replica.
@@ -41,7 +41,7 @@ class TensorModel:
                 on_retry()
         return await self._call_on(last, call)
 
-    async def _call_on(self, member: Member[TensorBackend], call: Call) -> Result:
+    async def _call_on(self, member: Member[TensorBackend], call: TensorRequest) -> Result:
         member.backend.check(call)
         self.pool.count_request(member)
         try:

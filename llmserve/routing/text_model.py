@@ -1,4 +1,4 @@
-"""One version of a text model: its replicas, and all that turns a request into its tokens."""
+"""Holds one version of a text model: its replicas, tokenizer and chat template."""
 
 import asyncio
 import copy
@@ -28,7 +28,7 @@ _SEARCH_SLOTS, _SEARCH_SLOTS_ON_GPU = 16, 64
 
 @dataclass(frozen=True)
 class PromptOptions:
-    """The operator's choices about prompts and replies."""
+    """Holds the operator's choices about prompts and replies."""
 
     tool_call_parser: str = "auto"
     reasoning_parser: str = "auto"

@@ -1,1 +1,1 @@
-"""A server's settings and processes: wiring, listening, workers and signals."""
+"""Declares a server's settings, and runs its processes: listeners, workers and signals."""

@@ -1,4 +1,4 @@
-"""What a setting declares, from which its flag, variable, YAML key and reference entry come."""
+"""Defines what a setting declares. Its flag, variable, YAML key and help come from that."""
 
 import functools
 import json
@@ -12,7 +12,7 @@ _METAVARS = {"file-path": "FILE", "path": "DIR", "integer": "N", "number": "SECO
 
 
 class Section(StrEnum):
-    """The headings of `--help` and of the reference, in their order."""
+    """Lists the headings of `--help` and of the reference, in their order."""
 
     MODELS = "What to serve"
     MODEL = "Only with a MODEL"

@@ -4,7 +4,7 @@ import contextlib
 import socket
 
 from llmserve.api.health import create_health_app
-from llmserve.backends.recognition import generates_text, is_worth_serving
+from llmserve.backends.recognition import generates_text, should_list_tensor_model
 from llmserve.backends.steps import StepBackend
 from llmserve.errors import UsageError, join_errors
 from llmserve.logs import log
@@ -94,6 +94,6 @@ async def _can_serve(triton: Triton) -> bool:
             if StepBackend.fits(signature):
                 if await StepBackend.answers(triton, model):
                     return True
-            elif generates_text(signature) or is_worth_serving(signature):
+            elif generates_text(signature) or should_list_tensor_model(signature):
                 return True
     return False

@@ -1,4 +1,4 @@
-"""The settings of `serve` and `triton`, and the rules for which of them go together.
+"""Declares the settings of `serve` and `triton`, and the rules for which of them go together.
 
 To add a setting, declare its field here and run scripts/settings_reference.py.
 """
@@ -107,7 +107,7 @@ _UvicornLogLevel = Literal["trace", _LogLevel, "critical"]
 
 
 class TritonSettings(BaseModel):
-    """The settings that `serve` and `triton` share."""
+    """Holds the settings that `serve` and `triton` share."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
 
@@ -157,7 +157,7 @@ class TritonSettings(BaseModel):
 
 
 class ReplicaSettings(TritonSettings):
-    """The settings of `llmserve triton`."""
+    """Holds the settings of `llmserve triton`."""
 
     grpc_port: Annotated[_FixedPort, Setting(Section.NETWORK, "PORT")] = 8001
     """Serve Triton's gRPC, which frontends connect to, on this port."""
@@ -180,7 +180,7 @@ class ReplicaSettings(TritonSettings):
 
 
 class Settings(TritonSettings):
-    """The settings of `llmserve serve`."""
+    """Holds the settings of `llmserve serve`."""
 
     models: Annotated[Names, Setting(Section.MODELS, flag="MODEL")] = []
     """Serve these models, each of which is a Hugging Face id or a folder."""

@@ -40,7 +40,7 @@ class Response(NamedTuple):
 Parameters = Mapping[str, bool | int | float | str]
 
 
-class Call(NamedTuple):
+class TensorRequest(NamedTuple):
     """Describes a request that has exactly one response."""
 
     inputs: Tensors
@@ -87,7 +87,7 @@ class Triton(Protocol):
 
     async def statistics(self, model: ModelVersion) -> dict[str, Any]: ...
 
-    async def call(self, model: ModelVersion, call: Call) -> Result: ...
+    async def call(self, model: ModelVersion, call: TensorRequest) -> Result: ...
 
     def stream(self, model: ModelVersion) -> Stream: ...
 

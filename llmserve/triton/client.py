@@ -10,7 +10,7 @@ import grpc
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
-from llmserve.triton.base import Call, ModelState, ModelVersion, Response, Result
+from llmserve.triton.base import ModelState, ModelVersion, Response, Result, TensorRequest
 from llmserve.triton.errors import TritonError, TritonInvalidArgument, TritonUnavailable
 from llmserve.triton.tensors import Tensor, Tensors, as_json, as_plain
 
@@ -49,7 +49,7 @@ class GrpcStream:
         self._call = stub.ModelStreamInfer(self._requests(), metadata=metadata)
 
     def send(self, request_id: str, inputs: Tensors, outputs: Sequence[str] = ()) -> None:
-        call = Call(inputs, dict.fromkeys(outputs, 0), {}, request_id)
+        call = TensorRequest(inputs, dict.fromkeys(outputs, 0), {}, request_id)
         self._outbox.put_nowait(_request(self._model, call))
 
     def finish_sending(self) -> None:
@@ -113,7 +113,7 @@ class TritonClient:
     async def statistics(self, model: ModelVersion) -> dict[str, Any]:
         return as_plain((await self._call("ModelStatistics", **model._asdict())).model_stats[0])
 
-    async def call(self, model: ModelVersion, call: Call) -> Result:
+    async def call(self, model: ModelVersion, call: TensorRequest) -> Result:
         with _translated_errors():
             response = await self._stub.ModelInfer(_request(model, call), metadata=self._metadata)
         given = response.parameters.items()
@@ -133,7 +133,7 @@ class TritonClient:
             return await call(request, timeout=seconds, metadata=self._metadata)
 
 
-def _request(model: ModelVersion, call: Call) -> Any:
+def _request(model: ModelVersion, call: TensorRequest) -> Any:
     request = service_pb2.ModelInferRequest(
         model_name=model.name, model_version=model.version, id=call.request_id
     )

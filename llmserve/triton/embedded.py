@@ -11,7 +11,7 @@ from typing import Any
 from google.protobuf import json_format
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
-from llmserve.triton.base import Call, ModelState, ModelVersion, Response, Result
+from llmserve.triton.base import ModelState, ModelVersion, Response, Result, TensorRequest
 from llmserve.triton.errors import TritonError, TritonInvalidArgument, TritonUnavailable
 from llmserve.triton.installation import Installation
 from llmserve.triton.launch import Launch, Ports
@@ -103,7 +103,7 @@ class EmbeddedTriton:
         with _translated_errors():
             return dict(self._model(model).statistics()["model_stats"][0])
 
-    async def call(self, model: ModelVersion, call: Call) -> Result:
+    async def call(self, model: ModelVersion, call: TensorRequest) -> Result:
         if any(call.outputs.values()):
             raise TritonInvalidArgument("'classification' is not supported with --in-process")
         # The call must outlive a caller that gives up, as Triton borrows the inputs' memory.
@@ -119,7 +119,7 @@ class EmbeddedTriton:
         return self._server.model(model.name, int(model.version or -1))
 
 
-async def _call(model: Any, call: Call) -> Result:
+async def _call(model: Any, call: TensorRequest) -> Result:
     arrays = {name: tensor.array() for name, tensor in call.inputs.items()}
     custom = dict(call.parameters)
     # Triton's own frontends take these out of the parameters too.

@@ -20,6 +20,7 @@ class EngineEntry(NamedTuple):
     extra: str | None = None
     """This extra of llmserve installs that package."""
     uses_gpu: bool = False
+    """A promotion checks that two versions of such a model fit in GPU memory."""
 
     def option_names(self) -> set[str]:
         options = pkgutil.resolve_name(f"llmserve.worker.engines.{self.options}")

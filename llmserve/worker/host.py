@@ -12,7 +12,14 @@ from prometheus_client import REGISTRY
 
 from llmserve.logs import log
 from llmserve.metrics.exporter import LabelledRegistry, serve_metrics
-from llmserve.protocol.messages import HEARTBEAT_SECONDS, Abort, Call, Describe, Ping, Start
+from llmserve.protocol.messages import (
+    HEARTBEAT_SECONDS,
+    Abort,
+    Describe,
+    EngineMessage,
+    Ping,
+    Start,
+)
 from llmserve.worker import wire
 from llmserve.worker.aborts import AbortForwarder
 from llmserve.worker.engines.base import Engine
@@ -23,7 +30,7 @@ from llmserve.worker.steps import StepMultiplexer
 from llmserve.worker.stock import StockCalls
 from llmserve.worker.wire import Kind
 
-_calls: msgspec.msgpack.Decoder[Call] = msgspec.msgpack.Decoder(Call)
+_calls: msgspec.msgpack.Decoder[EngineMessage] = msgspec.msgpack.Decoder(EngineMessage)
 
 
 async def run(launch: wire.Launch, relay: socket.socket) -> None:
@@ -107,7 +114,7 @@ class Host(asyncio.Protocol):
         except msgspec.MsgspecError as error:
             self._send(Kind.ERROR, handle, f"Invalid request: {error}".encode())
 
-    def _dispatch(self, handle: int, call: Call) -> None:
+    def _dispatch(self, handle: int, call: EngineMessage) -> None:
         match call:
             case Start() if call.card_checksum != self._checksum:
                 self._send(Kind.ERROR, handle, wire.MODEL_CHANGED.encode())

@@ -1,8 +1,8 @@
 """Implements the Triton backend, which relays between Triton's Python stub and an engine process.
 
 This runs inside the stub, where only the standard library and numpy can be counted on, and where
-the default text encoding is ASCII. It decides nothing: the engine says what to send, and on which
-request.
+the default text encoding is ASCII. The engine says what to send, and on which request. The relay
+itself only converts the stock backend's tensors, and restarts an engine that dies.
 """
 
 import contextlib

@@ -18,6 +18,10 @@ class LoadError(Exception):
     """The message is one line that tells the operator what to change."""
 
 
+class DuplicateKey(LoadError):
+    pass
+
+
 @dataclass(frozen=True)
 class ModelSpec:
     """Holds `model.json`, which has vLLM's engine arguments, as for Triton's stock backend."""
@@ -87,7 +91,7 @@ def _read_object(path: Path) -> dict[str, Any]:
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         keys = [key for key, _ in pairs]
         if repeated := next((key for key in keys if keys.count(key) > 1), None):
-            raise LoadError(f"{path.name} sets '{repeated}' twice")
+            raise DuplicateKey(f"{path.name} sets '{repeated}' twice")
         return dict(pairs)
 
     try:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 _PACKAGE = Path(__file__).parents[1]
-# The stub would sooner find an llmserve in its working directory or its site-packages.
+# This copy goes first on the path, or the stub could import another installed llmserve.
 _ENTRY = """import os, sys
 sys.path.insert(0, os.path.dirname(__file__))
 from llmserve.worker.{} import TritonPythonModel

@@ -68,9 +68,9 @@ async def test_workers_share_slots_body_memory_and_rate_limits(tmp_path, monkeyp
         for number in range(2)
     ]
     first, second = (AdmissionSlot(worker, 0) for worker in workers)
-    first.check_key(), second.check_key()
+    first.charge_key_limits(), second.charge_key_limits()
     with pytest.raises(RateLimited, match="per minute"):
-        AdmissionSlot(workers[0], 0).check_key()
+        AdmissionSlot(workers[0], 0).charge_key_limits()
     first.hold_body(200_000)
     with pytest.raises(RateLimited, match="300000 bytes"):
         second.hold_body(200_000)

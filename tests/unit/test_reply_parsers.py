@@ -104,7 +104,7 @@ def test_any_text_splits_the_same_in_any_chunks(words, cuts, opened_by_prompt):
 
 
 @pytest.mark.parametrize(
-    ("text", "begun", "expected"),
+    ("text", "opened_by_prompt", "expected"),
     [
         ("<think>\na\nb\n</think>\n\nc\n", False, ("a\nb", "c\n")),
         ("a</think>c</think>", True, ("a", "c</think>")),

@@ -43,7 +43,7 @@ def test_a_rollout_splits_text_and_tensor_models_alike(kind, rollout, split):
     version = text if kind == "text" else loaded
     registry = build(version("m", 1) | version("m", 2), rollouts={"m": rollout} if rollout else {})
     route = getattr(registry.table, kind)["m"]
-    assert (route.live, route.candidate, route.share) == split
+    assert (route.live, route.candidate, route.canary_weight) == split
     assert route.pinned("1").pick().version == 1
     with pytest.raises(ModelNotFound, match="These are: 1, 2"):
         route.pinned("3")

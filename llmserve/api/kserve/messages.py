@@ -9,7 +9,7 @@ from starlette.responses import Response
 from llmserve.api.kserve.contents import from_binary, from_json, to_json
 from llmserve.api.parsing import RequestObject, parse
 from llmserve.protocol.errors import InvalidRequest, Unsupported
-from llmserve.routing.tensor_model import DATATYPES, Call, Result, Tensor
+from llmserve.routing.tensor_model import DATATYPES, Result, Tensor, TensorRequest
 
 JSON_LENGTH = "inference-header-content-length"
 
@@ -71,7 +71,7 @@ class InferBody(RequestObject):
 
 
 class InferRequest(NamedTuple):
-    call: Call
+    call: TensorRequest
     binary: dict[str, bool]
     """Holds `binary_data` for each output that sets it."""
     is_binary_by_default: bool
@@ -119,7 +119,9 @@ def read(raw: bytes, json_length: bytes, *, ignore_unknown: bool) -> InferReques
     parameters = dict(body.parameters)
     is_binary = bool(parameters.pop("binary_data_output", False))
     outputs = {output.name: output.parameters for output in body.outputs}
-    call = Call(inputs, {n: p.classification for n, p in outputs.items()}, parameters, body.id)
+    call = TensorRequest(
+        inputs, {n: p.classification for n, p in outputs.items()}, parameters, body.id
+    )
     binary = {n: p.binary_data for n, p in outputs.items() if p.binary_data is not None}
     return InferRequest(call, binary, is_binary)
 

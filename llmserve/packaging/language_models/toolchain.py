@@ -7,7 +7,7 @@ from llmserve.errors import RepositoryError
 from llmserve.packaging.language_models.model_json import highest_rank, resolve_adapter
 from llmserve.packaging.options import PackageOptions
 from llmserve.packaging.steps import Command, CopyModel, Remove, Step
-from llmserve.repository.releases import LAST_WITH_ENGINES
+from llmserve.repository.releases import LAST_STABLE_WITH_ENGINES
 from llmserve.repository.source import json_of
 
 ENGINE = "engine"
@@ -108,7 +108,7 @@ def _build(options: PackageOptions) -> Command:
     words = [word for name, value in flags.items() if value for word in (f"--{name}", value)]
     lora = ("--lora_plugin", "auto", "--lora_target_modules", *_LORA_MODULES)
     arguments = ["trtllm-build", *words, *(lora if options.adapter else ())]
-    missing = f"trtllm-build (in TensorRT-LLM up to {LAST_WITH_ENGINES})"
+    missing = f"trtllm-build (in TensorRT-LLM up to {LAST_STABLE_WITH_ENGINES})"
     return Command(arguments, None if shutil.which("trtllm-build") else missing)
 
 

@@ -24,7 +24,7 @@ async def load_engine(parameters: Mapping[str, str], spec: ModelSpec) -> Engine:
             raise LoadError(f"config.pbtxt sets the parameter '{key}'; there are only {known}")
     name, reason = parameters.get("engine", "auto"), "as configured"
     if name == "auto":
-        name, reason = choose(_installed("vllm"), _vllm_error, _gpu_visible())
+        name, reason = choose(_installed("vllm"), _vllm_unavailable_reason, _gpu_visible())
     if not (entry := ENGINES.get(name)):
         raise LoadError(f"there is no engine '{name}': choose from auto, {', '.join(ENGINES)}")
     if entry.requires and not _installed(entry.requires):
@@ -61,7 +61,7 @@ def _installed(package: str) -> bool:
     return importlib.util.find_spec(package) is not None
 
 
-def _vllm_error() -> str | None:
+def _vllm_unavailable_reason() -> str | None:
     """Returns the reason why vLLM cannot run here, or None if it can."""
     try:
         engine = importlib.import_module("llmserve.worker.engines.vllm")

@@ -31,10 +31,12 @@ def engine(pytestconfig):
 
 
 @pytest.fixture(scope="package")
-def package(pytestconfig):
+def package(engine, pytestconfig):
+    setting = "auto" if engine in ("transformers", "vllm") else engine  # `auto` must find these.
+
     def write(folder, model, **arguments):
         common = {"model": model, "dtype": "float32", "enforce_eager": True}
-        write_model(folder, common | arguments, "auto", pytestconfig.getoption("engine_python"))
+        write_model(folder, common | arguments, setting, pytestconfig.getoption("engine_python"))
 
     return write
 
@@ -48,7 +50,7 @@ def server(engine, package, tmp_path_factory):
     (repository / "m/1/catalog").write_text("semantic_id,item_id,partition\n" + "".join(rows))
     package(repository / "minilm", EMBEDDER)
     with Server("--model-repository", repository, env=VLLM_ENVIRONMENT) as server:
-        assert server.output.count(f"loading on the {engine} engine") == 2  # `auto` chose it.
+        assert server.output.count(f"loading on the {engine} engine") == 2
         assert "Not serving" not in server.output
         yield server
 
