@@ -18,6 +18,8 @@ EXTENSIONS = {
     "version",
     "versions",
     "reasoning_content",
+    "reasoning",
+    "formats",
 }
 
 _EXTRA_EVENT_FIELDS = {

@@ -7,6 +7,7 @@ from llmserve.logs import log
 from llmserve.protocol.card import ModelCard
 from llmserve.repository.profile import Profile
 from llmserve.worker.checkpoint import CheckpointOptions, make_card
+from llmserve.worker.spec import LoadError
 
 # transformers gives a tokenizer without a limit one of 10**30.
 _MAX_CONTEXT_LENGTH = 10**8
@@ -21,6 +22,8 @@ def card_from_files(profile: Profile, engine: str) -> ModelCard:
     try:
         tokenizer = files.load_tokenizer(PreTrainedTokenizerFast)
         config, generation_config = files.read_json("config.json"), files.read_generation_config()
+    except LoadError as error:
+        raise CannotServe(str(error)) from error
     except Exception as error:  # The hub lets its HTTP library's errors through too.
         log.warning("Cannot load the tokenizer %s: %s", profile.tokenizer, error)
         raise CannotServe("its tokenizer cannot be loaded") from error
@@ -30,6 +33,7 @@ def card_from_files(profile: Profile, engine: str) -> ModelCard:
     if length > _MAX_CONTEXT_LENGTH:
         raise CannotServe("it needs a context_length, as its tokenizer's files give none")
     return make_card(
+        files,
         engine=engine,
         names=profile.names,
         tokenizer=tokenizer,

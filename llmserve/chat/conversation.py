@@ -1,15 +1,14 @@
 """Rewrites a client's conversation into one that a model's chat template can render."""
 
 import hashlib
+import itertools
 import json
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
-from itertools import groupby
 from typing import Any, Literal
 
-from llmserve.chat.tools import ToolFormat, render_results
 from llmserve.protocol.tasks import Image
 
 Role = Literal["developer", "system", "user", "assistant", "tool"]
@@ -53,21 +52,32 @@ class Capabilities:
     assistant_first: bool = False
     names: bool = False
     tools: bool = False
+    needs_tools: bool = False
+    """The template fails unless it is given a list of tools, as a `tool_use` template may."""
     tool_history: bool = False
     """Earlier tool calls and their results are rendered."""
     text_with_calls: bool = False
     parallel_calls: bool = False
-    any_call_id: bool = False
+    tool_role: bool = False
+    call_ids: Literal["any", "short", "named"] = "short"
+    """Mistral's templates need nine letters and digits, and Kimi's read a call's name there."""
+    arguments_as_text: bool = False
+    null_content: bool = False
+    """Beside tool calls, empty content is rendered, so no content has to be null."""
+    required_tool_fields: tuple[str, ...] = ()
+    """The template fails on a tool that lacks one of these."""
+    reasoning_key: str | None = None
+    """Earlier reasoning is read from this field of a message, or from a content `part`."""
+    needs_reasoning: bool = False
+    """Every reply must have that field, even if it is empty."""
+    reasoning_beside_text: bool = True
+    """A turn with tool calls may have both reasoning and text."""
 
 
-def adapt(
-    messages: Sequence[Message], supports: Capabilities, tool_format: ToolFormat
-) -> list[Message]:
+def adapt(messages: Sequence[Message], supports: Capabilities) -> list[Message]:
     """Rewrites `messages` to use only what the template supports, so that it drops nothing."""
-    turns = [_adapt_role_and_name(message, supports) for message in messages]
-    if not supports.tool_history:
-        turns = list(_tools_as_text(turns, tool_format))
-    elif not supports.parallel_calls:
+    turns = [_adapt_message(message, supports) for message in messages]
+    if not supports.parallel_calls:
         turns = _one_call_per_turn(turns)
     if supports.repeated_roles and not supports.text_with_calls:
         turns = _text_before_calls(turns)
@@ -90,30 +100,56 @@ def with_instructions(messages: Sequence[Message], instructions: str) -> list[Me
     return [Message("system", instructions), *messages]
 
 
-def serialise(message: Message, supports: Capabilities) -> dict[str, Any]:
-    """Returns the message as the dictionary that Hugging Face templates read."""
+def serialise(messages: Sequence[Message], supports: Capabilities) -> list[dict[str, Any]]:
+    """Returns the messages as the dictionaries that Hugging Face templates read."""
+    ids: dict[str, str] = {}
+    count = itertools.count()
 
-    def call_id(given: str) -> str:
-        # Mistral's templates require an id of nine letters and digits.
-        if supports.any_call_id or (len(given) == 9 and given.isalnum()):
+    def call_id(given: str, name: str | None = None) -> str:
+        if supports.call_ids == "named":
+            if name:
+                ids[given] = f"functions.{name}:{next(count)}"
+            return ids.get(given, given)
+        if supports.call_ids == "any" or (len(given) == 9 and given.isalnum()):
             return given
         return hashlib.sha256(given.encode()).hexdigest()[:9]
 
-    as_parts = supports.content_parts or message.images
-    content = _content_parts(message) if as_parts else message.content
-    serialised: dict[str, Any] = {"role": message.role, "content": content}
-    if message.reasoning:
-        serialised["reasoning_content"] = message.reasoning
-    if message.name:
-        serialised["name"] = message.name
-    if message.tool_call_id is not None:
-        serialised["tool_call_id"] = call_id(message.tool_call_id)
-    if message.tool_calls:
-        serialised["tool_calls"] = [
-            {"id": call_id(call.id), "type": "function", "function": _serialise_function(call)}
-            for call in message.tool_calls
-        ]
-    return serialised
+    def function(call: ToolCall) -> dict[str, Any]:
+        arguments = call.arguments or "{}" if supports.arguments_as_text else parsed_arguments(call)
+        return {"name": call.name, "arguments": arguments}
+
+    def one(message: Message) -> dict[str, Any]:
+        serialised: dict[str, Any] = {"role": message.role, "content": message.content}
+        if supports.content_parts or message.images:
+            serialised["content"] = _content_parts(message)
+        if supports.null_content and message.tool_calls and not message.content:
+            serialised["content"] = None
+        if message.reasoning and supports.reasoning_key == "part":
+            text = _content_parts(message) if message.content else []
+            serialised["content"] = [{"type": "thinking", "thinking": message.reasoning}, *text]
+        elif message.reasoning or (supports.needs_reasoning and message.role == "assistant"):
+            serialised[supports.reasoning_key or "reasoning_content"] = message.reasoning or ""
+        if message.name:
+            serialised["name"] = message.name
+        if message.tool_call_id is not None:
+            serialised["tool_call_id"] = call_id(message.tool_call_id)
+        if message.tool_calls:
+            serialised["tool_calls"] = [
+                {"id": call_id(call.id, call.name), "type": "function", "function": function(call)}
+                for call in message.tool_calls
+            ]
+        return serialised
+
+    return list(map(one, messages))
+
+
+def parsed_arguments(call: ToolCall) -> Any:
+    try:
+        arguments = json.loads(call.arguments or "{}")
+        json.dumps(arguments, ensure_ascii=False).encode()  # An escaped lone surrogate fails here.
+    except (ValueError, RecursionError):
+        return call.arguments  # Clients also send back truncated calls.
+    return arguments
 
 
 def _content_parts(message: Message) -> list[dict[str, str]]:
@@ -128,41 +164,14 @@ def _content_parts(message: Message) -> list[dict[str, str]]:
     return parts
 
 
-def _serialise_function(call: ToolCall) -> dict[str, Any]:
-    try:
-        arguments = json.loads(call.arguments or "{}")
-        json.dumps(arguments, ensure_ascii=False).encode()  # An escaped lone surrogate fails here.
-    except (ValueError, RecursionError):
-        arguments = call.arguments  # Clients also send back truncated calls.
-    return {"name": call.name, "arguments": arguments}
-
-
-def _adapt_role_and_name(message: Message, supports: Capabilities) -> Message:
-    if message.role == "developer" and not supports.developer_role:
-        return replace(message, role="system")
+def _adapt_message(message: Message, supports: Capabilities) -> Message:
+    if message.tool_calls and message.reasoning and not supports.reasoning_beside_text:
+        reasoning = "\n\n".join(filter(None, [message.reasoning, message.content]))
+        return replace(message, content="", reasoning=reasoning)
     # Only users are labelled: a model that sees its own turns labelled starts to label its replies.
     if message.role == "user" and message.name and not supports.names:
         return replace(message.with_prefix(f"{message.name}: "), name=None)
     return message
-
-
-def _tools_as_text(turns: Sequence[Message], tool_format: ToolFormat) -> Iterator[Message]:
-    for are_results, group in groupby(turns, key=lambda turn: turn.role == "tool"):
-        if are_results:
-            yield Message("user", render_results(result.content for result in group))
-        else:
-            yield from (
-                _calls_as_text(turn, tool_format) if turn.tool_calls else turn for turn in group
-            )
-
-
-def _calls_as_text(message: Message, tool_format: ToolFormat) -> Message:
-    calls = tool_format.spell(
-        (call.name, json.dumps(_serialise_function(call)["arguments"], ensure_ascii=False))
-        for call in message.tool_calls
-    )
-    content = f"{message.content}\n{calls}" if message.content else calls
-    return replace(message, content=content, tool_calls=())
 
 
 def _one_call_per_turn(turns: Sequence[Message]) -> list[Message]:
@@ -179,7 +188,9 @@ def _one_call_per_turn(turns: Sequence[Message]) -> list[Message]:
             continue
         serial += pending  # These calls got no result.
         pending = deque(
-            replace(turn, content="" if index else turn.content, tool_calls=(call,))
+            Message("assistant", "", tool_calls=(call,))
+            if index
+            else replace(turn, tool_calls=(call,))
             for index, call in enumerate(turn.tool_calls)
         )
         if not pending:
@@ -191,7 +202,7 @@ def _text_before_calls(turns: Sequence[Message]) -> list[Message]:
     separated = []
     for turn in turns:
         if turn.content and turn.tool_calls:
-            separated += [replace(turn, tool_calls=()), replace(turn, content="")]
+            separated += [replace(turn, tool_calls=(), reasoning=None), replace(turn, content="")]
         else:
             separated.append(turn)
     return separated

@@ -4,16 +4,16 @@ import json
 from dataclasses import replace
 from typing import Any
 
-from llmserve.chat.output import OutputSpec
-from llmserve.chat.tools import ToolFormat
+from llmserve.chat.formats.description import NAME, CallFormat, OutputSpec, ReplyFormat
 from llmserve.constraints.constraint import Constraint, OutputFormat
 from llmserve.constraints.portable_schema import PortableSchemas
 from llmserve.protocol.errors import Unsupported
 from llmserve.protocol.tasks import Guide
 
 # No schema can describe a model's own format, so a call that is enforced is plain JSON.
-_ONE_CALL = ToolFormat('{"name": "', '", "arguments": ', '}; {"name": "', "}")
-_LIST_OF_CALLS = ToolFormat('[{"name": "', '", "arguments": ', '}, {"name": "', "}]")
+_CALL = f'{{"name": "{NAME}", "arguments": '
+_ONE_CALL = ReplyFormat(CallFormat((_CALL,), (), ("}",)))
+_LIST_OF_CALLS = ReplyFormat(CallFormat((f"[{_CALL}",), (f"}}, {_CALL}",), ("}]",)))
 
 
 def build_guide(output: OutputSpec) -> tuple[OutputSpec, Guide | None]:
@@ -24,11 +24,11 @@ def build_guide(output: OutputSpec) -> tuple[OutputSpec, Guide | None]:
             raise Unsupported(param, "this backend enforces a tool call only if one is required")
         return output, None
     answer = None if output.call_required else output.answer
-    if output.reasoning and (output.reasoning.opened_by_prompt or output.reasoning_required):
+    if output.start == "reasoning" or (output.may_reason and output.reasoning_required):
         reason = "this backend cannot enforce it after reasoning; turn reasoning off"
         raise Unsupported(answer.requested.param if answer else "tool_choice", reason)
-    tool_format = _LIST_OF_CALLS if output.parallel_calls else _ONE_CALL
-    return replace(output, reasoning=None, tool_format=tool_format), _schema_guide(output, answer)
+    reply = _LIST_OF_CALLS if output.parallel_calls else _ONE_CALL
+    return replace(output, format=reply, start="body"), _schema_guide(output, answer)
 
 
 def _schema_guide(output: OutputSpec, answer: Constraint | None) -> Guide:

@@ -2,41 +2,29 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
-import jinja2
-from transformers.utils.chat_template_utils import render_jinja_template
-
-from llmserve.chat.conversation import (
-    Capabilities,
-    Message,
-    ToolCall,
-    adapt,
-    serialise,
-    with_instructions,
-)
-from llmserve.chat.reasoning import ReasoningMarkers, ReasoningParser, reasoning_markers_for
-from llmserve.chat.tools import HERMES, NO_PARAMETERS, Tool, render_instructions, tool_format_for
-from llmserve.protocol.card import TextInput, TokenizerCard
+from llmserve.chat.capabilities import Prober
+from llmserve.chat.conversation import Capabilities, Message, adapt, serialise, with_instructions
+from llmserve.chat.effort import EffortSettings
+from llmserve.chat.formats.choice import choose_format
+from llmserve.chat.formats.description import OutputSpec, ReplyFormat, Start
+from llmserve.chat.formats.history import with_tools_as_text, write_calls
+from llmserve.chat.formats.parser import ParsedReply
+from llmserve.chat.formats.samples import Samples
+from llmserve.chat.renderer import Renderer
+from llmserve.chat.tools import Tool, render_instructions
+from llmserve.protocol.card import ModelCard
 from llmserve.protocol.errors import InvalidRequest, Unsupported
 from llmserve.protocol.tasks import Image
 from llmserve.tokenization.vocabulary import Vocabulary, unescape
-
-# The renderer sets or reads these variables, so with one a request could replace the conversation.
-_RESERVED = frozenset(
-    {
-        *("messages", "conversations", "tools", "custom_tools", "documents", "chat_template"),
-        *("add_generation_prompt", "continue_final_message", "return_assistant_tokens_mask"),
-        *("raise_exception", "strftime_now", "namespace", "range", "dict", "loop", "self"),
-    }
-)
 
 
 @dataclass(frozen=True)
 class Prompt:
     tokens: list[int]
     images: tuple[Image, ...] = ()
-    reasoning: ReasoningMarkers | None = None
+    start: Start = "body"
     text: str | None = None
     """The text is set only for a backend that does not take token ids."""
 
@@ -44,38 +32,38 @@ class Prompt:
 class ChatTemplate:
     def __init__(
         self,
-        card: TokenizerCard,
+        source: str,
+        card: ModelCard,
         vocabulary: Vocabulary,
-        tool_parser: str,
+        tool_parser: str = "auto",
         reasoning_parser: str = "auto",
-        text_input: TextInput | None = None,
     ) -> None:
-        self._source = source = card.chat_template or ""
-        self._special_tokens = card.special_tokens
-        self._vocabulary = vocabulary
-        self._text_input = text_input
-        self._reasoning = reasoning_markers_for(source, reasoning_parser)
-        names = {text for _, kind, text in jinja2.Environment().lex(source) if kind == "name"}
-        self._variables = {name for name in names - _RESERVED if not name.endswith("_token")}
-
-        self._supports = self._probe_capabilities()
-        native_format = tool_format_for(source, tool_parser)
-        self.tool_format = native_format or HERMES
-        if native_format is None:  # The template would teach a format that we cannot read.
-            self._supports = replace(self._supports, tools=False, tool_history=False)
+        self._renderer = renderer = Renderer(source, card.tokenizer.special_tokens)
+        self._vocabulary, self._text_input = vocabulary, card.text_input
+        self._prober = Prober(renderer)
+        self._efforts = EffortSettings(renderer.variables, self._prober.prompt)
+        supports = self._prober.capabilities(self._efforts.variables["high"])
+        samples = Samples(renderer, supports, self._efforts, vocabulary)
+        hints = card.tokenizer.response_template or {}
+        self.choice = choose_format(samples, hints, tool_parser, reasoning_parser)
+        self.format = self.choice.format
+        if self.choice.is_generic:  # The template would teach a format that cannot be read.
+            supports = replace(supports, tools=False, tool_history=False, tool_role=False)
+        self._supports = supports
+        # A model that gets the generic format may know that format's markers as something else.
+        generic = self.choice.is_generic and self.format.calls
+        taught = "".join(generic.patterns()) if generic else ""
+        self._own_markers = [token for token in self.format.tokens if token not in taught]
 
     def variables(self, given: Mapping[str, Any], effort: str | None, param: str) -> dict[str, Any]:
         """Returns a request's template variables. `param` names the field that gave `effort`."""
-        variables: dict[str, Any] = {}
-        if effort:
-            implied = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
-            variables = {name: implied[name] for name in implied.keys() & self._variables}
-            if not variables and (effort != "none" or self._reasoning):
-                raise Unsupported(param, "this model's chat template has no setting for it")
+        if effort == "none" and self.format.reasoning and not self._efforts.can_turn_off:
+            raise Unsupported(param, "this model's chat template cannot turn reasoning off")
+        variables = dict(self._efforts.variables[effort]) if effort else {}
         for name, value in given.items():
-            if name in self._variables:
+            if name in self._renderer.variables:
                 variables[name] = value
-            elif (name, value) != ("enable_thinking", False) or self._reasoning:
+            elif (name, value) != ("enable_thinking", False) or self.format.reasoning:
                 reason = "it is not a variable that this model's chat template lets a request set"
                 raise Unsupported(f"chat_template_kwargs.{name[:100]}", reason)
         return variables
@@ -86,91 +74,97 @@ class ChatTemplate:
         tools: Sequence[Tool] = (),
         variables: Mapping[str, Any] | None = None,
         param: str = "messages",
+        effort: str | None = None,
     ) -> Prompt:
-        extra, messages = dict(variables or {}), list(map(self._extract_reasoning, messages))
-        definitions = [tool.serialise() for tool in tools]
+        extra, supports = dict(variables or {}), self._supports
+        if supports.needs_tools:
+            extra["tools"] = []
+        messages = list(map(self._extract_reasoning, messages))
+        definitions = [tool.serialise(supports.required_tool_fields) for tool in tools]
         if self._text_input and not self._text_input.allows_control_text:
-            # This comes before the tool instructions are added, as they may contain a marker.
-            given = [extra, definitions, [serialise(turn, Capabilities()) for turn in messages]]
-            if self._vocabulary.escape_all(given) != given:
+            given = [extra, definitions, serialise(messages, Capabilities())]
+            if self._vocabulary.has_control_text(given):
                 reason = "it contains the text of a control token, which this backend cannot escape"
                 raise Unsupported(param, reason)
-        if tools and self._supports.tools:
+        if effort == "none" and self._efforts.off_instruction:
+            messages = with_instructions(messages, self._efforts.off_instruction)
+        if tools and supports.tools:
             extra["tools"] = definitions
         elif tools:
-            messages = with_instructions(messages, render_instructions(tools, self.tool_format))
-        turns = adapt(messages, self._supports, self.tool_format)
-        conversation = [serialise(turn, self._supports) for turn in turns]
-        escaped = self._vocabulary.escape_all(conversation), self._vocabulary.escape_all(extra)
+            messages = with_instructions(messages, self._instructions(tools))
+        turns = self._adapted(messages, extra)
+        escape = self._vocabulary.escape_all
+        conversation, extra = escape(serialise(turns, supports)), escape(extra)
         try:
-            text = self._render(*escaped)
+            text = self._renderer.render(conversation, extra)
         except Exception as error:  # A template is a program, and can raise anything.
-            reason = unescape(str(error))
-            message = f"The model's chat template refused these messages: {reason}"
+            message = f"The model's chat template refused these messages: {unescape(str(error))}"
             raise InvalidRequest(message, param=param) from error
         images = tuple(image for turn in turns for _, image in turn.images)
-        reasoning = self._reasoning.for_prompt(text) if self._reasoning else None
+        start = self.format.start_after(text)
         if not self._text_input:
-            return Prompt(self._vocabulary.encode_rendered(text), images, reasoning)
+            return Prompt(self._vocabulary.encode_rendered(text), images, start)
         text, tokens = self._vocabulary.to_text_input(unescape(text), self._text_input)
-        return Prompt(tokens, images, reasoning, text)
+        return Prompt(tokens, images, start, text)
+
+    def _adapted(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> list[Message]:
+        """Returns the messages as they are if the template can show them so, or else rewritten."""
+        supports = self._supports
+        if not supports.developer_role:
+            messages = [replace(m, role="system") if m.role == "developer" else m for m in messages]
+        if not supports.tool_history:
+            messages = with_tools_as_text(messages, self.choice, supports, self._protect)
+        turns = adapt(messages, supports)
+        if turns != messages and self._prober.renders(supports, *messages, variables=variables):
+            return list(messages)
+        return turns
+
+    def _instructions(self, tools: Sequence[Tool]) -> str:
+        assert self.format.calls
+        call = ("FUNCTION_NAME", '{"PARAMETER": "VALUE"}')
+        example = self.choice.example or write_calls(self.format.calls, [call])
+        return render_instructions(
+            tools, self._protect(example), self._protect(self.choice.trigger)
+        )
+
+    def _protect(self, text: str) -> str:
+        """Lets the model's own markers in `text` be encoded as their tokens."""
+        return self._vocabulary.protect(text, self._own_markers)
 
     def _extract_reasoning(self, message: Message) -> Message:
         """Moves reasoning out of an earlier reply's content, where its markers would be escaped."""
-        if message.role != "assistant" or not self._reasoning or message.reasoning:
+        markers = self.format.reasoning
+        if message.role != "assistant" or message.reasoning or not markers:
             return message
-        reasoning, content = ReasoningParser(self._reasoning).feed(message.content)
-        if content or message.tool_calls:
-            return replace(message, content=content, reasoning=reasoning)
-        return message
+        if not message.content.lstrip().startswith(markers.open.strip()):
+            return message
+        reply = ParsedReply.of(OutputSpec(ReplyFormat(reasoning=markers), "start"), message.content)
+        if not (reply.content or message.tool_calls):
+            return message
+        if self._supports.reasoning_key:
+            return replace(message, content=reply.content, reasoning=reply.reasoning)
+        # The template has no field for reasoning, so it expects to find it in the content.
+        content = message.content
+        for marker in map(str.strip, (markers.open, markers.close)):
+            content = content.replace(marker, self._protect(marker), 1)
+        return replace(message, content=content)
 
-    def _render(self, conversation: list[dict[str, Any]], extra: dict[str, Any]) -> str:
-        variables: dict[str, Any] = extra | self._special_tokens
-        # transformers renders in Jinja's immutable sandbox.
-        rendered: Any = render_jinja_template(
-            [conversation], chat_template=self._source, add_generation_prompt=True, **variables
-        )
-        return str(rendered[0][0])
 
-    def _probe_capabilities(self) -> Capabilities:
-        """Renders sample conversations, to see which of them the template drops or rejects."""
-        ask, again = Message("user", "<ask>"), Message("user", "<again>")
-        system, late = Message("system", "<system>"), Message("system", "<late>")
-        answer = Message("assistant", "<answer>")
-        renders = self._renders
-        plain = Capabilities(content_parts=not renders(Capabilities(), ask))
+class ChatTemplates(NamedTuple):
+    """These are one template, unless the checkpoint has a second that is named `tool_use`."""
 
-        def calling(*ids: str, text: str = "") -> list[Message]:
-            calls = tuple(ToolCall(call_id, f"tool_{call_id}", '{"a": 1}') for call_id in ids)
-            results = [Message("tool", f"<{call.id}>", tool_call_id=call.id) for call in calls]
-            return [ask, Message("assistant", text, tool_calls=calls), *results]
+    default: ChatTemplate
+    for_tools: ChatTemplate
 
-        return replace(
-            plain,
-            # ChatML templates echo any role, including those that the model has never seen.
-            developer_role="developer" in self._source
-            and renders(plain, Message("developer", "<developer>"), ask),
-            # Mistral Nemo's template renders it only when the last message is the user's.
-            system_role=renders(plain, system, ask) and renders(plain, system, ask, answer),
-            late_system=renders(plain, system, ask, answer, late, again),
-            repeated_roles=renders(plain, ask, again),
-            assistant_first=renders(plain, answer, ask),
-            names=renders(plain, replace(ask, name="<name>")),
-            tools=renders(plain, ask, tool=Tool("tool_0", "", NO_PARAMETERS, False, "")),
-            tool_history=renders(plain, *calling("1")),
-            text_with_calls=renders(plain, *calling("1", text="<text>")),
-            parallel_calls=renders(plain, *calling("1", "2")),
-            any_call_id=renders(replace(plain, any_call_id=True), *calling("1")),
-        )
 
-    def _renders(
-        self, supports: Capabilities, *messages: Message, tool: Tool | None = None
-    ) -> bool:
-        try:
-            conversation = [serialise(message, supports) for message in messages]
-            prompt = self._render(conversation, {"tools": [tool.serialise()]} if tool else {})
-        except Exception:
-            return False
-        named = [tool, *(call for message in messages for call in message.tool_calls), *messages]
-        expected = [item.name or "" for item in named if item] + [m.content for m in messages]
-        return all(text in prompt for text in expected)
+def load_templates(
+    card: ModelCard, vocabulary: Vocabulary, tool_parser: str, reasoning_parser: str
+) -> ChatTemplates | None:
+    """Raises `UsageError` if a parser's name does not suit the template."""
+    plain, with_tools = card.tokenizer.chat_template, card.tokenizer.tool_use_template
+    if not (source := with_tools or plain):
+        return None
+    for_tools = ChatTemplate(source, card, vocabulary, tool_parser, reasoning_parser)
+    if not (plain and with_tools):
+        return ChatTemplates(for_tools, for_tools)
+    return ChatTemplates(ChatTemplate(plain, card, vocabulary, "auto", reasoning_parser), for_tools)

@@ -33,7 +33,7 @@ def doctor(
     summary, findings = examine(model_repository, defaults, overrides)
     typer.echo(summary)
     for finding in findings:
-        typer.echo(f"{'error' if finding.is_error else 'warning'}: {finding}")
+        typer.echo(f"{finding.level}: {finding}")
     if any(finding.is_error for finding in findings):
         raise typer.Exit(1)
     typer.echo("No errors were found.")

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 from llmserve.constraints import grammar
 from llmserve.constraints.schema import MAX_SCHEMA_LENGTH, CheckedSchema
 from llmserve.constraints.schema_grammar import schema_rule
 from llmserve.constraints.subschemas import Schema
+from llmserve.constraints.value_schema import ValueSchema
 from llmserve.protocol.errors import InvalidRequest, OutputRejected
 from llmserve.tokenization.vocabulary import Vocabulary
 
@@ -37,7 +39,7 @@ class OutputFormat:
         return f"{about}Give your answer as JSON that follows this schema:\n{self.source}"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Constraint:
     rule: str
     """This is the right-hand side of a Lark rule. It may accept more than `verify` does."""
@@ -46,6 +48,10 @@ class Constraint:
     requested: OutputFormat
     schema: Schema | None = None
     """For JSON output, this is the part of the schema that `rule` enforces."""
+
+    @cached_property
+    def values(self) -> ValueSchema:
+        return ValueSchema.of(self.schema or {})
 
 
 def compile_constraint(requested: OutputFormat, vocabulary: Vocabulary) -> Constraint:

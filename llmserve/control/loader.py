@@ -14,6 +14,7 @@ from llmserve.backends.loaded import LoadedModel, PipelineParts
 from llmserve.backends.recognition import connect
 from llmserve.backends.steps import StepBackend
 from llmserve.backends.tensors import TensorBackend
+from llmserve.errors import UsageError
 from llmserve.logs import log
 from llmserve.metrics.sources import ReadMetrics
 from llmserve.protocol.card import ModelCard
@@ -100,23 +101,30 @@ class ModelLoader:
         return PoolMembership(model, model.pool.add(replica.name, backend))
 
     def _build(self, card: ModelCard, stored: ModelVersion, profile: Profile) -> TextModel:
-        defaults, template = self.profiles.defaults, card.tokenizer.chat_template
+        defaults, template = self.profiles.defaults, None
         if profile.chat_template:
-            template = profile.chat_template.read_text("utf-8-sig") or template
-        elif defaults.tokenizer and not template:
+            template = profile.chat_template.read_text("utf-8-sig")
+        elif defaults.tokenizer and not card.tokenizer.chat_template:
             limited = defaults.updated(Profile(context_length=card.context_length))
             template = card_from_files(limited, card.engine).tokenizer.chat_template
         card = msgspec.structs.replace(
             card,
             names=[*profile.names, *profile.aliases],
             context_length=min(card.context_length, profile.context_length or card.context_length),
-            tokenizer=msgspec.structs.replace(card.tokenizer, chat_template=template),
+            tokenizer=card.tokenizer.with_template(template) if template else card.tokenizer,
         )
         parsers: dict[str, Any] = profile.model_dump(
             include={"tool_call_parser", "reasoning_parser"}, exclude_none=True
         )
         options = replace(self._prompt_options, **parsers)
-        model = TextModel(card, int(stored.version), options, self._balancing)
+        try:
+            model = TextModel(card, int(stored.version), options, self._balancing)
+        except UsageError as error:
+            raise CannotServe(str(error)) from error
+        if formats := model.formats:
+            log.info("%s: %s", model.name, formats)
+            if formats.warning:
+                log.warning("%s: %s", model.name, formats.warning)
         if repository := self.profiles.repository:
             model.catalogue = Catalogue(repository / stored.name / stored.version, model.vocabulary)
         return model

@@ -48,6 +48,6 @@ def _task_for(model: TextModel) -> Task:
     if model.card.embedding_size:
         return prepare_embedding(model, ["Hello"], None)[0]
     options = GenerationOptions(max_tokens=_TOKENS)
-    if model.template:
+    if model.templates:
         return prepare_chat(model, Chat([Message("user", "Hello")]), options).tasks[0]
     return prepare_completion(model, ["Hello"], options).tasks[0]

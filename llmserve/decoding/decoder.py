@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from llmserve.chat.output import OutputSpec
-from llmserve.chat.reasoning import ReasoningParser
-from llmserve.decoding.call_parser import CallArguments, CallName, CallParser, Content, Piece
+from llmserve.chat.formats.description import OutputSpec
+from llmserve.chat.formats.parser import ReplyParser
 from llmserve.decoding.events import (
     CallDelta,
     CallStart,
@@ -56,18 +55,11 @@ class ChoiceDecoder:
         self.reason: FinishReason | None = None
         self._choice, self._task, self._config, self._events = choice, task, config, events
         self._output = output = config.output
-        self._detokenizer = Detokenizer(config.vocabulary, output.markers)
-        self._reasoning_parser = ReasoningParser(output.reasoning) if output.reasoning else None
-        self._call_parser = None
-        if output.tools:
-            self._call_parser = CallParser(
-                output.tool_format, output.tools, after_text=not output.answer
-            )
-        self._bytes_left = config.max_tool_bytes or sys.maxsize
+        self._parser = ReplyParser(output, self)
+        self._detokenizer = Detokenizer(config.vocabulary, self._parser.markers)
+        self._bytes_left = (output.tools and config.max_tool_bytes) or sys.maxsize
         self._stops = StopFilter(config.stops)
-        self._has_fast_path = task.logprobs is None and not (
-            output.reasoning or config.stops or config.max_tool_bytes
-        )
+        self._has_fast_path = task.logprobs is None and not (config.stops or config.max_tool_bytes)
         self._echo_pending = bool(config.echoes)
         self._text: list[str] = []
         self._calls: list[tuple[str, list[str]]] = []
@@ -76,12 +68,10 @@ class ChoiceDecoder:
         if self.tokens and self._has_fast_path and len(delta.tokens) == 1 and not delta.finish:
             self.tokens += 1  # This is the fast path, which most deltas take.
             text = self._detokenizer.feed(delta.tokens[0])
-            if not self._call_parser:
+            if self._parser.is_plain:
                 self._emit_text(text)
-            elif text and self._call_parser.consume_arguments(text):
-                self._emit_arguments(text)
             else:
-                self._parse_calls(text)
+                self._parse(text)
             return
         if delta.prefill:
             self.prompt_tokens = delta.prefill.tokens
@@ -112,70 +102,54 @@ class ChoiceDecoder:
     def _parse_chunk(self, chunk: TextChunk) -> None:
         text = chunk.text
         if self._task.special_tokens:
-            text = self._config.vocabulary.strip_special_tokens(text, self._output.markers)
+            text = self._config.vocabulary.strip_special_tokens(text, self._parser.markers)
         # Stops and reasoning need token counts, so the text is spread evenly over its tokens.
-        slices = max(1, chunk.tokens) if self._config.stops or self._reasoning_parser else 1
+        slices = max(1, chunk.tokens) if self._config.stops or self._output.may_reason else 1
         for start, end in pairwise(len(text) * index // slices for index in range(slices + 1)):
             if not self._stops.stopped:
                 self.tokens += chunk.tokens // slices
                 self._parse(text[start:end])
 
     def _parse(self, text: str) -> None:
-        if self._reasoning_parser:
-            was_reasoning = self._reasoning_parser.in_reasoning
-            reasoning, text = self._reasoning_parser.feed(text)
-            self.reasoning_tokens += was_reasoning or self._reasoning_parser.in_reasoning
-            self._emit_reasoning(reasoning)
-        self._parse_calls(text)
+        parser = self._parser
+        was_reasoning = parser.in_reasoning
+        parser.feed(text)
+        if was_reasoning or parser.in_reasoning:
+            self.reasoning_tokens = min(self.reasoning_tokens + 1, self.tokens)
+        elif self._config.max_tool_bytes:
+            self._bytes_left -= len(text.encode())
 
     def _flush(self, *, truncated: bool) -> None:
-        self._parse(self._detokenizer.flush())
-        if self._reasoning_parser:
-            reasoning, text = self._reasoning_parser.flush()
-            self._emit_reasoning(reasoning)
-            self._parse_calls(text)
-        if self._call_parser:
-            self._emit_pieces(self._call_parser.finish(truncated=truncated))
+        self._parser.feed(self._detokenizer.flush())
+        self._parser.finish(truncated=truncated)
         self._emit_text(self._stops.flush())
 
-    def _emit_reasoning(self, reasoning: str) -> None:
-        if reasoning:
-            self._events.append(Reasoning(self._choice, reasoning))
+    def on_reasoning(self, text: str) -> None:
+        if text:
+            self._events.append(Reasoning(self._choice, text))
 
-    def _parse_calls(self, text: str) -> None:
-        if self._call_parser:
-            self._bytes_left -= len(text.encode())
-            self._emit_pieces(self._call_parser.feed(text))
-        else:
-            self._filter_text(text)
-
-    def _emit_pieces(self, pieces: list[Piece]) -> None:
-        for piece in pieces:
-            match piece:
-                case _ if self._stops.stopped:
-                    return
-                case Content(text):
-                    self._filter_text(text)
-                case CallName(name):
-                    self._emit_text(self._stops.flush())
-                    self._verify_last_call()  # Clients may run a call as soon as the next begins.
-                    if self._calls and not self._output.parallel_calls:
-                        message = "The model made more than one tool call."
-                        raise OutputRejected(message, param="parallel_tool_calls")
-                    call_id = f"call_{secrets.token_hex(12)}"
-                    self._events.append(CallStart(self._choice, len(self._calls), call_id, name))
-                    self._calls.append((name, []))
-                case CallArguments(text):
-                    self._emit_arguments(text)
-
-    def _emit_arguments(self, text: str) -> None:
-        self._events.append(CallDelta(self._choice, len(self._calls) - 1, text))
-        self._calls[-1][1].append(text)
-
-    def _filter_text(self, text: str) -> None:
+    def on_content(self, text: str) -> None:
         """Applies the stop strings, which do not apply to reasoning or to a call's arguments."""
-        may_stop = self.tokens > self._task.sampling.min_tokens
-        self._emit_text(self._stops.feed(text, enabled=may_stop))
+        if not self._stops.stopped:
+            may_stop = self.tokens > self._task.sampling.min_tokens
+            self._emit_text(self._stops.feed(text, enabled=may_stop))
+
+    def on_call(self, name: str) -> None:
+        if self._stops.stopped:
+            return
+        self._emit_text(self._stops.flush())
+        self._verify_last_call()  # Clients may run a call as soon as the next begins.
+        if self._calls and not self._output.parallel_calls:
+            message = "The model made more than one tool call."
+            raise OutputRejected(message, param="parallel_tool_calls")
+        call_id = f"call_{secrets.token_hex(12)}"
+        self._events.append(CallStart(self._choice, len(self._calls), call_id, name))
+        self._calls.append((name, []))
+
+    def on_arguments(self, text: str) -> None:
+        if text and not self._stops.stopped:
+            self._events.append(CallDelta(self._choice, len(self._calls) - 1, text))
+            self._calls[-1][1].append(text)
 
     def _emit_text(self, text: str) -> None:
         if text:

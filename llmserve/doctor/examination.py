@@ -8,6 +8,7 @@ from pathlib import Path
 from llmserve.doctor.compatibility import check_tensorrt_llm_backend, check_vllm_backend
 from llmserve.doctor.findings import Finding, warning
 from llmserve.doctor.folders import check_folder
+from llmserve.doctor.formats import check_formats
 from llmserve.doctor.gpus import Reservation, check_gpu_memory
 from llmserve.doctor.machine import Machine, Overrides, Package
 from llmserve.doctor.model_json import check_model_json
@@ -101,7 +102,9 @@ def examine_models(
                 for name in profile.names:
                     models_by_name[name].append(folder.name)
                 if model.is_trtllm_engine or model.has_model_json or _is_llm_api(model):
-                    own += check_tokenizer(profile, ask_hub=ask_hub)
+                    own += (problems := list(check_tokenizer(profile, ask_hub=ask_hub)))
+                    if ask_hub and not problems:
+                        own += check_formats(profile)
         except RepositoryError as error:
             own.append(Finding(str(error)))
         findings += [finding._replace(model=folder.name) for finding in own]

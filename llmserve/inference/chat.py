@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from llmserve.chat.conversation import Message, with_instructions
-from llmserve.chat.output import OutputSpec
+from llmserve.chat.formats.description import OutputSpec
 from llmserve.chat.template import ChatTemplate, Prompt
 from llmserve.chat.tools import Tool, ToolUse
 from llmserve.constraints.constraint import ANY_OBJECT, OutputFormat
@@ -34,7 +34,7 @@ class Chat:
 
 
 def prepare_chat(model: TextModel, chat: Chat, options: GenerationOptions) -> Job:
-    template = _template_of(model)
+    template = _template_of(model, chat)
     # Schemas compile first, so that a bad one is reported as such, not as a bad prompt.
     answer = constraint_for(model, options.format) if options.format else None
     tools = {tool.name: constraint_for(model, tool.arguments) for tool in chat.use.allowed}
@@ -43,10 +43,10 @@ def prepare_chat(model: TextModel, chat: Chat, options: GenerationOptions) -> Jo
         "enable_thinking"
     )
     output = OutputSpec(
-        prompt.reasoning,
+        template.format,
+        prompt.start,
         answer,
         tools,
-        template.tool_format,
         chat.use.required,
         chat.use.parallel,
         bool(reasoning_required),
@@ -55,7 +55,7 @@ def prepare_chat(model: TextModel, chat: Chat, options: GenerationOptions) -> Jo
 
 
 def encode_chat(model: TextModel, chat: Chat, output_format: OutputFormat | None = None) -> Prompt:
-    template = _template_of(model)
+    template = _template_of(model, chat)
     images = sum(len(message.images) for message in chat.messages)
     if images and not model.card.takes_images:
         reason = f"{model.name!r} cannot read images on the {model.card.engine} engine"
@@ -71,12 +71,13 @@ def encode_chat(model: TextModel, chat: Chat, output_format: OutputFormat | None
         messages = with_instructions(messages, output_format.render_instructions())
     variables = template.variables(chat.template_variables, chat.effort, chat.effort_param)
     # A model that is shown tools it may not call writes its calls into the text.
-    return template.encode(messages, chat.tools if chat.use.allowed else (), variables, chat.param)
+    tools = chat.tools if chat.use.allowed else ()
+    return template.encode(messages, tools, variables, chat.param, chat.effort)
 
 
-def _template_of(model: TextModel) -> ChatTemplate:
+def _template_of(model: TextModel, chat: Chat) -> ChatTemplate:
     require_generation(model)
-    if model.template is None:
+    if model.templates is None:
         message = f"The model {model.name!r} has no chat template. Use /v1/completions."
         raise InvalidRequest(message, param="model")
-    return model.template
+    return model.templates.for_tools if chat.use.allowed else model.templates.default

@@ -6,8 +6,9 @@ from typing import Any
 
 import msgspec
 
+from llmserve.chat.formats.description import OutputSpec
+from llmserve.chat.formats.states import state_table
 from llmserve.chat.guide import build_guide
-from llmserve.chat.output import OutputSpec, grammar_for
 from llmserve.chat.template import Prompt
 from llmserve.constraints.constraint import Constraint, OutputFormat
 from llmserve.decoding.decoder import DecoderConfig
@@ -148,11 +149,7 @@ def _enforcement(
             raise _unenforceable(model, "tool_choice")
         output, guide = build_guide(output)
         return output, None, guide
-    grammar = grammar_for(output, model.vocabulary)
-    # Each part has been checked alone, but the limits on a grammar's size apply to the whole.
-    if grammar and output.tools and (error := model.grammar_error(grammar)):
-        raise InvalidRequest(f"These 'tools' cannot be enforced together: {error}", param="tools")
-    return output, grammar, None
+    return output, model.grammar(output) if output.is_constrained else None, None
 
 
 def _unenforceable(model: TextModel, param: str) -> Unsupported:
@@ -161,11 +158,19 @@ def _unenforceable(model: TextModel, param: str) -> Unsupported:
 
 def _has_special_markers(model: TextModel, output: OutputSpec) -> bool:
     """Returns whether a backend that answers in text must keep special tokens in the reply."""
-    if not (model.card.text_input and model.vocabulary.special_token_ids(output.markers)):
+    if not model.card.text_input:
+        return False
+
+    def special(*, has_tools: bool) -> set[int]:
+        table = state_table(output.format, has_tools=has_tools, has_answer=bool(output.answer))
+        return model.vocabulary.special_token_ids(table.markers)
+
+    is_plain = not (output.tools or output.may_reason or output.format.content_open)
+    if is_plain or not (needed := special(has_tools=bool(output.tools))):
         return False
     if "special_tokens" not in model.card.features:
-        calls = output.tools and model.vocabulary.special_token_ids(output.tool_format.markers)
-        param, marks = ("tools", "a call") if calls else ("reasoning_effort", "reasoning")
+        for_calls = needed != special(has_tools=False)
+        param, marks = ("tools", "a call") if for_calls else ("reasoning_effort", "reasoning")
         raise Unsupported(param, f"this backend leaves out the special tokens that mark {marks}")
     return True
 

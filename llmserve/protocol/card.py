@@ -1,9 +1,10 @@
 """Defines the model card, against which a task is checked before it is sent to an engine."""
 
 import zlib
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from llmserve.protocol.errors import Unsupported
 from llmserve.protocol.tasks import Embed, Generate, Sampling, Task
@@ -49,6 +50,14 @@ class TokenizerCard(Struct, frozen=True):
     special_tokens: dict[str, str]
     """The keys are the names that templates use, such as `bos_token`."""
     chat_template: str | None
+    tool_use_template: str | None = None
+    """If the checkpoint has this second template, it renders the requests that have tools."""
+    response_template: dict[str, Any] | None = None
+    """transformers parses replies by this. It helps where the chat template shows no format."""
+
+    def with_template(self, template: str) -> "TokenizerCard":
+        """Returns a copy in which `template` renders every request, whether or not it has tools."""
+        return replace(self, chat_template=template, tool_use_template=None)
 
     @property
     def json(self) -> str:

@@ -5,8 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-ToolCallParser = Literal["auto", "hermes", "llama3", "mistral", "generic"]
-ReasoningParser = Literal["auto", "think", "mistral", "none"]
+from llmserve.repository.parser_names import ReasoningParser, ToolCallParser
 
 Names = Annotated[
     list[Annotated[str, Field(min_length=1)]],

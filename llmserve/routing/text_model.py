@@ -8,9 +8,10 @@ from functools import lru_cache, partial
 from typing import Self
 
 from llmserve.backends.base import Backend
-from llmserve.chat.template import ChatTemplate
+from llmserve.chat.formats.choice import FormatChoice
+from llmserve.chat.formats.grammar import checked_grammar
+from llmserve.chat.template import ChatTemplates, load_templates
 from llmserve.constraints.constraint import Constraint, OutputFormat, compile_constraint
-from llmserve.constraints.grammar import grammar_error
 from llmserve.protocol.card import ModelCard
 from llmserve.protocol.delta import Cancel, Emit
 from llmserve.protocol.tasks import Task
@@ -59,17 +60,20 @@ class TextModel:
         compiler = partial(compile_constraint, vocabulary=self.vocabulary)
         self._compile_small = lru_cache(_CACHED_SMALL)(compiler)
         self._compile_large = lru_cache(_CACHED_LARGE)(compiler)
-        self.grammar_error = lru_cache(_CACHED_LARGE)(
-            partial(grammar_error, vocabulary=self.vocabulary)
+        # An agent sends the same tools on every turn.
+        self.grammar = lru_cache(_CACHED_LARGE)(
+            partial(checked_grammar, vocabulary=self.vocabulary)
         )
-        self.template = None
+        self.templates: ChatTemplates | None = None
         if not card.embedding_size:
             self.vocabulary.llguidance_tokenizer  # noqa: B018 (spares the first request the wait)
-            if card.tokenizer.chat_template:
-                parsers = options.tool_call_parser, options.reasoning_parser
-                self.template = ChatTemplate(
-                    card.tokenizer, self.vocabulary, *parsers, card.text_input
-                )
+            parsers = options.tool_call_parser, options.reasoning_parser
+            self.templates = load_templates(card, self.vocabulary, *parsers)
+
+    @property
+    def formats(self) -> FormatChoice | None:
+        """Says how the model writes tool calls and reasoning, if it has a chat template."""
+        return self.templates.for_tools.choice if self.templates else None
 
     @property
     def capabilities(self) -> list[str]:

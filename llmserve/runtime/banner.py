@@ -29,7 +29,7 @@ def _example(name: str, model: TextModel) -> tuple[str, str]:
     body: dict[str, Any]
     if model.card.embedding_size:
         route, body = "embeddings", {"input": "Hello"}
-    elif model.template:
+    elif model.templates:
         messages = [{"role": "user", "content": "Hello"}]
         route, body = "chat/completions", {"messages": messages, "max_tokens": 64}
     else:

@@ -25,7 +25,8 @@ from pydantic import (
 
 from llmserve.errors import RepositoryError, UsageError
 from llmserve.logs import log
-from llmserve.repository.profile import Names, Profile, ReasoningParser, ToolCallParser
+from llmserve.repository.parser_names import ReasoningParser, ToolCallParser
+from llmserve.repository.profile import Names, Profile
 from llmserve.runtime.declaration import Section, Setting, settings_of
 from llmserve.triton.launch import Ports
 from llmserve.worker.engine_table import ENGINES
@@ -229,11 +230,13 @@ class Settings(TritonSettings):
     default_max_tokens: Annotated[_Positive | None, Setting(Section.PROMPTS)] = None
     """Generate at most this many tokens for a request that sets no limit."""
     tool_call_parser: Annotated[ToolCallParser, Setting(Section.PROMPTS)] = "auto"
-    """Read tool calls in this format. auto takes the format from the chat template."""
+    """Read tool calls in this format: auto takes it from the chat template. The other choices are
+    hermes, llama3, mistral, generic, and the names of vLLM's parsers."""
     max_tool_call_parse_bytes: Annotated[_Positive | None, Setting(Section.PROMPTS, "BYTES")] = None
     """Cut off a reply that may call tools when it reaches this length."""
     reasoning_parser: Annotated[ReasoningParser, Setting(Section.PROMPTS)] = "auto"
-    """Separate the model's reasoning from its answer by the tags of this format."""
+    """Separate reasoning from the answer in this format: auto takes it from the chat template. The
+    other choices are think, mistral, none, and the names of vLLM's parsers."""
     schema_in_prompt: Annotated[
         bool, Setting(Section.PROMPTS, negative="--no-schema-in-prompt")
     ] = True

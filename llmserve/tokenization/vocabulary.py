@@ -18,6 +18,8 @@ from llmserve.tokenization.turn_cache import TurnCache
 # `escape` puts this inside a control token's text, so that the tokenizer does not match the token.
 # The normaliser, which runs later, removes it. It is ASCII, so that a template's `tojson` keeps it.
 _ESCAPE = secrets.token_hex(12)
+# `protect` puts this inside a control token's text. `escape` then skips the token and removes this.
+_PROTECT = secrets.token_hex(12)
 _MAX_UNCHECKED_CHARS, _SLICE_CHARS = 2**18, 2**15
 
 
@@ -37,7 +39,7 @@ class Vocabulary:
         self.unknown: int | None = self._tokenizer.token_to_id(unknown) if unknown else None
 
         # Some models (DeepSeek, Qwen) mark turns with added tokens that aren't flagged special.
-        template = card.tokenizer.chat_template or ""
+        template = (card.tokenizer.chat_template or "") + (card.tokenizer.tool_use_template or "")
         self._controls = {
             token.content
             for token in self._added.values()
@@ -73,7 +75,16 @@ class Vocabulary:
         self.check_length(text)
         if not self._control_initial.search(text):  # Most text passes this much faster test.
             return text
-        return self._control_start.sub(rf"\g<1>{_ESCAPE}", text)
+        return self._control_start.sub(rf"\g<1>{_ESCAPE}", text).replace(_PROTECT, "")
+
+    def protect(self, text: str, tokens: Iterable[str]) -> str:
+        """Marks these tokens in llmserve's own text, so that `escape` leaves them as tokens."""
+        for token in self._controls.intersection(tokens):
+            text = text.replace(token, token[0] + _PROTECT + token[1:])
+        return text
+
+    def has_control_text(self, value: Any) -> bool:
+        return _ESCAPE in repr(self.escape_all(value))
 
     def escape_all(self, value: Any) -> Any:
         match value:
@@ -124,6 +135,14 @@ class Vocabulary:
     def decode(self, tokens: list[int]) -> str:
         """Returns the text of `tokens`, including any special tokens."""
         return str(self._tokenizer.decode(tokens, skip_special_tokens=False))
+
+    @cached_property
+    def added_tokens(self) -> list[str]:
+        """Lists the added tokens that could be markers, which leaves out runs of whitespace."""
+        return [token.content for token in self._added.values() if len(token.content.strip()) > 1]
+
+    def added_tokens_in(self, text: str) -> frozenset[str]:
+        return frozenset(token for token in self.added_tokens if token in text)
 
     def added_token(self, text: str) -> int | None:
         token: int | None = self._tokenizer.token_to_id(text)

@@ -15,6 +15,12 @@ from llmserve.worker.spec import LoadError
 
 Positive = Annotated[int, msgspec.Meta(gt=0)]
 
+_IF_PRESENT: dict[str, Any] = {"_raise_exceptions_for_missing_entries": False}
+_TOKENIZER_ADVICE = (
+    "name a folder or Hugging Face id that has the model's tokenizer.json with --tokenizer, or as"
+    " 'tokenizer' in model.json; for a Mistral model on vLLM, also set 'tokenizer_mode' to 'hf'"
+)
+
 
 class CheckpointOptions(msgspec.Struct, kw_only=True):
     """Holds the keys of `model.json` that every engine honours."""
@@ -28,14 +34,26 @@ class CheckpointOptions(msgspec.Struct, kw_only=True):
 
     def load_tokenizer(self, loader: Any, **kwargs: Any) -> Any:
         revision = self.tokenizer_revision or (None if self.tokenizer else self.revision)
-        return loader.from_pretrained(self.tokenizer or self.model, revision=revision, **kwargs)
+        source = self.tokenizer or self.model
+        try:
+            return loader.from_pretrained(source, revision=revision, **kwargs)
+        except (ImportError, KeyError, ValueError) as error:
+            if cached_file(source, "tokenizer.json", revision=revision, **_IF_PRESENT):
+                raise
+            message = f"{source} has no tokenizer.json, and its other files cannot be converted"
+            raise LoadError(f"{message}: {_TOKENIZER_ADVICE}") from error
 
     def read_json(self, name: str) -> Any:
         """Returns one of the checkpoint's JSON files, or an empty dict if it is missing."""
-        path = cached_file(
-            self.model, name, revision=self.revision, _raise_exceptions_for_missing_entries=False
-        )
+        path = cached_file(self.model, name, revision=self.revision, **_IF_PRESENT)
         return json.loads(Path(path).read_bytes()) if path else {}
+
+    def chat_templates(self, tokenizer: Any) -> dict[str, str]:
+        """Returns the templates by name. A multimodal checkpoint's processor may hold them."""
+        files = ("chat_template.json", "processor_config.json")
+        of_processor = (self.read_json(name).get("chat_template") for name in files)
+        found: Any = tokenizer.chat_template or next(filter(None, of_processor), {})
+        return {"default": found} if isinstance(found, str) else dict(found)
 
     def read_generation_config(self) -> dict[str, Any]:
         # Older checkpoints keep their end token only in config.json.
@@ -49,11 +67,15 @@ class CheckpointOptions(msgspec.Struct, kw_only=True):
         return length
 
 
-def make_card(tokenizer: Any, generation_config: Mapping[str, Any], **fields: Any) -> ModelCard:
+def make_card(
+    files: CheckpointOptions, tokenizer: Any, generation_config: Mapping[str, Any], **fields: Any
+) -> ModelCard:
     """Returns a card with these `fields`, and those that the tokenizer and the config decide."""
     if not hasattr(tokenizer, "backend_tokenizer"):
-        raise LoadError("the model has no Hugging Face fast tokenizer (tokenizer.json)")
-    template = tokenizer.chat_template
+        raise LoadError(
+            f"the model's tokenizer is not in Hugging Face's format: {_TOKENIZER_ADVICE}"
+        )
+    templates = files.chat_templates(tokenizer)
     special = tokenizer.special_tokens_map
     return ModelCard(
         end_tokens=_end_tokens(generation_config, tokenizer.eos_token_id),
@@ -61,7 +83,9 @@ def make_card(tokenizer: Any, generation_config: Mapping[str, Any], **fields: An
         tokenizer=TokenizerCard(
             zlib.compress(tokenizer.backend_tokenizer.to_str().encode(), level=1),
             {name: text for name, text in special.items() if isinstance(text, str)},
-            template.get("default") if isinstance(template, dict) else template,
+            templates.get("default"),
+            templates.get("tool_use"),
+            tokenizer.response_template,
         ),
         **fields,
     )

@@ -12,6 +12,8 @@ from pathlib import Path
 
 import pytest
 
+from llmserve.repository.parser_names import VLLM_REASONING_PARSERS, VLLM_TOOL_CALL_PARSERS
+
 ROOT = Path(__file__).parents[2]
 OLDEST, NEWEST = "0.27.1", "0.35.0"
 ENGINE = ast.parse((ROOT / "llmserve/worker/engines/vllm.py").read_text())
@@ -103,3 +105,14 @@ def test_every_keyword_and_member_exists(find):
     assert "temperature" in used["vllm.sampling_params", "SamplingParams"]
     missing = {key: names - dict(bindings(find(*key).body)).keys() for key, names in used.items()}
     assert {key: names for key, names in missing.items() if names} == {}
+
+
+@pytest.mark.parametrize(
+    ("module", "table", "accepted"),
+    [
+        ("vllm.tool_parsers", "_TOOL_PARSERS_TO_REGISTER", VLLM_TOOL_CALL_PARSERS),
+        ("vllm.reasoning", "_REASONING_PARSERS_TO_REGISTER", VLLM_REASONING_PARSERS),
+    ],
+)
+def test_the_name_of_each_of_vllms_parsers_is_accepted(find, module, table, accepted):
+    assert {key.value for key in find(module, table).value.keys} - set(accepted) == set()

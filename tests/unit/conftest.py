@@ -18,7 +18,7 @@ from llmserve.routing.balancer import BalancerOptions
 from llmserve.routing.registry import ModelRegistry
 from llmserve.routing.text_model import PromptOptions
 from tests.replies import total
-from tests.unit.toys import END, ScriptedBackend, decoded, routes_to, served
+from tests.unit.toys import ScriptedBackend, decoded, routes_to, served
 
 
 class Api(httpx.AsyncClient):
@@ -86,7 +86,7 @@ class Api(httpx.AsyncClient):
         matcher = LLMatcher(vocabulary.llguidance_tokenizer, grammar, log_level=0)
         return all(
             matcher.compute_logit_bias()[token] and matcher.consume_token(token)
-            for token in [*vocabulary.encode_rendered(text), END]
+            for token in [*vocabulary.encode_rendered(text), vocabulary.end_tokens[0]]
         )
 
     @property

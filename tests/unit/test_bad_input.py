@@ -92,7 +92,6 @@ async def test_a_bad_value_is_named_before_any_stream(api, fields, param, stream
         ({"chat_template_kwargs": {"chat_template": "MARK"}}, "chat_template_kwargs.chat_template"),
         ({"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs.messages"),
         ({"chat_template_kwargs": {"bos_token": "MARK"}}, "chat_template_kwargs.bos_token"),
-        ({"reasoning_effort": "high"}, "reasoning_effort"),
         ({"guided_regex": "a", "min_tokens": 1}, "min_tokens"),
         ({"guided_regex": "a", "ignore_eos": True}, "ignore_eos"),
         (with_image("data:image/png;base64,AAAA"), "messages"),

@@ -12,9 +12,10 @@ from llmserve.api.openai.completions import CompletionBody
 from llmserve.api.openai.embeddings import EmbeddingBody
 from llmserve.api.openai.responses.request import ResponsesBody
 from tests.compatibility import CELLS, PATHS
+from tests.formats.corpus import qwen3
 from tests.replies import error_reply
 from tests.unit.conftest import Api
-from tests.unit.toys import THINKER, toy_card
+from tests.unit.toys import toy_card
 
 
 @pytest.mark.parametrize(
@@ -32,7 +33,7 @@ def test_every_field_has_one_row(route, body_type, sdk_type):
 
 
 async def test_each_field_takes_effect_is_ignored_or_is_refused_as_listed():
-    generator, embedder = Api(toy_card(THINKER, max_logprobs=9)), Api(toy_card(embedding_size=3))
+    generator, embedder = Api(qwen3(max_logprobs=9)), Api(toy_card(embedding_size=3))
 
     async def effect(api, route, body):
         api.backend.requests.clear()

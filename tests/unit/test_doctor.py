@@ -1,5 +1,6 @@
 import codecs
 import json
+import re
 import subprocess
 import sys
 
@@ -11,6 +12,7 @@ from llmserve.cli.main import app
 from llmserve.doctor.compatibility import check_vllm_backend
 from llmserve.doctor.machine import Machine, Package
 from llmserve.repository.releases import RELEASES
+from tests.formats import corpus
 from tests.standins import layout
 
 STOCK = 'backend: "vllm"\ninstance_group [{ count: 1 kind: KIND_MODEL }]\n'
@@ -194,3 +196,15 @@ def test_a_missing_tokenizer_or_template(write, errors, tmp_path, tmp_path_facto
     assert "Git LFS pointer" in errors()
     (model / "tokenizer.json").unlink()
     assert "has no tokenizer.json" in errors()
+
+
+def test_a_models_formats_are_reported(write, tmp_path, tmp_path_factory):
+    templates = tmp_path_factory.mktemp("templates")
+    for name, source in [("native", "llama.cpp/Qwen3.5-4B"), ("generic", "llama.cpp/LFM2-8B-A1B")]:
+        write(
+            name,
+            model=str(layout.write_tokenizer(templates / name, template=corpus.template(source))),
+        )
+    output = CliRunner().invoke(app, ["doctor", "--model-repository", str(tmp_path)]).output
+    assert re.search("note.*native: native tool calls, .* with tagged arguments", output)
+    assert re.search("warning.*generic: its template has tools, but it gets the generic", output)

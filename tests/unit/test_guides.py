@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 from llmserve.constraints.portable_schema import PortableSchemas
 from llmserve.protocol.card import ALL_FEATURES
 from llmserve.protocol.errors import InvalidRequest
+from tests.formats.corpus import qwen3
 from tests.replies import chat_reply, error_reply
 from tests.unit.conftest import Api
-from tests.unit.toys import CHATML, THINKER, json_schema, toy_card
+from tests.unit.toys import json_schema, toy_card
 
 TREE = {
     "type": "object",
@@ -26,8 +27,8 @@ NAMED = {
 }
 
 
-def guided_api(template=CHATML):
-    return Api(toy_card(template, features=ALL_FEATURES - {"grammar"}))
+def guided_api(card=toy_card):
+    return Api(card(features=ALL_FEATURES - {"grammar"}))
 
 
 def tool(name, parameters, **rest):
@@ -77,11 +78,11 @@ async def test_with_tools_a_reply_is_a_call_or_an_answer():
     ],
 )
 async def test_what_a_guide_cannot_enforce_is_refused(fields, param):
-    assert error_reply(await guided_api(THINKER).chat(**fields), 400).param == param
+    assert error_reply(await guided_api(qwen3).chat(**fields), 400).param == param
 
 
 async def test_a_guide_turns_off_reasoning_that_was_not_requested():
-    api = guided_api(THINKER)
+    api = guided_api(qwen3)
     api.backend.replies = ["<think>"]
     assert chat_reply(await api.chat(guided_regex="<.*")).choices[0].message.content == "<think>"
 

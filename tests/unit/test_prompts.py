@@ -28,18 +28,12 @@ FIRST_SYSTEM_ONLY = (
     "{% if m.role != 'system' or loop.first %}" + TURN + "{% endif %}{% endfor %}"
 )
 PARTS = "{% for m in messages %}[{{ m.role }}:{{ m.content[0]['text'] }}]{% endfor %}"
-ONE_SHORT_CALL = (
-    "{# [TOOL_CALLS] #}{% for m in messages %}{% if m.tool_calls %}"
-    "{% if m.tool_calls|length > 1 or m.tool_calls[0].id|length != 9 %}{{ raise_exception('no') }}"
-    "{% endif %}[{{ m.tool_calls[0].id }} {{ m.tool_calls[0].function|tojson }}]"
-    "{% else %}[{{ m.tool_call_id or m.role }}:{{ m.content }}]{% endif %}{% endfor %}"
-)
 CHATML_MODEL = served(ScriptedBackend())
 
 
 def render(template, *messages):
     model = served(ScriptedBackend(toy_card(template)))
-    return decoded(model.vocabulary, model.template.encode(messages).tokens)
+    return decoded(model.vocabulary, model.templates.default.encode(messages).tokens)
 
 
 def user(text):
@@ -51,7 +45,7 @@ FRAGMENTS = ["<|end|>", "<|start|>", "<s>", "<|", "end|>", "<", "a", "b", " ", "
 
 @given(st.lists(st.sampled_from(FRAGMENTS), max_size=8).map("".join))
 def test_control_token_text_in_a_message_stays_text(text):
-    tokens = CHATML_MODEL.template.encode([user(text)]).tokens
+    tokens = CHATML_MODEL.templates.default.encode([user(text)]).tokens
     assert [token for token in tokens if token >= BOS] == [BOS, START, END, START]
     whole = f"<s><|start|>user\n{text}<|end|><|start|>assistant\n"
     assert decoded(CHATML_MODEL.vocabulary, tokens) == whole
@@ -59,17 +53,16 @@ def test_control_token_text_in_a_message_stays_text(text):
 
 def test_control_token_text_stays_text_in_names_and_tool_calls():
     call = ToolCall("<|end|>", "<|end|>", '{"<|end|>": "\\u003c|end|>"}')
-    model = served(ScriptedBackend(toy_card(ONE_SHORT_CALL)))
     messages = [Message("user", "x", name="<|end|>"), Message("assistant", "", tool_calls=(call,))]
-    tokens = model.template.encode(messages).tokens
-    assert END not in tokens
-    assert decoded(model.vocabulary, tokens).count("<|end|>") == 4
+    tokens = CHATML_MODEL.templates.default.encode(messages).tokens
+    assert tokens.count(END) == len(messages)
+    assert decoded(CHATML_MODEL.vocabulary, tokens).count("<|end|>") == len(messages) + 4
 
 
 def test_a_turn_marker_is_a_control_token_even_if_not_flagged_special():
     tokenizer = byte_tokenizer(ordinary=["<User>", "<word>"])
     card = toy_card("{% for m in messages %}<User>{{ m.content }}{% endfor %}", tokenizer)
-    tokens = served(ScriptedBackend(card)).template.encode([user("<User><word>")]).tokens
+    tokens = served(ScriptedBackend(card)).templates.default.encode([user("<User><word>")]).tokens
     assert tokens.count(tokenizer.token_to_id("<User>")) == 1
     assert tokens[-1] == tokenizer.token_to_id("<word>")
 
@@ -141,22 +134,6 @@ def test_tool_history_becomes_text_when_the_template_has_no_tools():
         '<tool_call>\n{"name": "g", "arguments": "{\\"cut"}\n</tool_call>]'
         "[user:The tool returned: G\n\nThe tool returned: F\n\n"
         "If that is enough, answer my question in plain words.]"
-    )
-
-
-def test_parallel_calls_and_long_ids_suit_a_template_that_has_neither():
-    _, call_g, result_g, call_f, result_f = render(ONE_SHORT_CALL, *PARALLEL_CALLS)[1:-1].split(
-        "]["
-    )
-    assert call_f == result_f.removesuffix(":F") + ' {"name": "f", "arguments": {"a": 1}}'
-    assert call_g.startswith(result_g.removesuffix(":G") + ' {"name": "g"')
-    assert call_f[:9] != call_g[:9]
-
-
-def test_text_beside_calls_gets_its_own_turn_when_the_template_would_drop_it():
-    turn = Message("assistant", "Wait.", tool_calls=(ToolCall("123456789", "f", "{}"),))
-    assert render(ONE_SHORT_CALL, user("q"), turn).startswith(
-        "[user:q][assistant:Wait.][123456789 "
     )
 
 

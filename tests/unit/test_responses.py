@@ -1,20 +1,20 @@
 import openai
 import pytest
 
-from llmserve.chat.tools import HERMES
 from llmserve.protocol.delta import failed
+from tests.formats.corpus import qwen3
 from tests.replies import error_reply, response_events, response_reply
 from tests.unit.conftest import Api
-from tests.unit.toys import THINKER, toy_card
+from tests.unit.toys import hermes
 
 PARAMETERS = {"type": "object", "properties": {"city": {"type": "string"}}}
 WEATHER = {"type": "function", "name": "weather", "parameters": PARAMETERS, "strict": True}
-CALL = HERMES.spell([("weather", '{"city": "Oslo"}')])
+CALL = hermes(("weather", '{"city": "Oslo"}'))
 
 
 @pytest.fixture
 def api():
-    return Api(toy_card(THINKER))
+    return Api(qwen3(context_length=2048))
 
 
 def without_ids(response):
@@ -24,7 +24,7 @@ def without_ids(response):
 
 async def test_a_response(api):
     response = response_reply(await api.respond(instructions="Be brief.", metadata={"a": "b"}))
-    assert api.prompt.startswith("<s><|start|>system\nBe brief.<|end|><|start|>user\nHi<|end|>")
+    assert api.prompt.startswith("<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\nHi<")
     assert (response.status, response.output_text, response.metadata) == (
         "completed",
         "Hello",
@@ -47,7 +47,7 @@ async def test_a_stream_ends_in_the_unstreamed_response(api, generated, limit):
 
 
 async def test_the_order_of_a_streams_events(api):
-    api.backend.replies = ["<think>a</think>b" + HERMES.spell([("weather", "{}")])]
+    api.backend.replies = ["<think>a</think>b" + hermes(("weather", "{}"))]
     events = response_events(await api.respond(tools=[WEATHER], stream=True))
     assert [event.type.removeprefix("response.") for event in events] == [
         *("created", "in_progress"),
@@ -68,7 +68,8 @@ async def test_output_items_can_be_sent_back_as_one_turn(api):
     result = {"type": "function_call_output", "call_id": output[-1].call_id, "output": "-3"}
     items = [{"role": "user", "content": "Oslo?"}, *(item.model_dump() for item in output), result]
     assert response_reply(await api.respond(input=items, tools=[WEATHER])).output_text == "Cold."
-    assert f"assistant\nWait.\n{CALL}<|end|><|start|>user\nThe tool returned: -3\n" in api.prompt
+    assert f"assistant\n<think>\nHm\n</think>\n\nWait.\n{CALL}<|im_end|>" in api.prompt
+    assert "<tool_response>\n-3\n</tool_response>" in api.prompt
 
 
 async def test_text_format_is_enforced(api):
@@ -87,7 +88,7 @@ async def test_a_failure_in_mid_stream_makes_the_sdk_raise(api):
 
 
 async def test_a_call_that_fails_verification_is_never_announced_as_done(api):
-    api.backend.replies = [HERMES.spell([("weather", '{"city": 1}'), ("weather", "{}")])]
+    api.backend.replies = [hermes(("weather", '{"city": 1}'), ("weather", "{}"))]
     events = response_events(await api.respond(tools=[WEATHER], stream=True))
     assert not [event for event in events if event.type.endswith(".done")]
     assert [item.status for item in events[-1].response.output] == ["incomplete"]
@@ -95,7 +96,7 @@ async def test_a_call_that_fails_verification_is_never_announced_as_done(api):
 
 async def test_a_request_as_codex_sends_it(api):
     namespace = {"type": "namespace", "name": "sky", "description": "Above.", "tools": [WEATHER]}
-    api.backend.replies = [HERMES.spell([("sky.weather", "{}")])]
+    api.backend.replies = [hermes(("sky.weather", "{}"))]
     response = response_reply(
         await api.respond(
             input=[

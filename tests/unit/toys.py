@@ -33,11 +33,6 @@ CHATML = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
 )
-# May think by default, must when it is enabled, and cannot when it is disabled.
-THINKER = CHATML + (
-    "{% if enable_thinking is defined %}<think>\n"
-    "{% if not enable_thinking %}\n</think>\n\n{% endif %}{% endif %}"
-)
 BOS, START, END = 258, 259, 260
 
 
@@ -59,7 +54,7 @@ def byte_tokenizer(special=(), ordinary=()):
 _PLAIN = byte_tokenizer()
 
 
-def toy_card(template=CHATML, tokenizer=_PLAIN, **changes):
+def toy_card(template=CHATML, tokenizer=_PLAIN, special_tokens=None, **changes):
     card = ModelCard(
         names=["toy"],
         engine="scripted",
@@ -70,7 +65,7 @@ def toy_card(template=CHATML, tokenizer=_PLAIN, **changes):
         features=ALL_FEATURES,
         tokenizer=TokenizerCard(
             zlib.compress(tokenizer.to_str().encode()),
-            {"bos_token": "<s>", "eos_token": "<|end|>"},
+            special_tokens or {"bos_token": "<s>", "eos_token": "<|end|>"},
             template,
         ),
     )
@@ -79,6 +74,12 @@ def toy_card(template=CHATML, tokenizer=_PLAIN, **changes):
 
 def json_schema(schema, **rest):
     return {"type": "json_schema", "json_schema": {"name": "s", "schema": schema, **rest}}
+
+
+def hermes(*calls):
+    """Writes calls, each a name and its JSON arguments, in the generic format."""
+    bodies = (f'{{"name": "{name}", "arguments": {arguments}}}' for name, arguments in calls)
+    return "\n".join(f"<tool_call>\n{body}\n</tool_call>" for body in bodies)
 
 
 def decoded(vocabulary, tokens):
@@ -117,7 +118,7 @@ class ScriptedBackend:
         self.card = card or toy_card()
         self.vocabulary = Vocabulary(self.card)
         self.replies = ["Hello"]
-        self.ending = Delta([END], "stop")
+        self.ending = Delta(self.card.end_tokens[:1] or [END], "stop")
         self.requests = []
         self.cancelled = 0
 
@@ -159,11 +160,11 @@ class ScriptedBackend:
         self._playing = asyncio.create_task(play())
         return cancel
 
-    @staticmethod
-    def _next_tokens(request):
+    def _next_tokens(self, request):
         """Ending comes second, so that where a beam ends depends on the length penalty."""
-        tokens = request.logprob_token_ids or [0, END, *range(1, (request.logprobs or 2) - 1)]
-        return [(token, -1.2 if token == END else -1 - min(token, 1) / 2) for token in tokens]
+        end = self.ending.tokens[0]
+        tokens = request.logprob_token_ids or [0, end, *range(1, (request.logprobs or 2) - 1)]
+        return [(token, -1.2 if token == end else -1 - min(token, 1) / 2) for token in tokens]
 
     async def is_ready(self):
         return self.healthy

@@ -28,6 +28,11 @@ from llmserve.protocol.errors import InvalidRequest
 from llmserve.routing.text_model import TextModel
 
 _PLACEHOLDER = "____"
+# Clients know reasoning by DeepSeek's name for it, or by vLLM's and OpenRouter's.
+_TEXT_FIELDS: dict[str | int, tuple[str, ...]] = {
+    "content": ("content",),
+    "reasoning": ("reasoning_content", "reasoning"),
+}
 _TokenLimit = Annotated[Integer, Field(ge=1)]
 
 
@@ -83,7 +88,7 @@ class ChatBody(GenerationBody):
 class ChatEncoder(ChunkEncoder):
     def __init__(self, body: ChatBody) -> None:
         self._body = body
-        self._templates: dict[tuple[int, str | int], tuple[bytes, bytes]] = {}
+        self._templates: dict[tuple[int, str | int], list[bytes]] = {}
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
         extra = {"usage": None} if body.stream_options.include_usage else {}
         super().__init__(body, "chatcmpl-", kind, **extra)
@@ -111,7 +116,7 @@ class ChatEncoder(ChunkEncoder):
             case CallDelta():
                 return self._text_delta(event.choice, event.index, event.arguments)
             case Reasoning():
-                return self._text_delta(event.choice, "reasoning_content", event.text)
+                return self._text_delta(event.choice, "reasoning", event.text)
             case Text():
                 logprobs = _logprobs(event.logprobs or [])
                 return self._delta(event.choice, {"content": event.text}, logprobs)
@@ -127,10 +132,11 @@ class ChatEncoder(ChunkEncoder):
         """Encodes more text for a field or a call's index. The rest of the chunk is cached."""
         if not (template := self._templates.get((index, target))):
             call = {"index": target, "function": {"arguments": _PLACEHOLDER}}
-            delta = {target: _PLACEHOLDER} if isinstance(target, str) else {"tool_calls": [call]}
-            before, _, after = self._delta(index, delta).rpartition(encode_json(_PLACEHOLDER))
-            template = self._templates[index, target] = before, after
-        return template[0] + encode_json(text) + template[1]
+            fields = _TEXT_FIELDS.get(target)
+            delta = dict.fromkeys(fields, _PLACEHOLDER) if fields else {"tool_calls": [call]}
+            template = self._delta(index, delta).rsplit(encode_json(_PLACEHOLDER), len(delta))
+            self._templates[index, target] = template
+        return encode_json(text).join(template)
 
     def _delta(self, index: int, delta: Any, logprobs: Any = None, reason: Any = None) -> bytes:
         choice = {"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": reason}
@@ -140,7 +146,7 @@ class ChatEncoder(ChunkEncoder):
 def _message(choice: Choice) -> dict[str, Any]:
     message: dict[str, Any] = {"role": "assistant", "content": choice.text, "refusal": None}
     if choice.reasoning:
-        message["reasoning_content"] = choice.reasoning
+        message |= dict.fromkeys(_TEXT_FIELDS["reasoning"], choice.reasoning)
     if choice.calls:
         message["content"] = choice.text or None
         message["tool_calls"] = [_call(call.id, call.name, call.arguments) for call in choice.calls]

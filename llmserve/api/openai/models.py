@@ -31,6 +31,7 @@ def describe(registry: ModelRegistry, name: str) -> dict[str, Any]:
         "created": model.created,
         "max_model_len": model.card.context_length,  # Clients know this name from vLLM.
         "capabilities": model.capabilities,
+        "formats": model.formats and model.formats.describe(),
         "version": model.version,
         "versions": sorted(registry.table.text[registry.family_of(name) or ""].versions),
         **({"parent": model.card.names[0]} if model.adapter else {}),

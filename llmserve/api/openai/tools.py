@@ -2,9 +2,9 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, field_validator
+from pydantic import Field, ModelWrapValidatorHandler, field_validator, model_validator
 
 from llmserve.api.openai.formats import to_json_text
 from llmserve.api.parsing import RequestObject, unsupported
@@ -22,10 +22,20 @@ class Function(RequestObject):
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool = False
+    _given: dict[str, Any]
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _keep_as_given(cls, given: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        function = validate(given)
+        fields = function.model_fields_set & Function.model_fields.keys()
+        function._given = {name: value for name, value in given.items() if name in fields}
+        return function
 
     def read(self, where: str) -> Tool:
         parameters = to_json_text(self.parameters) if self.parameters else NO_PARAMETERS
-        return Tool(self.name, self.description, parameters, self.strict, f"{where}.parameters")
+        param = f"{where}.parameters"
+        return Tool(self.name, self.description, parameters, self.strict, param, self._given)
 
 
 class FunctionTyped(RequestObject):

@@ -42,6 +42,7 @@ class SyntheticEngine:
         tokenizer = options.load_tokenizer(PreTrainedTokenizerFast)
         positions = options.read_json("config.json").get("max_position_embeddings")
         self.card = make_card(
+            options,
             engine="synthetic",
             names=options.served_model_name,
             tokenizer=tokenizer,

@@ -20,7 +20,7 @@ from vllm.v1.engine.exceptions import EngineDeadError
 from llmserve.protocol.card import ALL_FEATURES
 from llmserve.protocol.delta import Cancel, Delta, Emit, Logprobs, Prefill, failed
 from llmserve.protocol.tasks import Embed, Generate
-from llmserve.worker.checkpoint import make_card
+from llmserve.worker.checkpoint import CheckpointOptions, make_card
 from llmserve.worker.engines.base import Engine, start_generator
 from llmserve.worker.spec import MULTI_NODE_KEYS, LoadError, ModelSpec
 from llmserve.worker.wire import ENGINE_STOPPED
@@ -89,6 +89,9 @@ class VllmEngine:
         if config.generation_config == "vllm":  # The operator wants no defaults from the model.
             generation_config = {"eos_token_id": generation_config.get("eos_token_id")}
         self.card = make_card(
+            CheckpointOptions(
+                model=config.model, revision=config.revision, served_model_name=names
+            ),
             engine="vllm",
             names=names,
             tokenizer=self._llm.get_tokenizer(),

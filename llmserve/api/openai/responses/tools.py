@@ -81,5 +81,6 @@ def flattened(tools: Sequence[ResponsesTool]) -> Iterator[tuple[Tool, dict[str, 
                     function.read(f"tools[{index}].tools[{inner}]"),
                     name=flat_name(function.name, tool.name),
                     description=" ".join(filter(None, [tool.description, function.description])),
+                    given={},
                 )
                 yield flat, {"name": function.name, "namespace": tool.name}

@@ -38,6 +38,7 @@ class Options(CheckpointOptions):
         if limit and length > limit:
             raise LoadError(f"max_model_len is {length}, but the model has only {limit} positions")
         return make_card(
+            self,
             engine="transformers",
             names=self.served_model_name,
             tokenizer=self.load_tokenizer(
