@@ -16,6 +16,7 @@ _BENCHMARKS = {
     "interference": requests.interference,
     "scraping": requests.scraping,
     "conversation": prompts.conversation,
+    "formats": prompts.formats,
     "memory": requests.memory,
     "help": requests.help_text,
     "faults": operations.faults,

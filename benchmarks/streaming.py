@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import uvloop
 
@@ -16,6 +16,7 @@ from benchmarks.floor import STEP_SECONDS
 from benchmarks.load import Body, burst, chat, encode, sustained
 from benchmarks.report import Bench, ratios
 from benchmarks.servers import Running
+from tests.formats.families import source_of
 
 _TOKENS = 200
 _STREAMS = (32, 64, 96, 128, 256, 512, 768, 1024, 1536)
@@ -25,13 +26,19 @@ _LONG = chat(stream=True, max_tokens=2 * _TOKENS)
 
 _ROW = {"type": "object", "properties": {"name": {"type": "string"}, "age": {"type": "integer"}}}
 _SCHEMA = {"type": "object", "properties": {"people": {"type": "array", "items": _ROW}}}
+_FILE_SCHEMA = {"type": "object", "properties": {"file": {"type": "string"}}}
 _OUTPUT_FORMATS: dict[str, Body] = {
     "text": {},
     "JSON schema": {
         "response_format": {"type": "json_schema", "json_schema": {"name": "s", "schema": _SCHEMA}}
     },
-    "tool call": {
-        "tools": [{"type": "function", "function": {"name": "add", "parameters": _SCHEMA}}]
+    **{
+        name: {"tools": [{"type": "function", "function": {"name": "add", "parameters": schema}}]}
+        for name, schema in [
+            ("tool call", _SCHEMA),
+            ("tagged array", _SCHEMA),
+            ("tagged string", _FILE_SCHEMA),
+        ]
     },
 }
 
@@ -144,20 +151,29 @@ def _running_servers(bench: Bench) -> Iterator[dict[str, Running]]:
 
 @contextlib.contextmanager
 def _replaying(rows: int, step_ms: int) -> Iterator[tuple[Running, dict[str, Body]]]:
-    value = json.dumps({"people": [{"name": "Ada Lovelace", "age": 36}] * rows})
-    call = f'<tool_call>\n{{"name": "add", "arguments": {value}}}\n</tool_call>'
-    models: dict[str, Any] = {
-        name: {"text": text, "step_ms": step_ms} for name, text in (("m", value), ("caller", call))
+    people = [{"name": "Ada Lovelace", "age": 36}] * rows
+    value = json.dumps({"people": people})
+    tagged = (
+        "<tool_call>\n<function=add>\n<parameter={}>\n{}\n</parameter>\n</function>\n</tool_call>"
+    )
+    texts = {
+        "text": value,
+        "tool call": f'<tool_call>\n{{"name": "add", "arguments": {value}}}\n</tool_call>',
+        "tagged array": tagged.format("people", json.dumps(people)),
+        "tagged string": tagged.format("file", value),
     }
+    names = {name: name.replace(" ", "-") for name in texts} | {"text": "m"}
+    models = {names[name]: {"text": text, "step_ms": step_ms} for name, text in texts.items()}
     bodies = {
-        name: chat(model="caller" if "tools" in fields else "m", stream=True, **fields)
+        name: chat(model=names.get(name, "m"), stream=True, **fields)
         for name, fields in _OUTPUT_FORMATS.items()
     }
-    with (
-        servers.synthetic_repository(**models) as repository,
-        servers.llmserve("--model-repository", repository) as server,
-    ):
-        yield server, bodies
+    with servers.synthetic_repository(**models) as repository:
+        (template := repository / "tagged.jinja").write_text(source_of("Qwen3-Coder"))
+        profiles = {name: {"chat_template": str(template)} for name in models if "tagged" in name}
+        environment = {"LLMSERVE_PROFILES": json.dumps(profiles)}
+        with servers.llmserve("--model-repository", repository, env=environment) as server:
+            yield server, bodies
 
 
 def _draw(paces: dict[str, dict[int, float]], path: Path) -> None:
