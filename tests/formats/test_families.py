@@ -21,8 +21,14 @@ each_family = pytest.mark.parametrize("family", FAMILIES, ids=str)
 
 
 @cache
-def model_of(family, markers="special"):
+def _loaded(family, markers):
     return Model(corpus.template(family.template), markers)
+
+
+def model_of(family, markers="special"):
+    model = _loaded(family, markers)
+    model.api.backend.replies = ["Hello"]
+    return model
 
 
 async def assert_round_trip(model, turn, **fields):

@@ -32,7 +32,7 @@ CONVERSATIONS = {
 
 async def assert_prompts_match(model):
     """Compares each conversation that the template can express, and returns how many there were."""
-    compared = 0
+    compared, model.api.backend.replies = 0, ["Hello"]
     for label, conversation in CONVERSATIONS.items():
         sent, wanted = model.conversation(conversation)
         calls = [call for item in conversation if isinstance(item, Turn) for call in item.calls]
