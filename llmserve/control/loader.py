@@ -63,6 +63,7 @@ class ModelLoader:
         self._balancing = balancing
         self._text_models: WeakValueDictionary[object, TextModel] = WeakValueDictionary()
         self._tensor_models: WeakValueDictionary[object, TensorModel] = WeakValueDictionary()
+        self._building: WeakValueDictionary[object, asyncio.Lock] = WeakValueDictionary()
 
     @property
     def catalogues(self) -> list[Catalogue]:
@@ -92,9 +93,11 @@ class ModelLoader:
                 profile = self._profile_of_own_engine(backend.card, name)
             card = msgspec.msgpack.encode(backend.card, order="deterministic")
             key = loaded.model, hashlib.sha256(card).digest(), profile.model_dump_json()
-            model = self._text_models.get(key) or self._text_models.setdefault(
-                key, await asyncio.to_thread(self._build, backend.card, loaded.model, profile)
-            )
+            # Replicas are probed together, and each would otherwise build a tokenizer of its own.
+            async with self._building.setdefault(key, asyncio.Lock()):
+                if not (model := self._text_models.get(key)):
+                    built = asyncio.to_thread(self._build, backend.card, loaded.model, profile)
+                    model = self._text_models[key] = await built
         except BaseException:
             backend.close()
             raise
