@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 
 from llmserve.api.health import create_health_app
 from llmserve.errors import UsageError
+from llmserve.logs import announce
 from llmserve.metrics.multiprocess import MultiprocessFolder
 from llmserve.metrics.naming import Names
 from llmserve.metrics.sources import Scraper, Source, folder_source, http_reader
@@ -60,7 +61,7 @@ async def _serve(
             sources.append(source)
         app = create_health_app(scraper.scrape, always_ready)
         await stack.enter_async_context(HttpServer().serving(app, listener))
-        print(f"Serving {url_of(listener)}/metrics", flush=True)
+        announce(f"Serving {url_of(listener)}/metrics")
         while True:
             await asyncio.sleep(_REREAD_SECONDS)
             scraper.names = await asyncio.to_thread(read_names)

@@ -7,7 +7,7 @@ from llmserve.api.health import create_health_app
 from llmserve.backends.recognition import generates_text, should_list_tensor_model
 from llmserve.backends.steps import StepBackend
 from llmserve.errors import UsageError, join_errors
-from llmserve.logs import log
+from llmserve.logs import announce, log
 from llmserve.metrics.sources import Scraper, Source
 from llmserve.protocol.errors import Unavailable
 from llmserve.repository.reader import checked_repository
@@ -68,19 +68,18 @@ async def _serve(
                 raise UsageError(join_errors(errors))
             for name, error in errors.items():
                 log.warning("Not serving %s: %s", name, error)
-            _announce({row.name for row in index if row.state == "READY"}, url_of(listener), ports)
+            _say_ready({row.name for row in index if row.state == "READY"}, url_of(listener), ports)
             try:
                 await supervisor.run()
             finally:
                 await shutdown.wait_until(supervisor.drain())
 
 
-def _announce(names: set[str], url: str, ports: Ports) -> None:
+def _say_ready(names: set[str], url: str, ports: Ports) -> None:
     grpc = f"{url.removeprefix('http://').rpartition(':')[0]}:{ports.grpc}"
-    print(
+    announce(
         f"\nTriton has loaded {', '.join(sorted(names)) or 'nothing'}. For a frontend:\n\n"
-        f"  llmserve serve --triton-url {grpc} --triton-metrics-url {url}/metrics\n",
-        flush=True,
+        f"  llmserve serve --triton-url {grpc} --triton-metrics-url {url}/metrics\n"
     )
 
 

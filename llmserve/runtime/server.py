@@ -10,7 +10,7 @@ from llmserve.control.discovery import ReplicaWatcher
 from llmserve.control.fleet import Fleet
 from llmserve.control.loading import load_all
 from llmserve.errors import UsageError, join_errors
-from llmserve.logs import log
+from llmserve.logs import announce, log
 from llmserve.packaging.options import PackageOptions
 from llmserve.packaging.package import package_for_serving
 from llmserve.repository.layout import family_of, newest_of_each_family
@@ -71,7 +71,7 @@ async def _serve(
         fleet.start_polling()
         await workers.start(fleet.stored.unloadable)
         url = url_of(listener, "https" if settings.tls_cert else "http")
-        print(banner(url, fleet.registry.table, needs_key=bool(frontend.keys.api)), flush=True)
+        announce(banner(url, fleet.registry.table, needs_key=bool(frontend.keys.api)))
         if supervisor:
             supervisor.on_dead_stub = fleet.replicas[LOCAL_REPLICA].fail
         await (supervisor.run() if supervisor else asyncio.Future())

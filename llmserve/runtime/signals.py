@@ -10,7 +10,7 @@ from typing import Any
 
 import uvloop
 
-from llmserve.logs import log
+from llmserve.logs import discard_unread_output, log
 
 # Ctrl-C allows only a short drain, because somebody is waiting at the terminal.
 _CTRL_C_SECONDS = 3
@@ -44,10 +44,15 @@ class Shutdown:
 
 @contextlib.contextmanager
 def interruptible() -> Iterator[None]:
-    """Makes SIGTERM unwind the stack as Ctrl-C does, until the event loop takes signals over."""
+    """Makes SIGTERM unwind the stack as Ctrl-C does, until the event loop takes signals over.
+
+    SIGHUP is ignored, whether it comes from a closing terminal or is meant as a reload.
+    """
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt):
         yield
+    discard_unread_output()  # Python exits with 120 if its last flush fails.
 
 
 def run_until_signalled(work: Coroutine[Any, Any, None], shutdown: Shutdown) -> None:

@@ -34,9 +34,11 @@ def main(scratch_dir: str, shm_prefix: str, *command: str) -> int:
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
     # A service manager may signal every process at once, and there is still the cleaning up to do.
     signal.signal(signal.SIGTERM, lambda *_: None)
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # Triton, its stubs and the engines inherit this.
     triton = subprocess.Popen(
         command,
         stdin=subprocess.DEVNULL,
+        restore_signals=False,  # SIGPIPE stays ignored, as the reader of the log may go away.
         preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
     )
     statuses: dict[int, int] = {}

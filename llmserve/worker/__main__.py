@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 
-from llmserve.logs import configure_logging, log
+from llmserve.logs import configure_logging, discard_unread_output, log
 from llmserve.worker import wire
 
 _SHUTDOWN_SECONDS = 3
@@ -34,6 +34,7 @@ def _exit_with_workers() -> None:
 
 def main() -> None:
     launch = wire.Launch(**json.loads(sys.argv[1]))
+    discard_unread_output()  # Libraries print as they load, and the terminal may have closed.
     configure_logging(launch.log_level)
     vllm_level = "INFO" if launch.log_level == "debug" else "WARNING"
     os.environ.setdefault("VLLM_LOGGING_LEVEL", vllm_level)

@@ -8,7 +8,6 @@ itself only converts the stock backend's tensors, and restarts an engine that di
 import contextlib
 import itertools
 import json
-import os
 import threading
 from typing import Any
 
@@ -16,6 +15,7 @@ import numpy as np
 import triton_python_backend_utils as triton
 
 from llmserve.backoff import Backoff
+from llmserve.logs import announce
 from llmserve.worker import wire
 from llmserve.worker.link import EngineLink, EngineNotLoaded
 from llmserve.worker.wire import Kind
@@ -100,8 +100,7 @@ class TritonPythonModel:
         reason = "the engine has stopped"
         while not self._unloading.is_set():
             seconds = backoff.after_failure()
-            notice = f"{self._args['model_name']}: {reason}; restarting it in {seconds:g} s\n"
-            os.write(1, notice.encode("utf-8"))
+            announce(f"{self._args['model_name']}: {reason}; restarting it in {seconds:g} s")
             if self._unloading.wait(seconds):
                 return
             try:
@@ -125,7 +124,7 @@ class TritonPythonModel:
                     with self._lock:
                         self._engine.write(Kind.CANCELLED, handle)
         except Exception as error:  # A frame is lost, as when /dev/shm is full, so all must end.
-            os.write(1, f"Relaying a reply failed: {error!a}\n".encode())
+            announce(f"Relaying a reply failed: {error!a}")
         with self._lock:
             self._running = False
         while self._senders:
