@@ -1,5 +1,6 @@
 """Reads a YAML file that a person has written, and reports a mistake with its line."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -7,17 +8,34 @@ import yaml
 
 from llmserve.errors import RepositoryError
 
+_MERGE_TAG = "tag:yaml.org,2002:merge"
+# PyYAML quotes the word after `*`, `&` or `!`, which may be a secret that lacks its quotes.
+_QUOTED_WORD = re.compile(r"\b(alias|anchor|tag|handle) ['\"].*")
+
 
 class _StrictLoader(yaml.SafeLoader):
-    """Refuses a repeated key, of which PyYAML would silently keep the last."""
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        """Keeps keys as text, and refuses a repeated one, of which PyYAML would keep the last."""
+        node = super().compose_mapping_node(anchor)
+        seen = set()
+        for key, _ in node.value:
+            if not isinstance(key, yaml.ScalarNode):
+                raise _mistake(key, "expected a name: YAML does not fill in {{ placeholders }}")
+            if key.value in seen:
+                raise _mistake(key, f"'{key.value}' is set twice")
+            seen.add(key.value)
+            if key.tag != _MERGE_TAG:
+                key.tag = self.DEFAULT_SCALAR_TAG
+        return node
 
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
-        keys = [key.value for key, _ in node.value]
-        for index, (key, _) in enumerate(node.value):
-            if key.value in keys[:index]:
-                problem = f"'{key.value}' is set twice"
-                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-        return super().construct_mapping(node, deep)
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        """Gives a line to the errors that PyYAML lets through, such as for a thirteenth month."""
+        try:
+            return super().construct_object(node, deep)
+        except (ValueError, LookupError, AttributeError) as error:
+            kind = node.tag.rpartition(":")[2].replace("timestamp", "date")
+            problem = f"YAML reads this value as an invalid {kind}: put it in quotes if it is text"
+            raise _mistake(node, problem) from error
 
 
 class _TextLoader(_StrictLoader):
@@ -32,6 +50,14 @@ def read_yaml(file: Path, *, as_text: bool = False) -> Any:
         raise RepositoryError(f"cannot read {file}: {error.strerror}") from error
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise RepositoryError(f"{file}{line}: {error.problem}") from error
+        problem = ", ".join(filter(None, (error.context, error.problem)))
+        problem = _QUOTED_WORD.sub(r"\1: put text that starts with *, & or ! in quotes", problem)
+        raise RepositoryError(f"{file}{line}: {problem}") from None
+    except RecursionError as error:
+        raise RepositoryError(f"{file} is nested too deeply") from error
     except yaml.YAMLError as error:
         raise RepositoryError(f"{file} is not UTF-8 or UTF-16 text: save it as UTF-8") from error
+
+
+def _mistake(node: yaml.Node, problem: str) -> yaml.MarkedYAMLError:
+    return yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)

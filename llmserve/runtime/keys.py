@@ -9,11 +9,33 @@ from typing import NamedTuple
 
 from llmserve.errors import UsageError
 from llmserve.inference.admission import KeyLimits
+from llmserve.logs import log
+from llmserve.runtime.placeholders import stands_for_a_secret
 from llmserve.runtime.settings import Settings
 
 _LIMITS = [limit.name for limit in fields(KeyLimits)]
 _LIMIT = re.compile(rf"({'|'.join(_LIMITS)})=([1-9][0-9]{{0,11}})")
 _KEY = re.compile(r"[!-~]+")
+_ANY_LIMIT = "|".join(_LIMITS).replace("_", "[_-]")
+# Keys may be short and may hold punctuation, so only these shapes are known to be something else.
+_NOT_KEYS = {
+    rf"(?i).*({_ANY_LIMIT})[=:].*|{_ANY_LIMIT}|[a-z_-]{{3,}}=[0-9]+[km]?": (
+        "a limit: put it after its key, on the same line and with a space between them"
+    ),
+    r"(?i)[a-z_-]*(key|token|secret|password)s?=(?!=).*|(api|admin)[_-]?keys?:.+": (
+        "an assignment: leave only the key on the line"
+    ),
+    r"(?i)((llmserve|openai)_)?((api[_-]?)?(key|token)s?|admin_keys?|admin-keys)": (
+        "a column's name: remove it, or start the line with #"
+    ),
+    r"[\w./&-]+:|\[+[\w.:/-]+\]+|\([\w-]+\)|</\w+>|[=*_-]{2,}[A-Za-z]+[=*_-]{2,}": (
+        "a heading: remove it, or start the line with #"
+    ),
+    r"[\W_]+|```\w+|//[A-Z]?[a-z]+|/\*.*\*/": (
+        "a separator, a bullet or a comment: remove it, or start a comment with #"
+    ),
+    r"(?i)null|none|nil|nan|undefined|n/a|todo|tbd": "a missing value: write the key itself",
+}
 
 
 class Keys(NamedTuple):
@@ -54,14 +76,29 @@ def _read_file(file: Path | None, default: KeyLimits) -> Iterator[tuple[str, Key
             continue
         key, *limits = words
         where = f"{file}, line {number}"
-        if not _KEY.fullmatch(key) or re.search(r"""[,;'"]""", key):
-            raise UsageError(f"{where}: expected one key, in ASCII and without quotes or commas")
+        _check_key(key, where)
         if key in seen:
             raise UsageError(f"{where}: this key is on an earlier line too")
         found = [_LIMIT.fullmatch(limit) for limit in limits]
         if not all(found):
             raise UsageError(f"{where}: after the key, expected {'=N, '.join(_LIMITS)}=N")
+        own = {limit[1]: int(limit[2]) for limit in found if limit}
+        if len(own) < len(limits):
+            raise UsageError(f"{where}: a limit is set twice")
         seen.add(key)
-        yield key, replace(default, **{limit[1]: int(limit[2]) for limit in found if limit})
+        yield key, replace(default, **own)
     if not seen:
         raise UsageError(f"{file} holds no key")
+
+
+def _check_key(key: str, where: str) -> None:
+    """Raises `UsageError` for a line that anybody could guess, or that was not meant as a key."""
+    if not _KEY.fullmatch(key) or re.search(r"""[,;'"]""", key):
+        raise UsageError(f"{where}: expected one key, in ASCII and without quotes or commas")
+    for shape, problem in _NOT_KEYS.items():
+        if re.fullmatch(shape, key):
+            raise UsageError(f"{where}: expected a key, but this is {problem}")
+    if stands_for_a_secret(key):
+        raise UsageError(f"{where}: expected a key, but this is a placeholder: fill it in")
+    if re.fullmatch(r"[A-Z]?[a-z]{1,15}|[A-Z]{1,15}", key):
+        log.warning("%s is a plain word, and works as a key: start a heading with #", where)

@@ -6,6 +6,7 @@ say which source an invalid value came from.
 """
 
 import difflib
+import os
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -17,6 +18,7 @@ from llmserve.errors import UsageError
 from llmserve.repository.profile import Profile
 from llmserve.repository.yaml_file import read_yaml
 from llmserve.runtime.declaration import Setting, settings_of
+from llmserve.runtime.placeholders import has_variable, stands_for_a_secret
 from llmserve.runtime.settings import TritonSettings, json_or_text
 
 _MODEL_SOURCES = {"models", "model_repository", "triton_url"}
@@ -48,6 +50,11 @@ def load_settings(
                 pairs = key_values(value, origins[name], as_json=kind == "json")
                 value = given.get(name, {}) | pairs
             given[name] = value
+    for name, value in given.items():
+        is_secret = not model.model_fields[name].repr
+        if any(map(stands_for_a_secret if is_secret else has_variable, _texts(value))):
+            advice = f"write the value itself, or set {settings[name].variable} to it"
+            raise UsageError(f"{origins[name]}: llmserve does not fill in placeholders: {advice}")
     for name, variable, value in list(_fallbacks(environment, given, "triton_url" in settings)):
         if value and name in settings and name not in given:
             given[name], origins[name] = value, variable
@@ -56,11 +63,23 @@ def load_settings(
     except ValidationError as error:
         first = error.errors()[0]
         reason = first["msg"].removeprefix("Value error, ")
+        if first["type"] == "string_type" and not isinstance(first["input"], list | dict | None):
+            reason = f"it was read as {type(first['input']).__name__}, not text: put it in quotes"
         if not first["loc"]:
             raise UsageError(reason) from error
         name, *inside = map(str, first["loc"])
         where = f", {'.'.join(inside)}" if name == "profiles" and inside else ""
         raise UsageError(f"{origins[name]}{where}: {reason}") from error
+
+
+def _texts(value: Any, depth: int = 4) -> Iterator[str]:
+    """Yields the strings in a value. The depth is limited, as a YAML list can contain itself."""
+    value = json_or_text(value) if isinstance(value, str) and value.startswith("[") else value
+    if isinstance(value, str):
+        yield value
+    elif depth and isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _texts(item, depth - 1)
 
 
 def key_values(given: Any, origin: str, *, as_json: bool = False) -> dict[str, Any]:
@@ -117,10 +136,15 @@ def read_settings_file(file: Path, settings: Mapping[str, Setting]) -> dict[str,
 
     def absolute(path: Any) -> Any:
         is_path = isinstance(path, str) and path and "://" not in path
-        return str(file.parent.absolute() / Path(path).expanduser()) if is_path else path
+        # `Path.expanduser` would raise an error for an unknown user.
+        return str(file.parent.absolute() / os.path.expanduser(path)) if is_path else path  # noqa: PTH111
 
-    def read(mapping: dict[Any, Any], known: Collection[str], where: str) -> dict[str, Any]:
-        values = {str(name).replace("-", "_"): value for name, value in mapping.items()}
+    def read(mapping: dict[str, Any], known: Collection[str], where: str) -> dict[str, Any]:
+        spellings: dict[str, str] = {}
+        for written in mapping:
+            if (first := spellings.setdefault(written.replace("-", "_"), written)) != written:
+                raise UsageError(f"{where} sets both '{first}' and '{written}': keep one of them")
+        values = {name: mapping[written] for name, written in spellings.items()}
         if unknown := sorted(values.keys() - known):
             close = difflib.get_close_matches(unknown[0].lower(), known, n=1)
             advice = f": did you mean '{close[0]}'?" if close else ""
@@ -137,7 +161,7 @@ def read_settings_file(file: Path, settings: Mapping[str, Setting]) -> dict[str,
             values["adapters"] = {name: absolute(path) for name, path in adapters.items()}
         if isinstance(profiles := values.get("profiles"), dict):
             values["profiles"] = {
-                str(model): read(profile, Profile.model_fields, f"'{model}' in {file}")
+                model: read(profile, Profile.model_fields, f"'{model}' in {file}")
                 if isinstance(profile, dict)
                 else profile
                 for model, profile in profiles.items()

@@ -1,7 +1,11 @@
+import base64
+import random
+
 import pytest
 
 from llmserve.errors import UsageError
 from llmserve.inference.admission import KeyLimits
+from llmserve.logs import log
 from llmserve.runtime.keys import read_keys
 from llmserve.runtime.settings import Settings
 
@@ -37,3 +41,50 @@ def test_a_mistake_is_reported_without_the_key(tmp_path, content, advice):
     with pytest.raises(UsageError, match=advice) as raised:
         keys(tmp_path, content, admin_key="secret-admin")
     assert "secret" not in str(raised.value).replace(str(tmp_path), "")
+
+
+@pytest.mark.parametrize(
+    ("kind", "lines"),
+    {
+        "a limit": "concurrency=8 concurency=8 rpm=60 Tokens-Per-Minute=2M concurrency:8"
+        " concurrency --key-concurrency=8 sk-4f1c|concurrency=8",
+        "an assignment": "API_KEY=sk-4f1c LLMSERVE_API_KEY= token=sk-4f1c api_key:sk-4f1c",
+        "a column's name": "key Key KEYS api_key api-keys ApiKey token admin_keys",
+        "a heading": "Search: team-2: [prod] [[keys.eu]] (old) **Search** ==prod== </keys>",
+        "a separator": "--- === ... - * { ] // ``` ```text //old /*old*/",
+        "a missing value": "null None undefined TODO",
+        "a placeholder": "${API_KEY} sk-${SUFFIX} $API_KEY $(cat) %KEY% {{key}} <key> YOUR_API_KEY",
+    }.items(),
+)
+@pytest.mark.parametrize("setting", ["api_key_file", "admin_key_file"])
+def test_a_line_that_is_plainly_no_key_is_refused(tmp_path, setting, kind, lines):
+    file = tmp_path / "keys"
+    for line in lines.split():
+        for text in (line, f"  {line}  # Note", f"{line} tokens_per_minute=9"):
+            file.write_text(f"sk-9a27\n{text}\n")
+            with pytest.raises(UsageError, match=f"line 2: .* this is {kind}") as raised:
+                read_keys(Settings(models="m", **{setting: file}))
+            assert "sk-" not in str(raised.value).replace(str(file), "")
+
+
+def test_a_limit_that_is_set_twice_is_refused(tmp_path):
+    with pytest.raises(UsageError, match="line 1: a limit is set twice"):
+        keys(tmp_path, b"sk-4f1c concurrency=1 concurrency=9")
+
+
+def test_real_keys_of_any_length_and_alphabet_work(tmp_path):
+    generator = random.Random(0)
+    real = ["a", "k1", "1234", "secret", "EMPTY", "admin-key", "token-abc123", "team:4f1c", "YQ=="]
+    real += ["$2b$12$R9h/cIPz0gi.", "p@ss=w0rd!", "$ecret", "[x9$k}", "//4Af+9z", "-Zx_9", "monkey"]
+    for encode in (base64.b64encode, base64.urlsafe_b64encode, base64.b32encode, base64.b16encode):
+        real += [encode(generator.randbytes(size)).decode() for size in [*range(8, 33)] * 20]
+    assert keys(tmp_path, "\n".join(real).encode()).api == real
+
+
+def test_a_plain_word_works_but_may_be_a_heading(tmp_path, monkeypatch):
+    warnings = []
+    monkeypatch.setattr(log, "warning", lambda text, *values: warnings.append(text % values))
+    assert keys(tmp_path, b"sk-4f1c\nSearch").api == ["sk-4f1c", "Search"]
+    [warning] = warnings
+    assert "line 2 is a plain word" in warning
+    assert "Search" not in warning

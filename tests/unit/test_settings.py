@@ -209,12 +209,67 @@ def test_a_mistake_is_traced_to_its_source(flags, variables, message):
         ("profiles: {m: {tokeniser: t}}", "'m' in .* did you mean 'tokenizer'"),
         ("profiles: {m: {context_length: 0}}", "m.context_length: "),
         ("api_key:", "is empty"),
+        ("api_key: a\napi-key: b", "both 'api_key' and 'api-key'"),
+        ("profiles: {m: {context-length: 1, context_length: 2}}", "'m' in .* sets both"),
+        ("port: 1\nserved_model_name: 2026-13-01", "line 2: .* invalid date: put it in quotes"),
+        ("served_model_name: 2026-12-01", "read as date, not text: put it in quotes"),
+        ("api_key: [a, 1234]", "read as int, not text"),
+        ("port: 0x_", "line 1: .* invalid int"),
+        ("gpu: !!bool maybe", "line 1: .* invalid bool"),
+        ("api_key: {{ key }}", "line 1: .* placeholders"),
+        ("port: 1\n---\nport: 2", "line 2: expected a single document"),
+        ("chat_template: ~nobody-at-all/template", "'chat_template' in "),
+        ("api_key: &keys [*keys]", "'api_key' in "),
+        pytest.param("port: " + "[" * 600, "nested too deeply", id="deep"),
+        ("admin_key: [a, $ADMIN]", "placeholders: .* LLMSERVE_ADMIN_KEY"),
+        ("triton_header: {authorization: Bearer $TOKEN}", "LLMSERVE_TRITON_HEADER"),
+        ("openai_restricted_api: [[health, k, '${V}']]", "LLMSERVE_OPENAI_RESTRICTED_API"),
+        ("served_model_name: chat-${STAGE}", "LLMSERVE_SERVED_MODEL_NAME"),
     ],
 )
 def test_a_mistake_in_the_file(file, content, message):
     file.write_text(content)
     with pytest.raises(UsageError, match=message):
         load_settings({"models": ["m"]}, {}, file)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *("${API_KEY}", "${API_KEY:-secret}", "sk-${SUFFIX}", "$API_KEY", "$api_key", "$(API_KEY)"),
+        *("{{ .Values.key }}", "${{ secrets.KEY }}", "%API_KEY%", "$env:API_KEY", "<your key>"),
+        "os.environ/API_KEY",
+    ],
+)
+def test_a_placeholder_is_never_a_key(file, text):
+    file.write_text(f"models: m\napi_key: '{text}'")
+    with pytest.raises(UsageError, match=r"'api_key' in .* set LLMSERVE_API_KEY") as raised:
+        load_settings({}, {}, file)
+    assert text not in str(raised.value)
+    with pytest.raises(UsageError, match="placeholders"):
+        load_settings({}, {"LLMSERVE_API_KEY": text}, file)
+    assert load_settings({}, {"LLMSERVE_API_KEY": "pa$$word"}, file).api_key == ["pa$$word"]
+
+
+@pytest.mark.parametrize("key", ["*hunter2", "!hunter2", "!hunter2!x", "!!int hunter2"])
+def test_a_key_that_lacks_its_quotes_is_not_printed(file, key):
+    file.write_text(f"api_key: {key}")
+    with pytest.raises(UsageError, match=r"line 1: .* in quotes") as raised:
+        load_settings({"models": ["m"]}, {}, file)
+    assert "hunter" not in str(raised.value)
+
+
+def test_names_stay_as_written_and_merged_keys_can_be_overridden(file):
+    file.write_text(
+        "models: m\nprofiles:\n  1.10: &a {context_length: 1}\n"
+        "  no: &b {<<: *a, context_length: 2}\n  007: {<<: *b}"
+    )
+    profiles = load_settings({}, {}, file).profiles
+    assert {name: p.context_length for name, p in profiles.items()} == {
+        "1.10": 1,
+        "no": 2,
+        "007": 2,
+    }
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
