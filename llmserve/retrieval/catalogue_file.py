@@ -4,6 +4,7 @@ import csv
 import functools
 import io
 import json
+import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -22,6 +23,8 @@ _DELIMITERS = ",;\t|"
 _HEADER_WITHIN_LINES = 20
 _MAX_CHARS = 256
 _ROUNDED_BY_A_SPREADSHEET = re.compile(r"\d([.,]\d+)?[Ee]\+\d\d")
+_UNDECODED = re.compile(r"[\ufffd\ud800-\udfff]")
+_decode_object = msgspec.json.Decoder(dict).decode
 
 _Records = Iterable[tuple[int, Sequence[Any]]]
 """A record is its line or row number, and its values in the order of `_COLUMNS`."""
@@ -79,10 +82,12 @@ def _rows(records: _Records, unit: str) -> Rows:
 
 def _text(value: Any) -> str:
     if type(value) is not str:
-        if value is not None and type(value) is not int:
-            raise ValueError(f"{str(value)[:40]} is neither text nor a whole number")
-        return "" if value is None else str(value)
-    if "\ufffd" in value:
+        if type(value) is int:
+            return str(value)
+        if value is None or (type(value) is float and math.isnan(value)):  # pandas leaves a NaN.
+            return ""
+        raise ValueError(f"{str(value)[:40]} is neither text nor a whole number")
+    if not value.isascii() and _UNDECODED.search(value):
         raise ValueError("it is not UTF-8: save the file as UTF-8")
     if "+" in value and _ROUNDED_BY_A_SPREADSHEET.fullmatch(value):
         raise ValueError(f"{value} has lost its digits to a spreadsheet: format the column as text")
@@ -113,9 +118,10 @@ def _csv(text: io.TextIOWrapper) -> _Records:
     skipped, header, delimiter = _find_header(text)
     indexes, needed = _layout(header)
     reader = csv.reader(text, delimiter=delimiter, skipinitialspace=True, strict=True)
+    line = skipped
     try:
         for cells in reader:
-            line = skipped + reader.line_num
+            start, line = line + 1, skipped + reader.line_num
             if not (joined := "".join(cells).strip()):
                 continue
             # Concatenated files repeat their header, and not always in the same order.
@@ -123,12 +129,42 @@ def _csv(text: io.TextIOWrapper) -> _Records:
                 header = tuple(cells)
                 indexes, needed = _layout(header)
                 continue
+            if line > start and _hides_rows(cells, header, delimiter):
+                reason = "one quoted cell holds what look like rows: check its quotes"
+                raise ValueError(f"line {start} to line {line}: {reason}")
+            if delimiter == "\t" and len(cells) < len(header) and "\t" in "".join(cells[:needed]):
+                raise ValueError(f"line {line}: one quoted cell holds several: check its quotes")
             if len(cells) < needed or "".join(cells[len(header) :]).strip():
                 reason = f"it has {len(cells)} cells, but the header has {len(header)}"
                 raise ValueError(f"line {line}: {reason}")
             yield line, [None if index is None else cells[index] for index in indexes]
     except csv.Error as error:
-        raise ValueError(f"line {skipped + reader.line_num}: {error}") from error
+        # An open quote is noticed only lines later, so this names the line where the row starts.
+        raise ValueError(f"line {line + 1}: {error}: check its quotes") from error
+
+
+def _hides_rows(cells: list[str], header: tuple[str, ...], delimiter: str) -> bool:
+    """Tells rows that lie between two stray quotes from a cell that really has several lines."""
+    indexes, needed = _layout(header)
+    column = indexes[0] or 0
+    # Only a cell with a line break can have taken in the delimiters of other rows.
+    parts = [cell if {"\r", "\n"} & set(cell) else cell.replace(delimiter, "") for cell in cells]
+    if len(cells) < needed or "".join(parts).count(delimiter) < needed - 1:
+        return False
+    lines = [line.split(delimiter) for line in delimiter.join(parts).splitlines() if line.strip()]
+    forms = [_form(line[column]) for line in lines if len(line) >= needed]
+    if forms.count(_form(cells[column])) > 1:
+        return True
+    # Prose has commas too, but seldom a row's number of them on every line, and an ID in each.
+    is_table = all(len(line) == len(header) for line in lines)
+    return is_table and (
+        delimiter == "\t" or all("0" in form and " " not in form for form in forms)
+    )
+
+
+def _form(semantic_id: str) -> set[str]:
+    """Returns an ID's punctuation, with `0` for its digits. A catalogue's IDs tend to share it."""
+    return {"0" if char.isdigit() else char for char in semantic_id.strip() if not char.isalpha()}
 
 
 def _find_header(text: io.TextIOWrapper) -> tuple[int, tuple[str, ...], str]:
@@ -142,15 +178,22 @@ def _find_header(text: io.TextIOWrapper) -> tuple[int, tuple[str, ...], str]:
 
 
 def _json_lines(text: io.TextIOWrapper) -> _Records:
-    decode = msgspec.json.Decoder(dict).decode
     for number, line in enumerate(text, 1):
         if line.strip():
             try:
-                record = decode(line)
+                record = _json_object(line)
                 indexes, values = _indexes(tuple(record)), list(record.values())
             except (msgspec.MsgspecError, ValueError, RecursionError) as error:
                 raise ValueError(f"line {number}: expected one JSON object ({error})") from error
             yield number, [None if index is None else values[index] for index in indexes]
+
+
+def _json_object(line: str) -> dict[str, Any]:
+    try:
+        return _decode_object(line)
+    except msgspec.MsgspecError:
+        # Python's parser is slower, but reads all that Python writes, such as NaN and Infinity.
+        return msgspec.convert(json.loads(line.lstrip("\ufeff")), dict)
 
 
 def _parquet(path: Path) -> _Records:

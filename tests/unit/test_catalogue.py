@@ -95,6 +95,12 @@ def test_a_byte_that_is_not_utf_8_is_harmless_in_an_unused_column(read):
         (CLEAN + "3,1e+05,café", "line 4: .* spreadsheet"),
         (CLEAN + '3,"a,north\n4,b",south', "line 5: .* check its quotes"),
         (CLEAN + "3,4,café\u200b", "line 4: .* invisible"),
+        (CLEAN + '3,"4,café\n5,6,café\n7,8,café', "line 4: .* check its quotes"),
+        ('a\tb\tsemantic_id\titem_id\tc\n"Big\t12"\t1\t2\t3', "line 2: .* check its quotes"),
+        ('{"semantic_id": 1, "item_id": NaN}', "line 1: it has no item_id"),
+        ('{"semantic_id": 1, "item_id": Infinity}', "line 1: inf is neither"),
+        ('{"semantic_id": 1, "item_id": "\\ud83d"}', "line 1: it is not UTF-8"),
+        ('{"semantic_id": 1, "item_id": 1}\n[NaN]', "line 2: expected one JSON object"),
         (CLEAN.encode("cp1252"), "line 2: it is not UTF-8"),
         ('{"semantic_id": 1, "item_id": 1.0}', "line 1: 1.0 is neither"),
         ('{"semantic_id": 1, "item_id": 1}\n{"sem', "line 2"),
@@ -107,6 +113,44 @@ def test_a_byte_that_is_not_utf_8_is_harmless_in_an_unused_column(read):
 def test_an_error_says_where_it_is(read, content, message):
     with pytest.raises(RepositoryError, match=message):
         read(content)
+
+
+def table(delimiter, position, ids, notes):
+    rows = [["semantic_id", "item_id"], *([text, f"item{n}"] for n, text in enumerate(ids))]
+    for row, note in zip(rows, ["note", *notes], strict=True):
+        row.insert(position, note)
+    return "".join(delimiter.join(row) + "\r\n" for row in rows)
+
+
+@pytest.mark.parametrize("delimiter", ",;\t|")
+@pytest.mark.parametrize("position", range(3))
+@pytest.mark.parametrize("ids", ["1_1,1_2,2_1,2_2", "1 1,1 2,2 1,2 2", "a,b,c,d", "1,1_2,a3,<4>"])
+@pytest.mark.parametrize("notes", ['"Big hat,x,12",y', 'x,"Big hat,12",y', '",x,y,"'])
+def test_stray_quotes_never_swallow_rows(read, delimiter, position, ids, notes):
+    with pytest.raises(RepositoryError, match=r"line [23] to line [45]: .* check its quotes"):
+        read(table(delimiter, position, ids.split(","), notes.split(",")))
+
+
+@pytest.mark.parametrize("delimiter", ",;\t|")
+@pytest.mark.parametrize("position", range(3))
+@pytest.mark.parametrize(
+    "note",
+    ['12" hat', '"A\nB"', '"Hat\n\nred, wool, 12"""', '"Sizes:\nS,M,L"', '"Soft\n1,000 threads"'],
+)
+def test_a_cell_may_have_quotes_and_several_lines(read, delimiter, position, note):
+    content = table(delimiter, position, ["1_1", "1_2", "2_1"], [note, "x", note])
+    assert read(content).item_ids == ["item0", "item1", "item2"]
+
+
+@pytest.mark.parametrize("value", ["NaN", "-Infinity", "1e999", "[NaN]", '"\\ud83d"', "9" * 30])
+def test_whatever_python_writes_is_harmless_in_an_unused_column(read, value):
+    assert read(JSON_LINES.replace("1.5", value)) == EXPECTED
+
+
+def test_nan_is_a_missing_partition(read):
+    lines = '{"semantic_id": 1, "item_id": 2, "partition": NaN}'
+    columns = as_parquet(semantic_id=[1], item_id=[2], partition=[float("nan")])
+    assert read(lines) == read(columns) == Rows(["1"], ["2"], [""])
 
 
 @given(
