@@ -13,6 +13,7 @@ from llmserve.protocol.errors import InvalidRequest
 
 _EXTENSION = "llmserve.connection"
 _MAX_HEADER_BYTES = 64 * 2**10
+_HEADERS_TOO_LARGE = f"The headers are above the limit of {_MAX_HEADER_BYTES} bytes."
 
 # All of an engine step's tokens are decoded before any is written. If the two alternated, each
 # system call would push the interpreter out of the CPU's caches and wake a client.
@@ -23,7 +24,8 @@ class Connection(HttpToolsProtocol):
     timeout: float = 60
     """A client has this many seconds to send a request, and to read more of its reply."""
 
-    _head_bytes: int | None = 0  # This is None while the body is being received.
+    _head_bytes = 0  # The parser holds at least this many bytes of headers, or of trailers.
+    _is_in_body = False
     _is_receiving = False
     _receive_deadline: asyncio.TimerHandle | None = None
     _read_deadline: asyncio.TimerHandle | None = None
@@ -38,15 +40,13 @@ class Connection(HttpToolsProtocol):
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        was_in_head = self._head_bytes is not None
+        self._head_bytes += len(data)
         super().data_received(data)
         # Any bytes stop uvicorn's idle timer, even an empty line or the rest of a refused request.
         if (self._is_receiving or not self._is_replying) and not self._receive_deadline:
             self._receive_deadline = self.loop.call_later(self.timeout, self._on_receive_timeout)
-        if self._is_receiving and was_in_head and self._head_bytes is not None:
-            self._head_bytes += len(data)
-            if self._head_bytes > _MAX_HEADER_BYTES:
-                self._refuse(431, f"The headers are above the limit of {_MAX_HEADER_BYTES} bytes.")
+        if self._head_bytes > _MAX_HEADER_BYTES:
+            self._refuse(431, _HEADERS_TOO_LARGE)
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
@@ -54,14 +54,29 @@ class Connection(HttpToolsProtocol):
         self.scope["extensions"] = {_EXTENSION: {"connection": self}}
 
     def on_headers_complete(self) -> None:
-        self._head_bytes = None
+        # One read can hold whole headers and more, so what was parsed is measured too.
+        size = len(self.parser.get_method()) + len(self.url) + len(b"  HTTP/1.1\r\n\r\n")
+        size += sum(len(name) + len(value) + len(b": \r\n") for name, value in self.headers)
+        if size > _MAX_HEADER_BYTES:
+            self._refuse(431, _HEADERS_TOO_LARGE)
+            raise InvalidRequest(_HEADERS_TOO_LARGE)  # Only an exception stops the parser.
+        self._head_bytes, self._is_in_body = 0, True
         super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._head_bytes = 0
+        super().on_body(body)
+
+    def send_400_response(self, msg: str) -> None:
+        if not self.transport.is_closing():
+            super().send_400_response(msg)
 
     def on_message_complete(self) -> None:
         super().on_message_complete()
         if self._receive_deadline:
             self._receive_deadline.cancel()
-        self._head_bytes, self._is_receiving, self._receive_deadline = 0, False, None
+        self._head_bytes, self._receive_deadline = 0, None
+        self._is_receiving = self._is_in_body = False
 
     def pause_writing(self) -> None:
         super().pause_writing()
@@ -94,7 +109,7 @@ class Connection(HttpToolsProtocol):
             self.transport.abort()
 
     def _on_receive_timeout(self) -> None:
-        if self._is_replying and self._head_bytes is not None:
+        if self._is_replying and not self._is_in_body:
             self.cycle.keep_alive = False  # The request before this one still gets its reply.
         elif self._is_receiving:
             self._refuse(408, f"The request was not sent within the limit of {self.timeout:g} s.")
@@ -102,8 +117,7 @@ class Connection(HttpToolsProtocol):
             self.transport.close()
 
     def _refuse(self, status: int, message: str) -> None:
-        is_in_body = self._head_bytes is None
-        can_reply = not (self.cycle.response_started if is_in_body else self._is_replying)
+        can_reply = not (self.cycle.response_started if self._is_in_body else self._is_replying)
         if can_reply and not self.transport.is_closing():
             body = msgspec.json.encode(error_body(InvalidRequest(message)))
             head = (

@@ -56,6 +56,50 @@ async def test_a_request_that_is_too_slow_or_has_endless_headers(api):
     assert large.startswith(b"HTTP/1.1 431")
 
 
+def head_of(size, shape):
+    head = {
+        "one header": b"GET /v1/models HTTP/1.1\r\nconnection: close\r\nx: %b\r\n\r\n",
+        "many": b"GET /v1/models HTTP/1.1\r\nconnection: close\r\nx: %b\r\n"
+        + b"y: b\r\n" * 10_000
+        + b"\r\n",
+        "query": b"GET /v1/models?%b HTTP/1.1\r\nconnection: close\r\n\r\n",
+    }[shape]
+    return head % (b"a" * (size - len(head % b"")))
+
+
+@pytest.mark.parametrize("shape", ["one header", "many", "query"])
+@pytest.mark.parametrize("piece", [10**6, 30_000])
+@pytest.mark.parametrize(("size", "status"), [(2**16, 200), (2**16 + 1, 431), (100_000, 431)])
+async def test_the_header_limit_is_exact_however_the_bytes_arrive(api, shape, piece, size, status):
+    head = head_of(size, shape)
+    async with serving(api) as listener:
+        reader, writer = await asyncio.open_connection(*listener.getsockname())
+        with contextlib.closing(writer):
+            reply = asyncio.ensure_future(reader.readline())
+            for start in range(0, size, piece):
+                if not reply.done():
+                    writer.write(head[start : start + piece])
+                    await asyncio.wait([reply], timeout=0.02)
+            assert (await reply).startswith(b"HTTP/1.1 %d" % status)
+
+
+async def test_a_body_does_not_count_as_headers_but_endless_trailers_do(api):
+    padded = json.dumps(BODY).encode() + b" " * 100_000
+    chunked = HEAD + b"transfer-encoding: chunked\r\n\r\n%x\r\n%b\r\n0\r\n" % (len(padded), padded)
+    async with serving(api) as listener:
+        async with sending(listener, chunked + b"\r\nGET /v1/mod") as reader:
+            assert (await reader.readline()).startswith(b"HTTP/1.1 200")
+        reader, writer = await asyncio.open_connection(*listener.getsockname())
+        with contextlib.closing(writer):
+            writer.write(chunked + b"x: ")
+            reply = asyncio.ensure_future(reader.readline())
+            for _ in range(20):
+                if not reply.done():
+                    writer.write(b"a" * 30_000)
+                    await asyncio.wait([reply], timeout=0.05)
+            assert (await reply).startswith(b"HTTP/1.1 431")
+
+
 async def test_a_client_that_falls_behind_loses_nothing_and_one_that_stops_is_dropped():
     api = Api(toy_card(context_length=10**6))
     text = "".join(map(str, range(1200)))
