@@ -1,6 +1,7 @@
-"""Finds the keys of a `model.json` that its engine would refuse."""
+"""Finds the keys and values of a `model.json` that its engine would refuse."""
 
 import difflib
+import pkgutil
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from llmserve.doctor.machine import Package
 from llmserve.doctor.source_tree import SourceTree
 from llmserve.repository.releases import base_version
 from llmserve.worker.engine_table import ENGINES
+from llmserve.worker.spec import LoadError, ModelSpec, with_guidance
 
 _TABLE = Path(__file__).with_name("vllm_arguments.txt")
 _NEWEST_IN_TABLE = (0, 35)
@@ -31,6 +33,20 @@ def unknown_keys(keys: Iterable[str], engine: str, vllm: Package | None) -> Iter
         if key not in known:
             message = f"{reader} cannot honour '{key}' in model.json: {_advice(key, known)}"
             yield Finding(message, is_certain)
+
+
+def refused_arguments(spec: ModelSpec, engine: str, vllm: Package | None) -> Iterator[Finding]:
+    """Reports what one of llmserve's own engines would refuse, by that engine's own rules."""
+    if unknown := list(unknown_keys(spec.arguments, engine, vllm)):
+        yield from unknown
+        return
+    try:
+        if (entry := ENGINES.get(engine)) and entry.options:
+            spec.parse(engine, pkgutil.resolve_name(f"llmserve.worker.engines.{entry.options}"))
+        else:
+            with_guidance(spec.arguments)
+    except LoadError as error:
+        yield Finding(str(error))
 
 
 def _advice(key: str, known: Collection[str]) -> str:

@@ -40,7 +40,8 @@ def examine(
     refuse_cloud(repository)
     root = reader.checked_repository(Path(repository).expanduser())
     names, profiles = reader.current_models(root), Profiles(defaults, repository=root)
-    found = examine_models([root / name for name in names], machine, {}, profiles, ask_hub=True)
+    folders = [root / name for name in names]
+    found = examine_models(folders, machine, {}, profiles, ask_hub=True, predict_engines=True)
     findings += [finding for finding in found if finding._replace(model=None) not in findings]
     findings += examine_leftovers(root)
     if not names:
@@ -82,9 +83,14 @@ def examine_models(
     profiles: Profiles | None = None,
     *,
     ask_hub: bool = False,
+    predict_engines: bool = False,
     plan: Mapping[str, Sequence[int] | None] = {},
 ) -> list[Finding]:
-    """Checks the models in `folders`. With `profiles`, it checks names and tokenizers too."""
+    """Checks the models in `folders`. With `profiles`, it checks names and tokenizers too.
+
+    `predict_engines` adds what an engine itself refuses as soon as it starts. A server leaves that
+    to the engine, so that Triton lists the model as unavailable for remote frontends.
+    """
     findings: list[Finding] = []
     reservations: list[Reservation] = []
     models_by_name: dict[str, list[str]] = defaultdict(list)
@@ -92,7 +98,7 @@ def examine_models(
         own: list[Finding] = []
         try:
             model = StoredModel.read(folder).with_versions(plan.get(folder.name))
-            for result in _check(model, machine, default_parameters):
+            for result in _check(model, machine, default_parameters, predict_engines):
                 if isinstance(result, Reservation):
                     reservations.append(result)
                 else:
@@ -119,13 +125,16 @@ def _is_llm_api(model: StoredModel) -> bool:
 
 
 def _check(
-    model: StoredModel, machine: Machine, default_parameters: Mapping[str, str]
+    model: StoredModel,
+    machine: Machine,
+    default_parameters: Mapping[str, str],
+    predict_engines: bool,
 ) -> Iterator[Finding | Reservation]:
     parameters = {**default_parameters, **model.parameters}
     yield from check_folder(model, machine)
     for folder in model.served_folders:
         if model.has_model_json:
-            yield from check_model_json(model, folder, machine, parameters)
+            yield from check_model_json(model, folder, machine, parameters, predict_engines)
         elif _is_llm_api(model):
             yield from check_llm_api(model.name, folder, machine)
     if model.is_trtllm_engine and "gpt_model_path" in parameters:

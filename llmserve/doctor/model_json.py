@@ -8,11 +8,12 @@ from typing import Any
 
 from tritonclient.grpc.model_config_pb2 import ModelInstanceGroup
 
-from llmserve.doctor.arguments import unknown_keys
+from llmserve.doctor.arguments import refused_arguments, unknown_keys
 from llmserve.doctor.compatibility import check_vllm_backend
 from llmserve.doctor.findings import Finding, warning
 from llmserve.doctor.gpus import Reservation, check_gpu_count, gpus_needed, memory_fraction
-from llmserve.doctor.machine import Machine, Package, locate
+from llmserve.doctor.machine import Machine, Package, locate, visible_gpus
+from llmserve.doctor.text_config import check_own_parameters, check_scheduling
 from llmserve.errors import RepositoryError
 from llmserve.repository.reader import PLACEHOLDER, StoredModel, read_mapping, read_plain_utf8
 from llmserve.worker.spec import MULTI_NODE_KEYS, DuplicateKey, LoadError, ModelSpec
@@ -21,12 +22,17 @@ _DEFAULT_LORA_RANK = 16
 
 
 def check_model_json(
-    model: StoredModel, folder: Path, machine: Machine, parameters: Mapping[str, str]
+    model: StoredModel,
+    folder: Path,
+    machine: Machine,
+    parameters: Mapping[str, str],
+    predict_engine: bool,
 ) -> Iterator[Finding | Reservation]:
     is_stock = model.config.backend == "vllm" and machine.has_stock_backend
     arguments = read_mapping(folder / "model.json")
+    spec = None
     try:
-        ModelSpec.read(model.name, folder)
+        spec = ModelSpec.read(model.name, folder)
     except LoadError as error:
         # The stock backend accepts a repeated key, and takes its last value.
         yield Finding(str(error), is_error=not (is_stock and isinstance(error, DuplicateKey)))
@@ -35,11 +41,20 @@ def check_model_json(
     if model.config.backend == "vllm":
         found = _for_the_stock_backend(folder, arguments)
         yield from (finding._replace(is_error=finding.is_error and is_stock) for finding in found)
-    if is_stock:
-        yield from check_vllm_backend(machine)
+    yield from check_scheduling(model.config, machine)
 
     engine, vllm = _engine(model, machine, parameters)
-    yield from unknown_keys(arguments, engine, vllm)
+    if is_stock:
+        yield from check_vllm_backend(machine)
+        yield from unknown_keys(arguments, engine, vllm)
+    else:
+        yield from check_own_parameters(parameters)
+        if spec and predict_engine:
+            yield from refused_arguments(spec, engine, vllm)
+            if engine != "transformers" and parameters.get("engine", "auto") == "auto":
+                yield from _on_the_fallback(spec, machine, vllm)
+        elif spec:
+            yield from unknown_keys(spec.arguments, engine, vllm)
     if engine == "vllm":
         if not (vllm or is_stock) and parameters.get("engine") == "vllm":
             yield warning("vLLM is not installed here: add the 'vllm' extra, or set engine_python")
@@ -62,6 +77,17 @@ def _engine(
     if "vllm" in (engine, model.config.backend) or (vllm and machine.gpus):
         return "vllm", vllm
     return ("auto" if vllm else "transformers"), vllm
+
+
+def _on_the_fallback(spec: ModelSpec, machine: Machine, vllm: Package | None) -> Iterator[Finding]:
+    """Checks a model that was written for vLLM, where `auto` would run it on transformers."""
+    if vllm and (machine.gpus or "cpu" in vllm.version):
+        return
+    reason = "vLLM may find no device" if vllm else "vLLM is not installed"
+    # More GPUs than there are here describe another machine, which may well have vLLM.
+    is_certain = not vllm and machine.gpus <= visible_gpus()
+    for finding in refused_arguments(spec, "transformers", None):
+        yield Finding(f"{reason} here, and {finding.message}", is_certain)
 
 
 def _for_the_stock_backend(folder: Path, arguments: Mapping[str, Any]) -> Iterator[Finding]:

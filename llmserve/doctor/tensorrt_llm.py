@@ -49,7 +49,7 @@ def check_llm_api(name: str, folder: Path, machine: Machine) -> Iterator[Finding
     except FileNotFoundError:
         yield warning("it has no model.yaml, so LLM_CONFIG_PATH must name its settings")
         return
-    except (OSError, yaml.YAMLError) as error:
+    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
         yield Finding(f"cannot read model.yaml: {' '.join(str(error).split())}")
         return
     arguments = read_mapping(folder / "model.yaml")

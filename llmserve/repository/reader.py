@@ -159,7 +159,7 @@ def read_plain_utf8(path: Path, errors: str = "strict") -> str:
 
 def read_mapping(path: Path) -> dict[str, Any]:
     """Returns a file's JSON or YAML object. A bad file gives {}, and the doctor reports it."""
-    with contextlib.suppress(OSError, ValueError, yaml.YAMLError):
+    with contextlib.suppress(OSError, ValueError, RecursionError, yaml.YAMLError):
         content = (yaml.safe_load if path.suffix == ".yaml" else json.loads)(path.read_bytes())
         if isinstance(content, dict):
             return content

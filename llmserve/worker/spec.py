@@ -10,7 +10,15 @@ from typing import Any, Self, TypeVar
 
 import msgspec
 
+from llmserve.worker.engine_table import ENGINES
+from llmserve.worker.wire import RESTARTS_PARAMETER
+
 MULTI_NODE_KEYS = ("nnodes", "distributed_executor_backend", "data_parallel_address")
+INERT_KEYS = ("disable_log_requests",)
+"""NVIDIA's sample has this key, which vLLM has dropped. It never changed any output."""
+_PARAMETERS = ("engine", "engine_python")
+# These switch on features of the stock backend that llmserve's always has.
+_ALWAYS_ON = ("REPORT_CUSTOM_METRICS", "ENABLE_VLLM_HEALTH_CHECK")
 _Options = TypeVar("_Options", bound=msgspec.Struct)
 
 
@@ -38,6 +46,8 @@ class ModelSpec:
         arguments = _read_object(folder / "model.json")
         if not isinstance(arguments.get("model"), str):
             raise LoadError('model.json needs a "model": a Hugging Face id or a folder')
+        for key in INERT_KEYS:
+            arguments.pop(key, None)
         for key in ("model", "tokenizer"):
             if isinstance(given := arguments.get(key), str):
                 arguments[key] = located(given)
@@ -80,6 +90,30 @@ class ModelSpec:
             raise LoadError(f"the {engine} engine cannot honour model.json: {error}") from error
 
 
+def check_parameters(parameters: Mapping[str, str]) -> None:
+    """Raises `LoadError` if `config.pbtxt` has an unknown parameter, or names an unknown engine."""
+    for key in parameters:
+        if key not in (*_PARAMETERS, *_ALWAYS_ON, RESTARTS_PARAMETER):
+            known = " and ".join(_PARAMETERS)
+            raise LoadError(f"config.pbtxt sets the parameter '{key}'; there are only {known}")
+    if (name := parameters.get("engine", "auto")) not in ("auto", *ENGINES):
+        raise LoadError(f"there is no engine '{name}': choose from auto, {', '.join(ENGINES)}")
+
+
+def with_guidance(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Selects llguidance, since vLLM prefers xgrammar, which cannot read llmserve's grammars."""
+    structured = {"backend": "guidance"}
+    if arguments.get("structured_outputs_config") not in (None, {}, structured):
+        raise LoadError(
+            "llmserve sets 'structured_outputs_config' itself: remove it from model.json"
+        )
+    # With one of these, vLLM would ignore the grammar for a while, or rescale log probabilities.
+    for key, required in (("reasoning_parser", ""), ("logprobs_mode", "raw_logprobs")):
+        if arguments.get(key, required) != required:
+            raise LoadError(f"the vllm engine cannot honour '{key}' in model.json: remove it")
+    return arguments | {"structured_outputs_config": structured}
+
+
 def _as_names(given: Any) -> list[str]:
     names = given if isinstance(given, list) else [given]
     if not all(isinstance(name, str) and name for name in names):
@@ -99,7 +133,7 @@ def _read_object(path: Path) -> dict[str, Any]:
         content = json.loads(path.read_bytes(), object_pairs_hook=without_repeats)
     except OSError as error:
         raise LoadError(f"cannot read {path.parent.name}/{path.name}: {error.strerror}") from error
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise LoadError(f"{path.name} is not valid JSON: {error}") from error
     if not isinstance(content, dict):
         raise LoadError(f"{path.name} must hold a JSON object")

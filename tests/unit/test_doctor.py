@@ -134,6 +134,48 @@ def test_a_mistake_in_model_json(write, errors, arguments, message):
     assert message in errors("--triton-release", "26.01")
 
 
+@pytest.mark.parametrize("backend", ["llmserve", "vllm"])
+@pytest.mark.parametrize(
+    "line",
+    [
+        "max_batch_size: 8",
+        "dynamic_batching { preferred_batch_size: [4] }",
+        "sequence_batching {}",
+        "response_cache { enable: true }",
+        "model_transaction_policy { decoupled: false }",
+    ],
+)
+def test_scheduling_that_a_text_model_cannot_have(write, errors, backend, line):
+    write(config=f'backend: "{backend}"\n{line}')
+    advice = f"remove {re.match('[a-z_]+', line)[0]} from config.pbtxt"
+    assert advice in errors()
+    assert advice in errors("--triton-release", "26.01")
+
+
+@pytest.mark.parametrize(
+    ("config", "arguments", "message"),
+    [
+        (parameters(engine="tgi"), {}, "there is no engine 'tgi'"),
+        (parameters(engin="vllm"), {}, "sets the parameter 'engin'"),
+        (parameters(engine="synthetic"), {"max_model_len": -1}, "max_model_len"),
+        (parameters(engine="transformers"), {"dtype": "half"}, "dtype"),
+        (parameters(engine="vllm"), {"reasoning_parser": "qwen3"}, "'reasoning_parser'"),
+        (parameters(engine="vllm"), {"structured_outputs_config": "x"}, "sets 'structured_outputs"),
+    ],
+)
+def test_what_llmserves_backend_would_refuse(write, errors, config, arguments, message):
+    write(config=f'backend: "llmserve"\n{config}', **arguments)
+    assert message in errors()
+
+
+def test_without_vllm_a_stock_model_is_checked_for_transformers(write, errors, monkeypatch):
+    monkeypatch.setattr("llmserve.doctor.model_json.locate", lambda *_: None)
+    write("quiet", disable_log_requests=True)
+    assert errors() == ""
+    write(gpu_memory_utilization=0.5)
+    assert "transformers engine cannot honour 'gpu_memory_utilization'" in errors()
+
+
 def test_parallelism_against_gpus(write, errors):
     write(tensor_parallel_size=2, pipeline_parallel_size=2)
     assert "needs 4 GPUs, and 2 can be seen" in errors("--gpus", 2)

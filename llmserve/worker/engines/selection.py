@@ -9,24 +9,15 @@ from pathlib import Path
 from llmserve.logs import log
 from llmserve.worker.engine_table import ENGINES
 from llmserve.worker.engines.base import Engine
-from llmserve.worker.spec import LoadError, ModelSpec
-from llmserve.worker.wire import RESTARTS_PARAMETER
-
-_PARAMETERS = ("engine", "engine_python")
-# These switch on features of the stock backend that llmserve's always has.
-_ALWAYS_ON = ("REPORT_CUSTOM_METRICS", "ENABLE_VLLM_HEALTH_CHECK")
+from llmserve.worker.spec import LoadError, ModelSpec, check_parameters
 
 
 async def load_engine(parameters: Mapping[str, str], spec: ModelSpec) -> Engine:
-    for key in parameters:
-        if key not in (*_PARAMETERS, *_ALWAYS_ON, RESTARTS_PARAMETER):
-            known = " and ".join(_PARAMETERS)
-            raise LoadError(f"config.pbtxt sets the parameter '{key}'; there are only {known}")
+    check_parameters(parameters)
     name, reason = parameters.get("engine", "auto"), "as configured"
     if name == "auto":
         name, reason = choose(_installed("vllm"), _vllm_unavailable_reason, _gpu_visible())
-    if not (entry := ENGINES.get(name)):
-        raise LoadError(f"there is no engine '{name}': choose from auto, {', '.join(ENGINES)}")
+    entry = ENGINES[name]
     if entry.requires and not _installed(entry.requires):
         raise LoadError(
             f"the {name} engine needs {entry.requires}: install llmserve's '{entry.extra}' extra"
