@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import cache
 from typing import Annotated, Any, ClassVar, TypeVar
 
 import msgspec
@@ -11,6 +12,7 @@ from pydantic_core import PydanticCustomError, ValidationError
 from llmserve.api.body import check_structure
 from llmserve.api.validation_errors import explain
 from llmserve.protocol.errors import InvalidRequest
+from llmserve.protocol.surrogates import without_lone_surrogates
 
 _MAX_ERRORS_TO_EXPLAIN = 10_000
 # Clients and gateways add these fields to trace a request.
@@ -56,6 +58,36 @@ class RequestObject(BaseModel):
         }
 
 
+class OpenObject(RequestObject):
+    """Validates a message, part, call or tool, on which clients keep notes under any name."""
+
+    unimplemented_fields: ClassVar[frozenset[str]] = frozenset()
+    """These fields would change the output, so they are refused unless they are empty or false."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_unset(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        known = _field_names(cls)
+        return {
+            name: value
+            for name, value in data.items()
+            if (value is not None if name in known else value and cls.refuses(name, data))
+            and value not in cls.no_op_values.get(name, ())
+        }
+
+    @classmethod
+    def refuses(cls, name: str, given: dict[str, Any]) -> bool:
+        """Returns whether ignoring this unknown field of `given` would change the output."""
+        return name in cls.unimplemented_fields
+
+
+@cache
+def _field_names(model: type[BaseModel]) -> frozenset[str]:
+    return frozenset(field.alias or name for name, field in model.model_fields.items())
+
+
 class ModelBody(RequestObject):
     model: str
 
@@ -76,7 +108,7 @@ def unsupported(reason: str) -> PydanticCustomError:
 def parse(body: bytes, body_type: type[_Body], *, ignore_unknown: bool) -> _Body:
     check_structure(body)
     try:
-        data = msgspec.json.decode(body)
+        data = _decode(body)
     except (msgspec.MsgspecError, UnicodeDecodeError) as error:
         raise InvalidRequest(f"The request body is not valid JSON: {error}") from error
     if not isinstance(data, dict):
@@ -87,3 +119,10 @@ def parse(body: bytes, body_type: type[_Body], *, ignore_unknown: bool) -> _Body
         if (count := error.error_count()) > _MAX_ERRORS_TO_EXPLAIN:
             raise InvalidRequest(f"The request body has {count} validation errors.") from error
         raise explain(error.errors(), data) from error
+
+
+def _decode(body: bytes) -> Any:
+    try:
+        return msgspec.json.decode(body)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return msgspec.json.decode(without_lone_surrogates(body))

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any, Literal
 
+from llmserve.protocol.surrogates import without_lone_surrogates
 from llmserve.protocol.tasks import Image
 
 Role = Literal["developer", "system", "user", "assistant", "tool"]
@@ -145,11 +146,9 @@ def serialise(messages: Sequence[Message], supports: Capabilities) -> list[dict[
 
 def parsed_arguments(call: ToolCall) -> Any:
     try:
-        arguments = json.loads(call.arguments or "{}")
-        json.dumps(arguments, ensure_ascii=False).encode()  # An escaped lone surrogate fails here.
+        return json.loads(without_lone_surrogates(call.arguments.encode()).decode() or "{}")
     except (ValueError, RecursionError):
         return call.arguments  # Clients also send back truncated calls.
-    return arguments
 
 
 def _content_parts(message: Message) -> list[dict[str, str]]:

@@ -12,7 +12,8 @@ from llmserve.chat.formats.description import OutputSpec, ReplyFormat, Start
 from llmserve.chat.formats.history import with_tools_as_text, write_calls
 from llmserve.chat.formats.parser import ParsedReply
 from llmserve.chat.formats.samples import Samples
-from llmserve.chat.renderer import Renderer
+from llmserve.chat.pairing import in_call_order
+from llmserve.chat.renderer import Conversation, Renderer
 from llmserve.chat.tools import Tool, render_instructions
 from llmserve.protocol.card import ModelCard
 from llmserve.protocol.errors import InvalidRequest, Unsupported
@@ -79,7 +80,7 @@ class ChatTemplate:
         extra, supports = dict(variables or {}), self._supports
         if supports.needs_tools:
             extra["tools"] = []
-        messages = list(map(self._extract_reasoning, messages))
+        messages = list(map(self._extract_reasoning, in_call_order(messages)))
         definitions = [tool.serialise(supports.required_tool_fields) for tool in tools]
         if self._text_input and not self._text_input.allows_control_text:
             given = [extra, definitions, serialise(messages, Capabilities())]
@@ -96,7 +97,7 @@ class ChatTemplate:
         escape = self._vocabulary.escape_all
         conversation, extra = escape(serialise(turns, supports)), escape(extra)
         try:
-            text = self._renderer.render(conversation, extra)
+            text = self._render(conversation, extra, tools)
         except Exception as error:  # A template is a program, and can raise anything.
             message = f"The model's chat template refused these messages: {unescape(str(error))}"
             raise InvalidRequest(message, param=param) from error
@@ -106,6 +107,19 @@ class ChatTemplate:
             return Prompt(self._vocabulary.encode_rendered(text), images, start)
         text, tokens = self._vocabulary.to_text_input(unescape(text), self._text_input)
         return Prompt(tokens, images, start, text)
+
+    def _render(
+        self, conversation: Conversation, variables: dict[str, Any], tools: Sequence[Tool]
+    ) -> str:
+        """Shows the tools as the client wrote them, unless the template fails on them."""
+        try:
+            return self._renderer.render(conversation, variables)
+        except Exception:
+            if not variables.get("tools"):
+                raise
+        required = self._supports.required_tool_fields
+        simpler = {"tools": [tool.simplified().serialise(required) for tool in tools]}
+        return self._renderer.render(conversation, variables | self._vocabulary.escape_all(simpler))
 
     def _adapted(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> list[Message]:
         """Returns the messages as they are if the template can show them so, or else rewritten."""

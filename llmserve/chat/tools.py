@@ -2,12 +2,19 @@
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from llmserve.constraints.constraint import OutputFormat
+from llmserve.constraints.subschemas import walk
 
 NO_PARAMETERS = '{"type": "object", "properties": {}}'
+# Templates that describe a schema in their own syntax take these keywords to have these types.
+_USUAL_TYPES = {
+    **dict.fromkeys(("properties", "items"), dict),
+    **dict.fromkeys(("required", "enum", "anyOf", "oneOf"), list),
+    "description": str,
+}
 
 
 @dataclass(frozen=True)
@@ -36,6 +43,21 @@ class Tool:
         function = dict(self.given or self.summary)
         function |= {name: self.summary[name] for name in required if not function.get(name)}
         return {"type": "function", "function": function}
+
+    def simplified(self) -> "Tool":
+        """Returns the tool without the parts of its schema on which a chat template may fail."""
+        schema = json.loads(self.parameters)
+        for _, node in walk(schema):
+            for keyword, usual in _USUAL_TYPES.items():
+                if not isinstance(node.get(keyword), usual):
+                    node.pop(keyword, None)
+            if listed := node.get("properties"):
+                node["properties"] = {
+                    k: v if isinstance(v, dict) else {} for k, v in listed.items()
+                }
+        text = json.dumps(schema, ensure_ascii=False)
+        given = self.given and {**self.given, "parameters": schema}
+        return replace(self, parameters=text, given=given)
 
 
 @dataclass(frozen=True)

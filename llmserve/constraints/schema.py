@@ -19,6 +19,7 @@ from llmserve.constraints.subschemas import (
     walk,
 )
 from llmserve.protocol.errors import InvalidRequest, OutputRejected
+from llmserve.protocol.surrogates import without_lone_surrogates
 
 MAX_SCHEMA_LENGTH = 2 * 2**20
 _MAX_DEPTH = 100
@@ -79,14 +80,14 @@ class CheckedSchema:
         if len(text) > MAX_SCHEMA_LENGTH:
             raise self._invalid((), f"it is above the limit of {MAX_SCHEMA_LENGTH} characters")
         try:
-            schema: Schema = msgspec.json.decode(text, type=dict)
+            schema: Schema = msgspec.json.decode(without_lone_surrogates(text.encode()), type=dict)
         except (msgspec.MsgspecError, RecursionError) as error:
             raise self._invalid((), f"it is not a JSON object: {error}") from error
         if _depth(schema) > _MAX_DEPTH:
             raise self._invalid((), f"it is nested more than {_MAX_DEPTH} levels deep")
         for _, node in walk(schema, unused=True):
             if isinstance(pattern := node.get("pattern"), str):
-                node["pattern"] = _DASH_AFTER_CLASS.sub(r"\1\\-", pattern)
+                node["pattern"] = portable_pattern(pattern)
         return schema
 
     @staticmethod
@@ -94,7 +95,7 @@ class CheckedSchema:
         """Sets `$schema` to the draft that it names, or else the newest in which it is valid."""
         named = [uri for name, uri in _DRAFTS.items() if name in str(schema.get("$schema"))]
         candidates = [schema | {"$schema": uri} for uri in named or _DRAFTS.values()]
-        return next(filter(_is_valid_schema, candidates), candidates[0])
+        return next(filter(is_valid_schema, candidates), candidates[0])
 
     def _locate(self, error: Exception) -> tuple[Path, str]:
         reason: str = getattr(error, "message", str(error))
@@ -111,7 +112,12 @@ class CheckedSchema:
         return InvalidRequest(f"{message}: {reason[: 2 * _MAX_QUOTED_CHARS]}", param=self.param)
 
 
-def _is_valid_schema(schema: Schema) -> bool:
+def portable_pattern(pattern: str) -> str:
+    """Returns a JavaScript pattern in a form that Rust's regexes read in the same way."""
+    return _DASH_AFTER_CLASS.sub(r"\1\\-", pattern)
+
+
+def is_valid_schema(schema: Schema) -> bool:
     try:
         return jsonschema_rs.meta.is_valid(schema)
     except (ValueError, jsonschema_rs.ReferencingError):

@@ -132,7 +132,7 @@ def test_tool_history_becomes_text_when_the_template_has_no_tools():
     assert render(ALTERNATING, *PARALLEL_CALLS) == (
         '[user:q][assistant:<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call>\n'
         '<tool_call>\n{"name": "g", "arguments": "{\\"cut"}\n</tool_call>]'
-        "[user:The tool returned: G\n\nThe tool returned: F\n\n"
+        "[user:The tool returned: F\n\nThe tool returned: G\n\n"
         "If that is enough, answer my question in plain words.]"
     )
 

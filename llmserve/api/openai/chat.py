@@ -64,9 +64,6 @@ class ChatBody(GenerationBody):
             message = "'top_logprobs' needs 'logprobs' to be true."
             raise InvalidRequest(message, param="top_logprobs")
         limit = self.max_completion_tokens or self.max_tokens
-        if self.max_tokens not in (None, limit):
-            message = "'max_tokens' and 'max_completion_tokens' disagree. Set only one."
-            raise InvalidRequest(message, param="max_tokens")
         param = "max_completion_tokens" if self.max_completion_tokens else "max_tokens"
         options = self.options(
             max_tokens=limit,

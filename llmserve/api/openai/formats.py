@@ -77,7 +77,9 @@ class ConstrainedBody(ModelBody):
         return not self.model_fields_set.isdisjoint(ConstrainedBody.model_fields.keys() - {"model"})
 
     def format(self) -> OutputFormat | None:
-        first, second, *_ = *self._formats(), None, None
+        first, *others = *self._formats(), None
+        # A client that serves several servers sends one constraint under each of its names.
+        second = next((f for f in others if f and first and not _is_same(f, first)), None)
         if first and second:
             message = f"'{first.param}' and '{second.param}' cannot both be enforced. Set only one."
             raise InvalidRequest(message, param=second.param)
@@ -98,6 +100,10 @@ class ConstrainedBody(ModelBody):
                 if given is not None:
                     source = given if isinstance(given, str) else to_json_text(given)
                     yield OutputFormat(kind, source, param)
+
+
+def _is_same(one: OutputFormat, other: OutputFormat) -> bool:
+    return (one.kind, one.source) == (other.kind, other.source)
 
 
 def to_json_text(value: Any) -> str:

@@ -8,15 +8,16 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, Tag, WithJsonSchema, model_validator
 
-from llmserve.api.parsing import RequestObject, by_type, unsupported
+from llmserve.api.openai.thinking import ThinkingPart, WithThinking, split_thinking
+from llmserve.api.parsing import OpenObject, RequestObject, by_type, unsupported
 from llmserve.chat.conversation import Message, Role, ToolCall
 from llmserve.protocol.tasks import Image
 
 MAX_MESSAGES = 10_000
 
-_CACHE_HINTS = frozenset({"cache_control", "prompt_cache_breakpoint"})
-# Clients send replies back whole, with the fields that their SDK has added.
-_SDK_FIELDS = {"annotations", "parsed", "provider_specific_fields"}
+# Other servers size an image by these fields.
+IMAGE_OPTIONS = frozenset({"min_pixels", "max_pixels", "resized_height", "resized_width"})
+
 _MAX_IMAGE_BYTES = 20 * 2**20
 _DATA_URL = re.compile(r"data:[^,]{0,100};base64,", re.IGNORECASE)
 
@@ -36,26 +37,39 @@ DataUrl = Annotated[bytes, BeforeValidator(_decode_image), WithJsonSchema({"type
 Detail = Literal["auto", "low", "high", "original"]
 
 
-class _Cacheable(RequestObject):
-    ignored_fields: ClassVar = _CACHE_HINTS
+class BaseMessage(OpenObject):
+    # Other servers show these to the model, or continue a message that is a `prefix` or `partial`.
+    unimplemented_fields: ClassVar = frozenset(
+        {"audio", "images", "tools", "tool_calls", "function_call", "prefix", "partial"}
+    )
+
+    @classmethod
+    def refuses(cls, name: str, given: dict[str, Any]) -> bool:
+        # Beside `content`, these are a client's own copy of it. Without it, they are the message.
+        is_content = name in ("parts", "text") and given.get("content") is None
+        return is_content or super().refuses(name, given)
 
 
-class TextPart(_Cacheable):
+class TextPart(OpenObject):
     type: Literal["text"]
     text: str
 
 
-class RefusalPart(RequestObject):
+class RefusalPart(OpenObject):
     type: Literal["refusal"]
     text: str = Field(alias="refusal")
 
 
-class ImageUrl(RequestObject):
+class ImageUrl(OpenObject):
+    unimplemented_fields: ClassVar = IMAGE_OPTIONS
+
     url: DataUrl
     detail: Detail = "auto"
 
 
-class ImagePart(_Cacheable):
+class ImagePart(OpenObject):
+    unimplemented_fields: ClassVar = IMAGE_OPTIONS
+
     type: Literal["image_url"]
     image_url: ImageUrl
 
@@ -74,6 +88,7 @@ class UnreadablePart(RequestObject):
 
 
 _Content = str | list[Annotated[TextPart | RefusalPart, Field(discriminator="type")]]
+_ReplyPart = Annotated[TextPart | RefusalPart | ThinkingPart, Field(discriminator="type")]
 _UserPart = Annotated[TextPart | ImagePart | UnreadablePart, Field(discriminator="type")]
 
 
@@ -91,7 +106,7 @@ def message_of(role: Role, content: str | Sequence[Any], **rest: Any) -> Message
     return Message(role, text, images=tuple(images), **rest)
 
 
-class Instructions(_Cacheable):
+class Instructions(BaseMessage):
     role: Literal["developer", "system"]
     content: _Content
     name: str | None = None
@@ -100,7 +115,7 @@ class Instructions(_Cacheable):
         return message_of(self.role, self.content, name=self.name)
 
 
-class UserMessage(_Cacheable):
+class UserMessage(BaseMessage):
     role: Literal["user"]
     content: str | list[_UserPart]
     name: str | None = None
@@ -109,16 +124,16 @@ class UserMessage(_Cacheable):
         return message_of("user", self.content, name=self.name)
 
 
-class FunctionCall(RequestObject):
-    ignored_fields: ClassVar = frozenset({"parsed_arguments"})
-
+class FunctionCall(OpenObject):
     name: str
     arguments: str = ""
 
+    @classmethod
+    def refuses(cls, name: str, given: dict[str, Any]) -> bool:
+        return name in ("args", "input", "parameters") and not given.get("arguments")
 
-class FunctionToolCall(RequestObject):
-    ignored_fields: ClassVar = frozenset({"index"})
 
+class FunctionToolCall(OpenObject):
     type: Literal["function"] = "function"
     id: str
     function: FunctionCall
@@ -127,12 +142,12 @@ class FunctionToolCall(RequestObject):
         return ToolCall(self.id, self.function.name, self.function.arguments)
 
 
-class CustomCall(RequestObject):
+class CustomCall(OpenObject):
     name: str
     input: str
 
 
-class CustomToolCall(RequestObject):
+class CustomToolCall(OpenObject):
     type: Literal["custom"]
     id: str
     custom: CustomCall
@@ -147,29 +162,26 @@ _ToolCall = Annotated[
 ]
 
 
-class AssistantMessage(RequestObject):
-    ignored_fields: ClassVar = _CACHE_HINTS | _SDK_FIELDS
-
+class AssistantMessage(BaseMessage, WithThinking):
     role: Literal["assistant"]
-    content: _Content = ""
+    content: str | list[_ReplyPart] = ""
     refusal: str = ""
     name: str | None = None
     tool_calls: list[_ToolCall] = Field(default_factory=list)
     function_call: FunctionCall | None = None
-    reasoning_content: str | None = None
-    reasoning: str | None = None
 
     def read(self) -> Message:
         calls = [call.read() for call in self.tool_calls]
         if legacy := self.function_call:
             calls.append(ToolCall(legacy.name, legacy.name, legacy.arguments))
-        text = message_of("assistant", self.content).content
+        thinking, rest = split_thinking(self.content)
+        text = message_of("assistant", rest).content
         content = "\n".join(filter(None, [text, self.refusal]))
-        reasoning = self.reasoning_content or self.reasoning
+        reasoning = self.read_thinking(thinking)
         return Message("assistant", content, self.name, tuple(calls), reasoning=reasoning)
 
 
-class ToolMessage(_Cacheable):
+class ToolMessage(BaseMessage):
     role: Literal["tool"]
     content: _Content = ""
     tool_call_id: str
@@ -179,7 +191,7 @@ class ToolMessage(_Cacheable):
         return message_of("tool", self.content, name=self.name, tool_call_id=self.tool_call_id)
 
 
-class FunctionMessage(RequestObject):
+class FunctionMessage(BaseMessage):
     """This is the deprecated form of a `tool` message. The name stands in for a call id."""
 
     role: Literal["function"]

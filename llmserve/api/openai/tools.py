@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, ModelWrapValidatorHandler, field_validator, model_validator
 
 from llmserve.api.openai.formats import to_json_text
-from llmserve.api.parsing import RequestObject, unsupported
+from llmserve.api.parsing import OpenObject, RequestObject, unsupported
 from llmserve.chat.tools import NO_PARAMETERS, Tool, ToolUse
 from llmserve.protocol.errors import InvalidRequest
 
@@ -16,8 +16,14 @@ MAX_TOOLS = 512
 ToolName = Annotated[str, Field(pattern=r"^[a-zA-Z0-9_.:/-]{1,128}$")]
 Mode = Literal["none", "auto", "required"]
 
+# Other protocols give a function's schema these names.
+_SCHEMA_FIELDS = ("input_schema", "inputSchema", "parametersJsonSchema", "schema")
 
-class Function(RequestObject):
+
+class Function(OpenObject):
+    # PHP writes an empty object as a list.
+    no_op_values: ClassVar = {"parameters": ([],)}
+
     name: ToolName
     description: str | None = None
     parameters: dict[str, Any] | None = None
@@ -32,13 +38,19 @@ class Function(RequestObject):
         function._given = {name: value for name, value in given.items() if name in fields}
         return function
 
+    @classmethod
+    def refuses(cls, name: str, given: dict[str, Any]) -> bool:
+        if name == "allowed_callers":  # Only the model can call a tool, never a program of its own.
+            return not (isinstance(given[name], list) and "direct" in given[name])
+        return name in _SCHEMA_FIELDS and not given.get("parameters")
+
     def read(self, where: str) -> Tool:
         parameters = to_json_text(self.parameters) if self.parameters else NO_PARAMETERS
         param = f"{where}.parameters"
         return Tool(self.name, self.description, parameters, self.strict, param, self._given)
 
 
-class FunctionTyped(RequestObject):
+class FunctionTyped(OpenObject):
     type: str = "function"
 
     @field_validator("type")
@@ -50,12 +62,17 @@ class FunctionTyped(RequestObject):
 
 
 class ChatTool(FunctionTyped):
-    ignored_fields: ClassVar = frozenset({"cache_control"})
-
     function: Function
 
+    @classmethod
+    def refuses(cls, name: str, given: dict[str, Any]) -> bool:
+        """Refuses a field that belongs in `function`, unless `function` has its own."""
+        function = given.get("function")
+        is_missing = isinstance(function, dict) and function.get(name) is None
+        return is_missing and name in ("description", "parameters", "strict")
 
-class Named(RequestObject):
+
+class Named(OpenObject):
     type: Literal["function"]
     function: Function
 

@@ -6,30 +6,30 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, Tag, model_validator
 
-from llmserve.api.openai.messages import DataUrl, Detail, RefusalPart, UnreadablePart, message_of
-from llmserve.api.parsing import RequestObject, by_type, unsupported
+from llmserve.api.openai.messages import (
+    IMAGE_OPTIONS,
+    BaseMessage,
+    DataUrl,
+    Detail,
+    RefusalPart,
+    UnreadablePart,
+    message_of,
+)
+from llmserve.api.openai.thinking import WithThinking, text_in
+from llmserve.api.parsing import OpenObject, RequestObject, by_type, unsupported
 from llmserve.chat.conversation import Message, ToolCall
 from llmserve.protocol.errors import Unsupported
 from llmserve.protocol.tasks import Image
 
 
-class Item(RequestObject):
-    """Clients send output items back whole, with whatever their SDK has added."""
-
-    ignored_fields: ClassVar = frozenset(
-        {
-            *("id", "status", "phase", "caller", "annotations", "logprobs", "summary"),
-            *("parsed", "parsed_arguments", "prompt_cache_breakpoint"),
-        }
-    )
-
-
-class TextPart(Item):
+class TextPart(OpenObject):
     type: Literal["input_text", "output_text", "reasoning_text"]
     text: str
 
 
-class ImagePart(Item):
+class ImagePart(OpenObject):
+    unimplemented_fields: ClassVar = IMAGE_OPTIONS | {"file_id"}
+
     type: Literal["input_image"]
     image_url: DataUrl
     detail: Detail = "auto"
@@ -42,13 +42,13 @@ class ImagePart(Item):
 _Part = Annotated[TextPart | RefusalPart | ImagePart | UnreadablePart, Field(discriminator="type")]
 
 
-class MessageItem(Item):
+class MessageItem(BaseMessage, WithThinking):
     type: Literal["message"] = "message"
     role: Literal["developer", "system", "user", "assistant"]
     content: str | list[_Part]
 
 
-class FunctionCallItem(Item):
+class FunctionCallItem(OpenObject):
     type: Literal["function_call"]
     call_id: str
     name: str
@@ -56,7 +56,7 @@ class FunctionCallItem(Item):
     arguments: str
 
 
-class FunctionOutputItem(Item):
+class FunctionOutputItem(OpenObject):
     type: Literal["function_call_output"]
     call_id: str
     name: str | None = None
@@ -64,12 +64,16 @@ class FunctionOutputItem(Item):
     output: str | list[_Part]
 
 
-class ReasoningItem(Item):
-    # Only the server that encrypted reasoning can read it, and llmserve encrypts none.
-    ignored_fields: ClassVar = Item.ignored_fields | {"encrypted_content"}
+class ReasoningItem(OpenObject):
+    """Its `encrypted_content` is ignored, because only the server that wrote it can read it."""
 
     type: Literal["reasoning"]
     content: list[TextPart] = Field(default_factory=list)
+    summary: Any = None
+
+    def read(self) -> str:
+        # Some clients send all reasoning back as a summary.
+        return message_of("assistant", self.content).content or text_in(self.summary)
 
 
 class ItemReference(RequestObject):
@@ -99,13 +103,16 @@ def conversation(items: Sequence[InputItem]) -> list[Message]:
     messages: list[Message] = []
     for index, item in enumerate(items):
         match item:
-            case ReasoningItem(content=parts) if parts:
-                reasoning = message_of("assistant", parts).content
+            case ReasoningItem() if reasoning := item.read():
+                if messages and _is_only_reasoning(messages[-1]):
+                    reasoning = f"{messages.pop().reasoning}\n{reasoning}"
                 messages.append(Message("assistant", "", reasoning=reasoning))
             case MessageItem():
                 message = message_of(item.role, item.content)
                 if item.role == "assistant" and messages and _is_only_reasoning(messages[-1]):
                     message = replace(message, reasoning=messages.pop().reasoning)
+                elif item.role == "assistant":
+                    message = replace(message, reasoning=item.read_thinking([]))
                 messages.append(message)
             case FunctionCallItem():
                 call = ToolCall(item.call_id, flat_name(item.name, item.namespace), item.arguments)

@@ -2,22 +2,21 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Discriminator, Field, Tag, model_validator
 
 from llmserve.api.openai.responses.items import flat_name
 from llmserve.api.openai.tools import MAX_TOOLS, Function, FunctionTyped, Mode, ToolName
-from llmserve.api.parsing import RequestObject
+from llmserve.api.parsing import OpenObject, RequestObject
 from llmserve.chat.tools import Tool
 
 
 class FunctionTool(Function, FunctionTyped):
-    # Every tool is loaded from the start, and only the client can enforce a result's schema.
-    ignored_fields: ClassVar = frozenset({"defer_loading", "output_schema"})
+    """On this route, a function's fields are on the tool itself."""
 
 
-class Namespace(RequestObject):
+class Namespace(OpenObject):
     type: Literal["namespace"]
     name: ToolName
     description: str = ""
