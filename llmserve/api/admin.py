@@ -35,7 +35,8 @@ def admin_routes(control: ModelControl) -> APIRouter:
 
     async def read(request: Request, body_type: type[_Body]) -> _Body:
         body = await read_body(request.scope, request.receive, _MAX_BODY_BYTES)
-        registry.require_loaded()
+        if not fleet.is_starting:  # A load that hangs at start-up can be called off too.
+            registry.require_loaded()
         return parse(body or b"{}", body_type, ignore_unknown=False)
 
     def rollout_response(name: str, rollout: Rollout) -> Response:

@@ -55,8 +55,7 @@ class AdminClient:
         finally:
             done.set()
         for replica in reply.get("unreachable", ()):
-            advice = "restart it, or `load` once it is back"
-            on_progress(f"warning: {replica} was not reached: {advice}")
+            on_progress(f"warning: {replica} was not reached, and will follow once it is back")
 
     def _call(self, method: str, path: str, body: dict[str, Any] | None = None) -> Any:
         try:

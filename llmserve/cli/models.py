@@ -51,7 +51,7 @@ def load(
 def unload(
     name: _Name, version: _Version = None, url: _Url = _URL, key: _Key = None, ca: _Ca = None
 ) -> None:
-    """Unload a model or one version, once its running requests have ended."""
+    """Unload a model or one version once its running requests have ended, or cancel its load."""
     _control("unload", name, url, key, ca, version=version)
 
 

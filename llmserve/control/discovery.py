@@ -13,6 +13,7 @@ from llmserve.backends.recognition import generates_text, hides_text_model
 from llmserve.backends.tensors import TensorBackend
 from llmserve.control.loader import ModelLoader, PoolMembership, Replica
 from llmserve.logs import log
+from llmserve.repository.layout import family_of
 from llmserve.routing.table import ReplicaState, VersionState
 from llmserve.routing.tensor_model import TensorModel
 from llmserve.routing.text_model import TextModel
@@ -86,8 +87,16 @@ class ReplicaWatcher:
             return version.text if version.text_config else version.tensor
         return None
 
-    async def refresh(self, wait_seconds: float | None = None) -> None:
-        """Reads Triton's index, and waits up to `wait_seconds` for new models to be probed."""
+    def versions_of(self, family: str, *states: str) -> set[int]:
+        """Returns the family's versions that were in any of these states at the last poll."""
+        rows = (row for row in self.index if row.state in states)
+        return {int(row.version) for row in rows if family_of(row.name) == family}
+
+    async def refresh(self, wait_seconds: float | None = None, family: str | None = None) -> None:
+        """Reads Triton's index, and waits up to `wait_seconds` for new models to be probed.
+
+        Given a `family`, it waits for no other.
+        """
         try:
             async with self._lock:
                 index = await self.replica.triton.index()
@@ -97,7 +106,8 @@ class ReplicaWatcher:
         except Exception as error:
             self._mark_unreachable(error)
             return
-        if probes := [version.probe for version in self._versions.values() if version.probe]:
+        awaited = (v for m, v in self._versions.items() if family in (None, family_of(m.name)))
+        if probes := [version.probe for version in awaited if version.probe]:
             await asyncio.wait(probes, timeout=wait_seconds)
         self.is_reachable = True
 

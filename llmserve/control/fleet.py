@@ -1,7 +1,9 @@
 """Watches every replica and the repository's rollouts, and keeps the routing table current."""
 
 import asyncio
+import contextlib
 import time
+from collections.abc import Iterator
 
 from llmserve.control.discovery import ReplicaWatcher
 from llmserve.control.loader import ModelLoader, Replica
@@ -24,6 +26,7 @@ class Fleet:
         self.repository = loader.profiles.repository
         self.stored = RepositoryState()
         self.replicas: dict[str, ReplicaWatcher] = {}
+        self.is_starting = False
         self._loader = loader
         self._lora_separator = lora_separator
         self._pollers: dict[str, asyncio.Task[None]] = {}
@@ -65,8 +68,18 @@ class Fleet:
         for name in self.replicas.keys() - self._pollers.keys():
             self._pollers[name] = asyncio.create_task(poll(self.replicas[name]))
 
-    async def refresh(self, wait_seconds: float | None = None) -> None:
-        await asyncio.gather(*(watcher.refresh(wait_seconds) for watcher in self.replicas.values()))
+    @contextlib.contextmanager
+    def starting(self) -> Iterator[None]:
+        """Serves each model as soon as it has loaded, while the server as a whole is not ready."""
+        self.is_starting = True
+        self.start_polling()
+        yield
+        self.is_starting = False
+        self._replace_table(is_first=True)
+
+    async def refresh(self, wait_seconds: float | None = None, family: str | None = None) -> None:
+        watchers = self.replicas.values()
+        await asyncio.gather(*(watcher.refresh(wait_seconds, family) for watcher in watchers))
         await self.publish()
 
     def close(self) -> None:
@@ -104,11 +117,15 @@ class Fleet:
             except RepositoryError as error:  # The rollout that was last read still holds.
                 stored.rollout_errors[family] = str(error)
 
-    def _replace_table(self) -> None:
-        watchers, previous = self.reachable or list(self.replicas.values()), self.registry.table
+    def _replace_table(self, *, is_first: bool = False) -> None:
+        watchers = self.reachable or list(self.replicas.values())
+        # Which model gets a contested name must not depend on which of them loaded sooner.
+        previous = RoutingTable() if is_first or self.is_starting else self.registry.table
         states = [watcher.state for watcher in watchers]
         table = build_routes(states, self.stored, previous, time.time(), self._lora_separator)
         self.registry.table = table
+        if self.is_starting:
+            return
         for name, error in table.errors.items():
             if self._is_polling and previous.errors.get(name) != error:
                 log.warning("Not serving %s: %s", name, error)

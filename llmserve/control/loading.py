@@ -1,34 +1,17 @@
 """Asks a Triton to load and unload models, and waits until it has."""
 
 import asyncio
-from collections.abc import Collection
+import contextlib
+from collections.abc import AsyncIterator, Collection
 from pathlib import Path
 
-from llmserve.errors import RepositoryError
 from llmserve.repository.reader import StoredModel
-from llmserve.repository.rollout import LoadPlan
-from llmserve.triton.base import ModelVersion, Triton, unwrap_reason
+from llmserve.triton.base import ModelVersion, Triton
 from llmserve.triton.errors import TritonError
 from llmserve.triton.tensors import parameters_of
 from llmserve.worker.wire import RESTARTS_PARAMETER
 
 _UNLOAD_SECONDS = 600
-
-
-async def load_all(triton: Triton, plan: LoadPlan, repository: Path | None) -> dict[str, str]:
-    """Loads every model that it can, and returns the reason for each that it cannot."""
-    errors = {}
-    # They load one at a time, because an engine sizes its cache by the GPU memory that is free.
-    for name, versions in plan.items():
-        try:
-            loaded = await loaded_versions(triton, name)
-            if versions and repository:
-                await set_versions(triton, repository / name, {*loaded, *versions})
-            elif not loaded:  # An ensemble loads its steps, and a second load would restart them.
-                await triton.load(name)
-        except (TritonError, RepositoryError) as error:
-            errors[name] = unwrap_reason(str(error))
-    return errors
 
 
 async def set_versions(
@@ -51,7 +34,8 @@ async def set_versions(
 
 async def unload(triton: Triton, name: str) -> None:
     """Unloads a model once its running requests have finished."""
-    await triton.unload(name)
+    async with _unload_deadline():  # Triton holds the call while it loads the same model.
+        await triton.unload(name)
     await _wait_for_unload(triton, name)
 
 
@@ -60,10 +44,21 @@ async def loaded_versions(triton: Triton, name: str, *states: str) -> set[int]:
     return {int(r.version) for r in rows if r.name == name and r.state in ("READY", *states)}
 
 
+async def loading_versions(triton: Triton, names: Collection[str]) -> set[ModelVersion]:
+    rows = (row for row in await triton.index() if row.state == "LOADING")
+    return {ModelVersion(row.name, row.version) for row in rows if row.name in names}
+
+
 async def _wait_for_unload(triton: Triton, name: str, keep: Collection[int] = ()) -> None:
+    async with _unload_deadline():
+        while await loaded_versions(triton, name, "UNLOADING") - set(keep):  # noqa: ASYNC110
+            await asyncio.sleep(0.05)
+
+
+@contextlib.asynccontextmanager
+async def _unload_deadline() -> AsyncIterator[None]:
     try:
         async with asyncio.timeout(_UNLOAD_SECONDS):
-            while await loaded_versions(triton, name, "UNLOADING") - set(keep):  # noqa: ASYNC110
-                await asyncio.sleep(0.05)
+            yield
     except TimeoutError as error:
         raise TritonError(f"it is still unloading after {_UNLOAD_SECONDS} seconds") from error

@@ -2,30 +2,32 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from llmserve.control.discovery import ReplicaWatcher
 from llmserve.control.fleet import Fleet
-from llmserve.control.loading import load_all, loaded_versions, set_versions, unload
+from llmserve.control.loading import loaded_versions, set_versions, unload
+from llmserve.control.loads import STOP_SECONDS, Check, Loads, LoadStopped
 from llmserve.errors import RepositoryError
 from llmserve.logs import log
 from llmserve.protocol.errors import Conflict, InvalidRequest, ModelNotFound, Unavailable
 from llmserve.repository.layout import family_of, folder_name, newest_of_each_family
 from llmserve.repository.reader import stored_versions
 from llmserve.repository.rollout import LoadPlan, Rollout, plan_for, update_rollout
-from llmserve.triton.base import ModelState
+from llmserve.triton.base import ModelState, unwrap_reason
 from llmserve.triton.errors import TritonError
 
-_PROBE_SECONDS = 300
+PROBE_SECONDS = 300
+_POLL_SECONDS = 0.25
 _NOT_IN_EXPLICIT_MODE = "explicit model load / unload is not allowed"
 
 
 class ModelControl:
-    def __init__(self, fleet: Fleet, check: Callable[[LoadPlan], dict[str, str]]) -> None:
-        """`check` returns the reason for each model in a plan that would fail to load."""
+    def __init__(self, fleet: Fleet, check: Check, loads: Loads | None = None) -> None:
         self.fleet = fleet
+        self.loads = loads or Loads(fleet.repository)
         self._check = check
         self._busy: set[str] = set()
 
@@ -42,37 +44,70 @@ class ModelControl:
                 raise InvalidRequest(f"The model {name!r} is already loaded.", param="model")
             live = self.fleet.registry.live_version(family)
             if version is not None and live is not None:
-                await asyncio.to_thread(self._pin_live_version, family, live)
-            await asyncio.gather(*(self.load_on(watcher, plan) for watcher in lacking))
+                await asyncio.to_thread(self._pin_live_version, family, live, version)
+            await on_every_replica(self.load_on(watcher, plan) for watcher in lacking)
 
     async def unload(self, name: str, version: int | None = None) -> None:
+        """Unloads a model or a version, and calls off its load if that is still under way."""
         if (model := self.fleet.registry.table.listed.get(name)) and model.adapter:
             message = f"{name!r} is an adapter, which unloads with its model."
             raise InvalidRequest(message, param="model")
-        async with self.exclusive(name) as family:
-            loaded = {int(row.version) for row in self._rows(family) if row.state == "READY"}
-            if not (loaded if version is None else version in loaded):
-                raise InvalidRequest(f"The model {name!r} is not loaded.", param="model")
-            live = self.fleet.registry.live_version(family)
-            if version is not None and version == live and len(loaded) > 1:
-                raise Conflict(f"Version {version} has the traffic. Promote another first.")
-            unloads = (self.unload_on(watcher, family, version) for watcher in self.fleet.reachable)
-            await asyncio.gather(*unloads)
+        family = await self.find(name)
+        if self._is_being_promoted(family):
+            raise Conflict(f"The model {name!r} is already being promoted. Roll it back first.")
+        live = self.fleet.registry.live_version(family)
+        if version is not None and version == live and len(self._versions(family, "READY")) > 1:
+            raise Conflict(f"Version {version} has the traffic. Promote another first.")
+        async with self.loads.flags.raised("unload", family, version):
+            was_loading = await self._wait_for_loads(family, version)
+            async with self.exclusive(name):
+                loaded = self._versions(family, "READY")
+                if not (was_loading or (loaded if version is None else version in loaded)):
+                    raise InvalidRequest(f"The model {name!r} is not loaded.", param="model")
+                replicas = self.fleet.reachable
+                await on_every_replica(self.unload_on(w, family, version) for w in replicas)
+
+    async def _wait_for_loads(self, family: str, version: int | None) -> bool:
+        """Waits for the loads that have been called off to end, and says if there were any."""
+
+        def is_loading() -> bool:
+            loading = self._versions(family, "LOADING")
+            return bool(loading) if version is None else version in loading
+
+        was_loading = False
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(STOP_SECONDS):
+                # Triton does not list a load while the model's packages are being installed.
+                while is_loading() or await self.is_busy(family):
+                    was_loading = True
+                    await asyncio.sleep(_POLL_SECONDS)
+        if is_loading():
+            raise Conflict(f"Triton cannot interrupt the load of {family!r}. Wait, or restart it.")
+        return was_loading
+
+    async def is_busy(self, family: str) -> bool:
+        """Says whether any frontend is loading, unloading or promoting the family."""
+        is_known = family in self._busy or self._is_being_promoted(family)
+        return is_known or await self.loads.flags.is_raised("busy", family)
+
+    def _is_being_promoted(self, family: str) -> bool:
+        rollout = self.fleet.stored.rollouts.get(family)
+        return bool(rollout and rollout.is_under_way)
 
     @contextlib.asynccontextmanager
     async def exclusive(self, name: str) -> AsyncIterator[str]:
         """Yields the family that `name` belongs to, and refuses other control requests for it."""
         family = await self.find(name)
-        rollout = self.fleet.stored.rollouts.get(family)
-        if family in self._busy or (rollout and rollout.is_under_way):
+        if family in self._busy or self._is_being_promoted(family):
             raise Conflict(f"The model {name!r} is already being loaded, unloaded or promoted.")
         self._busy.add(family)
         try:
-            with as_conflict():
-                yield family
+            async with self.loads.flags.raised("busy", family):
+                with as_conflict():
+                    yield family
         finally:
             self._busy.remove(family)
-            await self.fleet.refresh(_PROBE_SECONDS)
+            await self.fleet.refresh(PROBE_SECONDS, family)
 
     async def find(self, name: str) -> str:
         """Returns a name's family. Only families that Triton lists pass, so none is a path."""
@@ -97,18 +132,31 @@ class ModelControl:
             raise ModelNotFound(f"The model {family!r} has no version {version}.", param="version")
         return folder
 
-    def _pin_live_version(self, family: str, live: int) -> None:
+    def _pin_live_version(self, family: str, live: int, version: int) -> None:
         """Pins the traffic to the live version, or loading a newer one would move it."""
-        update_rollout(self.repository, family, lambda found: found or Rollout(live=live))
 
-    async def load_on(self, watcher: ReplicaWatcher, plan: LoadPlan) -> None:
-        for name in plan:
+        def change(found: Rollout | None) -> Rollout:
+            if found and found.candidate == version and not found.is_under_way:
+                return found.without_candidate()  # Otherwise it would be unloaded as a leftover.
+            return found or Rollout(live=live)
+
+        update_rollout(self.repository, family, change)
+
+    async def load_on(
+        self, watcher: ReplicaWatcher, plan: LoadPlan, is_wanted: Callable[[], bool] = lambda: True
+    ) -> None:
+        triton, failures = watcher.replica.triton, []
+        for name, versions in plan.items():
             self.fleet.stored.unloadable.pop(name, None)
-        errors = await asyncio.to_thread(self._check, plan)
-        errors = errors or await load_all(watcher.replica.triton, plan, self.fleet.repository)
-        if errors:
-            name, reason = next(iter(errors.items()))
-            raise _failure(f"The model {name!r} failed to load", watcher, reason)
+            what = f"The model {name!r} failed to load"
+            try:
+                await self.loads.load(triton, name, versions, self._check, is_wanted)
+            except LoadStopped as error:
+                raise Unavailable(f"{what}: {error}.", param="model") from error
+            except (TritonError, RepositoryError) as error:
+                failures.append(_failure(what, watcher, unwrap_reason(str(error))))
+        if failures:
+            raise failures[0]
 
     async def unload_on(self, watcher: ReplicaWatcher, family: str, version: int | None) -> None:
         triton = watcher.replica.triton
@@ -126,6 +174,9 @@ class ModelControl:
     def _rows(self, family: str | None = None) -> list[ModelState]:
         rows = (row for watcher in self.fleet.reachable for row in watcher.index)
         return [row for row in rows if family in (None, family_of(row.name))]
+
+    def _versions(self, family: str, state: str) -> set[int]:
+        return {int(row.version) for row in self._rows(family) if row.state == state}
 
     def _plan(self, family: str, version: int | None) -> LoadPlan:
         if version is not None:
@@ -153,6 +204,13 @@ class ModelControl:
             "share": under_way.share if under_way else 0,
             "versions": [{"version": v, "replicas": states[v]} for v in sorted(states)],
         }
+
+
+async def on_every_replica(operations: Iterable[Awaitable[None]]) -> None:
+    """Lets all the operations end before it raises the first error, so none is left running."""
+    results = await asyncio.gather(*operations, return_exceptions=True)
+    if error := next(filter(None, results), None):
+        raise error
 
 
 def _lacks(watcher: ReplicaWatcher, plan: LoadPlan) -> bool:

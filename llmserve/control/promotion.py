@@ -10,13 +10,18 @@ from typing import Any, Literal
 from llmserve.control.discovery import ReplicaWatcher
 from llmserve.control.fleet import POLL_SECONDS
 from llmserve.control.loader import PoolMembership
-from llmserve.control.model_control import ModelControl, as_conflict
+from llmserve.control.model_control import (
+    PROBE_SECONDS,
+    ModelControl,
+    as_conflict,
+    on_every_replica,
+)
 from llmserve.control.smoke_test import gpu_share, smoke_test
 from llmserve.logs import log
 from llmserve.protocol.errors import Conflict, ServingError, Unavailable
-from llmserve.repository.reader import StoredModel, stored_versions
+from llmserve.repository.reader import stored_versions
+from llmserve.repository.rollout import LoadPlan, forget_candidate, kept_versions, update_rollout
 from llmserve.repository.rollout import Rollout as Rollout
-from llmserve.repository.rollout import update_rollout
 from llmserve.routing.pool import ReplicaPool
 from llmserve.routing.text_model import TextModel
 from llmserve.triton.base import ModelVersion
@@ -80,6 +85,7 @@ class _Promotion:
             raise Conflict(f"Version {version} already has the traffic.")
         self._had_new = [watcher for watcher in self._replicas if self._membership_on(watcher)]
         self._replaced: list[ReplicaWatcher] = []
+        self._has_failed_to_undo = False
         self._baselines: dict[ReplicaPool[Any], tuple[int, int]] = {}
         """These are each new pool's total and failed requests from before the promotion."""
 
@@ -89,7 +95,9 @@ class _Promotion:
         lease = asyncio.create_task(self._renew_lease())
         try:
             await (self._replica_by_replica() if is_rolling else self._side_by_side())
-            done = await self._change(lambda _: Rollout(live=self._new, previous=self._old))
+            # As an expired candidate, the old version is unloaded even if this frontend dies.
+            promoted = Rollout(live=self._new, previous=self._old, candidate=self._old)
+            await self._change(lambda _: promoted)
         except ServingError as error:
             log.error("%s: version %d is rolled back: %s", self._family, self._new, error.message)
             await self._undo()
@@ -100,7 +108,18 @@ class _Promotion:
             with contextlib.suppress(Conflict):  # The lease is still held if the server stops.
                 await self._change(Rollout.expired)
         await self._retire_old()
-        return done
+        if self._has_reached_all:
+            repository = self._control.repository
+            await asyncio.to_thread(forget_candidate, repository, self._family, promoted)
+        return promoted
+
+    @property
+    def _has_reached_all(self) -> bool:
+        """If it has not, the candidate stays in the file until the other replicas are mended."""
+        return not self._has_failed_to_undo and all(
+            watcher.is_reachable and watcher in self._replicas
+            for watcher in self._fleet.replicas.values()
+        )
 
     def _must_roll(self) -> bool:
         if self._schedule.strategy == "auto":
@@ -124,9 +143,7 @@ class _Promotion:
         return True
 
     async def _side_by_side(self) -> None:
-        results = await asyncio.gather(*map(self._bring_up, self._replicas), return_exceptions=True)
-        if error := next(filter(None, results), None):
-            raise error
+        await on_every_replica(map(self._bring_up, self._replicas))
         for share in self._schedule.shares if self._has_traffic else ():
             await self._observe_at(share, self._replicas)
 
@@ -142,9 +159,14 @@ class _Promotion:
 
     async def _bring_up(self, watcher: ReplicaWatcher) -> None:
         if watcher not in self._had_new:
-            await self._control.load_on(watcher, {self._folder.name: [self._new]})
-        await watcher.refresh()
+            plan: LoadPlan = {self._folder.name: [self._new]}
+            await self._control.load_on(watcher, plan, self._is_wanted)
+        await watcher.refresh(PROBE_SECONDS, self._family)
         await self._check_on(watcher)
+
+    def _is_wanted(self) -> bool:
+        rollout = self._fleet.stored.rollouts.get(self._family)
+        return bool(rollout and rollout.is_under_way and rollout.candidate == self._new)
 
     async def _check_on(self, watcher: ReplicaWatcher) -> None:
         if not (membership := self._membership_on(watcher)):
@@ -180,16 +202,18 @@ class _Promotion:
         if has_old := len(self._replaced) < len(self._replicas):
             await self._withdraw()
         for watcher in reversed(self._replicas):
-            with contextlib.suppress(ServingError):  # It has been logged, and the rest may work.
+            try:
                 if watcher not in self._had_new:
                     await self._control.unload_on(watcher, self._family, self._new)
                 if watcher in self._replaced:
                     folder = self._control.folder_of(self._family, self._old)
                     await self._control.load_on(watcher, {folder.name: [self._old]})
-                    await watcher.refresh()
+                    await watcher.refresh(PROBE_SECONDS, self._family)
                     if not has_old:
                         has_old = True
                         await self._withdraw()
+            except ServingError:  # It has been logged, and the rest may work.
+                self._has_failed_to_undo = True
 
     async def _withdraw(self) -> None:
         with contextlib.suppress(Conflict):  # If it was called off, it has no share already.
@@ -198,14 +222,12 @@ class _Promotion:
 
     async def _retire_old(self) -> None:
         """Unloads the old version, unless its policy asks for it. Its replies finish first."""
-        if folder := stored_versions(self._control.repository, self._family).get(self._old):
-            model = StoredModel.read(folder)
-            is_superseded = model.policy == "latest" and folder != self._folder
-            if model.policy and self._old in model.served_versions and not is_superseded:
-                return
+        repository = self._control.repository
+        if self._old in await asyncio.to_thread(kept_versions, repository, self._family, self._new):
+            return
         await asyncio.sleep(_SETTLE_SECONDS)
         unloads = (self._control.unload_on(w, self._family, self._old) for w in self._replicas)
-        await asyncio.gather(*unloads)
+        await on_every_replica(unloads)
 
     def _membership_on(self, watcher: ReplicaWatcher) -> PoolMembership[Any, Any] | None:
         return watcher.membership_of(ModelVersion(self._folder.name, str(self._new)))
@@ -217,7 +239,11 @@ class _Promotion:
 
     def _abandoned(self, found: Rollout | None) -> Rollout:
         found = found or Rollout(live=self._old)
-        return found.without_candidate() if found.candidate == self._new else found
+        if found.candidate != self._new:
+            return found
+        # A candidate that an operator had loaded beforehand is no leftover.
+        is_clean = self._has_reached_all or self._had_new == self._replicas
+        return found.without_candidate() if is_clean else found.expired()
 
     def _leased(self, rollout: Rollout, **changes: float) -> Rollout:
         lease = {"candidate": self._new, "until": time.time() + _LEASE_SECONDS}
@@ -234,7 +260,7 @@ class _Promotion:
 
     async def _change(self, change: Callable[[Rollout], Rollout]) -> Rollout:
         def if_still_ours(found: Rollout | None) -> Rollout:
-            if not found or found.candidate != self._new or not found.until:
+            if not found or found.candidate != self._new or not found.is_under_way:
                 raise Conflict("The promotion was called off.")
             return change(found)
 

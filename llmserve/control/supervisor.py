@@ -1,16 +1,19 @@
 """Restarts the Triton that llmserve started, and its stubs. Relays restart their own engines."""
 
 import asyncio
+import contextlib
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from pathlib import Path
 from typing import NoReturn
 
 from llmserve.backoff import Backoff
-from llmserve.control.loading import load_all, loaded_versions, set_versions
+from llmserve.control.loading import loaded_versions, set_versions
+from llmserve.control.loads import Loads
+from llmserve.control.watchdog import Watchdog
 from llmserve.errors import RepositoryError
 from llmserve.logs import log
+from llmserve.repository.layout import family_of
 from llmserve.triton.base import ModelVersion, Triton
 from llmserve.triton.errors import TritonError
 from llmserve.triton.launch import Launch
@@ -25,32 +28,40 @@ _UNRECOVERABLE_AFTER = 3
 
 class Supervisor:
     def __init__(
-        self, triton: Triton, process: TritonProcess | None, launch: Launch, repository: Path
+        self, triton: Triton, process: TritonProcess | None, launch: Launch, loads: Loads
     ) -> None:
         """`process` is None if Triton is embedded in this process."""
         self.on_dead_stub: Callable[[ModelVersion], None] = lambda _: None
         self._triton = triton
         self._process = process
         self._launch = launch
-        self._repository = repository
+        self._loads = loads
+        self._watchdog = Watchdog(launch, loads.flags)
         self._loaded: set[ModelVersion] = set()
-        self._missing: dict[str, list[int]] = {}
+        self._loading: set[ModelVersion] = set()
+        self._missing: set[ModelVersion] = set()
         """These versions were loaded before a restart, and are not back yet."""
+        self._broken: set[str] = set()
+        """These models have lost a stub, and have yet to be reloaded."""
+        self._reloading: set[ModelVersion] = set()
+        """Triton lists these as ready, although it is loading their replacements."""
         self._stubs: dict[int, ModelVersion] = {}
         self._repairs: dict[str, asyncio.Task[None]] = {}
         self._backoffs: dict[str, Backoff] = defaultdict(Backoff)
 
     async def run(self) -> None:
-        backoff = Backoff()
+        backoff, restoring = Backoff(), None
         while True:
             try:
                 await self._watch()
             except TritonError as error:
                 exit_error = error
             finally:
-                while self._repairs:
-                    self._repairs.popitem()[1].cancel()
+                for task in filter(None, (restoring, *self._repairs.values())):
+                    task.cancel()
+                self._repairs.clear()
             await self._restart(exit_error, backoff)
+            restoring = asyncio.create_task(self._restore(backoff))
 
     def drain(self) -> Callable[[], bool]:
         """Tells Triton to finish its requests, and returns a function that says if it has."""
@@ -68,8 +79,10 @@ class Supervisor:
         while True:
             if self._process and (exit_error := self._process.exit_error):
                 raise exit_error
+            if is_due := not next(ticks) % _TICKS_PER_POLL:
+                self._watchdog.kill_frozen(self._stubs)
             has_lost_one = not all(map(is_running, self._stubs))
-            if has_lost_one or not next(ticks) % _TICKS_PER_POLL:
+            if has_lost_one or is_due:
                 try:
                     dead, failed_polls = await self._find_dead_stubs(rescan=has_lost_one), 0
                 except TritonError:
@@ -78,15 +91,22 @@ class Supervisor:
                     raise TritonError("Triton has stopped answering")
                 for model in dead:
                     self._replace_stub(model)
+                await self._end_loads()
             await asyncio.sleep(_TICK_SECONDS)
 
     async def _find_dead_stubs(self, *, rescan: bool) -> list[ModelVersion]:
         """Returns the versions that have fewer stubs than their configs ask for."""
         index = await self._triton.index()
         loaded = {ModelVersion(row.name, row.version) for row in index if row.state == "READY"}
-        if loaded == self._loaded and not rescan:
+        self._loading = {ModelVersion(r.name, r.version) for r in index if r.state == "LOADING"}
+        self._missing -= loaded
+        if loaded == self._loaded and not (rescan or self._loading):
             return []
         stubs = await asyncio.to_thread(find_stubs, self._launch.shm_prefix)
+        # A load may start other stubs for versions that are ready. They serve once it has ended.
+        names = {model.name for model in self._loading}
+        waiting = {model for model in loaded & self._loaded if model.name in names}
+        stubs = {pid: m for pid, m in stubs.items() if pid in self._stubs or m not in waiting}
         alive, dead = Counter(stubs.values()), []
         for model in loaded & {model for pid, model in self._stubs.items() if pid not in stubs}:
             groups = (await self._triton.config(model)).instance_group
@@ -95,33 +115,58 @@ class Supervisor:
         self._loaded, self._stubs = loaded, stubs
         return dead
 
+    async def _end_loads(self) -> None:
+        for model in list(self._missing):
+            flags = self._loads.flags
+            if await flags.is_raised("unload", family_of(model.name), int(model.version)):
+                self._missing.discard(model)
+        # Triton runs one load of a model at a time, and a version that has traffic comes first.
+        in_the_way = [model for model in self._loading if model.name in self._broken]
+        await self._watchdog.end_loads(self._loading | self._reloading, in_the_way)
+
     def _replace_stub(self, model: ModelVersion) -> None:
         self.on_dead_stub(model)
         if not self._launch.explicit_control:
             raise TritonError(f"the stub of {model.name} has died, and Triton cannot reload it")
+        self._broken.add(model.name)
         self._repair(model.name, "its stub has died")
 
     def _repair(self, name: str, reason: str) -> None:
         if name not in self._repairs:
-            self._repairs[name] = asyncio.create_task(self._reload(name, reason))
+            self._repairs[name] = asyncio.create_task(self._keep_reloading(name, reason))
 
-    async def _reload(self, name: str, reason: str) -> None:
-        missing = self._missing.get(name, [])
-        while True:
+    async def _keep_reloading(self, name: str, reason: str) -> None:
+        while name in self._broken or self._missing_of(name):
             seconds = self._backoffs[name].after_failure()
             log.error("%s: %s; reloading it in %g s", name, reason, seconds)
             await asyncio.sleep(seconds)
             try:
-                if versions := await loaded_versions(self._triton, name) | set(missing):
-                    folder = self._repository / name
-                    await set_versions(self._triton, folder, versions, restart=not missing)
-                break
+                if name in self._broken:
+                    await self._reload(name)
+                if versions := self._missing_of(name):
+                    await self._loads.load(self._triton, name, versions)
+                    self._missing -= {ModelVersion(name, str(version)) for version in versions}
             except (TritonError, RepositoryError) as error:
                 reason = str(error)
         self._backoffs[name].recovered()
-        self._stubs |= await asyncio.to_thread(find_stubs, self._launch.shm_prefix)
-        self._missing.pop(name, None)
         del self._repairs[name]
+
+    async def _reload(self, name: str) -> None:
+        assert self._loads.repository
+        if versions := await loaded_versions(self._triton, name):
+            models = {ModelVersion(name, str(version)) for version in versions}
+            self._reloading |= models
+            try:
+                folder = self._loads.repository / name
+                await set_versions(self._triton, folder, versions, restart=True)
+            finally:
+                self._reloading -= models
+            log.info("%s: reloaded", name)
+        self._broken.discard(name)
+        self._stubs |= await asyncio.to_thread(find_stubs, self._launch.shm_prefix)
+
+    def _missing_of(self, name: str) -> list[int]:
+        return sorted(int(model.version) for model in self._missing if model.name == name)
 
     async def _restart(self, reason: TritonError, backoff: Backoff) -> None:
         if not self._process:
@@ -129,9 +174,9 @@ class Supervisor:
             self._launch.unrecoverable_marker.touch()
             await asyncio.Future()
             return
-        plan: dict[str, list[int]] = defaultdict(list, self._missing)
-        for name, version in sorted(self._loaded) if self._launch.explicit_control else ():
-            plan[name].append(int(version))
+        if self._launch.explicit_control:
+            self._missing |= self._loaded
+        self._loaded, self._loading, self._broken, self._stubs = set(), set(), set(), {}
         while True:
             seconds = backoff.after_failure()
             if backoff.failures > _UNRECOVERABLE_AFTER:
@@ -140,15 +185,17 @@ class Supervisor:
             await asyncio.sleep(seconds)
             try:
                 await self._process.restart()
-                errors = await load_all(self._triton, dict(plan), self._repository)
-                self._stubs = {}
-                # This raises if the loads failed because Triton has died again.
-                await self._find_dead_stubs(rescan=True)
-                break
+                return
             except TritonError as error:
                 reason = error
-        self._missing = {name: plan[name] for name in errors}
+
+    async def _restore(self, backoff: Backoff) -> None:
+        """Loads what Triton had before its restart. Meanwhile, the stubs are watched as ever."""
+        names = sorted({model.name for model in self._missing})
+        errors = await self._loads.load_all(self._triton, {n: self._missing_of(n) for n in names})
         for name, failure in errors.items():
             self._repair(name, failure)
-        backoff.recovered()
-        self._launch.unrecoverable_marker.unlink(missing_ok=True)
+        with contextlib.suppress(TritonError):  # The loads failed because Triton has died again.
+            await self._triton.index()
+            backoff.recovered()
+            self._launch.unrecoverable_marker.unlink(missing_ok=True)

@@ -34,6 +34,7 @@ class Rollout(BaseModel):
     live: int
     previous: int | None = None
     candidate: int | None = None
+    """Once it has expired, this is the version that a promotion has yet to unload."""
     share: Annotated[float, Field(ge=0, le=1)] = 0
     """The candidate gets this fraction of the requests."""
     until: float = 0
@@ -74,6 +75,27 @@ def update_rollout(
             return _write(repository, family, change(read_rollout(repository, family)))
     except OSError as error:
         raise RepositoryError(f"cannot write in the repository: {error.strerror}") from error
+
+
+def forget_candidate(repository: Path, family: str, finished: Rollout) -> Rollout:
+    """Records that no replica has the candidate any more, unless the file has changed since."""
+
+    def change(found: Rollout | None) -> Rollout:
+        if not found:
+            raise RepositoryError(f"{rollout_file(repository, family).name} has been deleted")
+        return found.without_candidate() if found == finished else found
+
+    return update_rollout(repository, family, change)
+
+
+def kept_versions(repository: Path, family: str, live: int) -> set[int]:
+    """Returns the versions that a version policy keeps loaded beside the live one."""
+    kept, live_folder = set(), stored_versions(repository, family).get(live)
+    for model in map(StoredModel.read, members_of(repository, family)):
+        is_superseded = model.policy == "latest" and model.folder != live_folder
+        if model.policy and not is_superseded:
+            kept.update(model.served_versions)
+    return kept
 
 
 def pin_live_version(repository: Path, family: str) -> None:

@@ -196,5 +196,5 @@ def _errors(
         for family, rollout in repository.rollouts.items():
             loaded = {int(v) for name, v in replica.versions if family_of(name) == family}
             if loaded and rollout.live not in loaded and now >= rollout.until:
-                advice = f"it lacks version {rollout.live}, which `llmserve models load` loads"
+                advice = f"it lacks version {rollout.live}, which is the live one"
                 yield f"{family} on {replica.name}", advice

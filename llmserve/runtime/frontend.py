@@ -1,9 +1,10 @@
 """Wires one frontend process together from the settings."""
 
+import asyncio
 import contextlib
 import socket
 from collections.abc import AsyncIterator, Callable, Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 
 from llmserve.api.app import create_app
@@ -14,6 +15,8 @@ from llmserve.api.request_log import LogOptions
 from llmserve.api.tracing import Tracer
 from llmserve.control.fleet import Fleet
 from llmserve.control.loader import ModelLoader, Replica
+from llmserve.control.loads import Loads
+from llmserve.control.mending import mend_rollouts
 from llmserve.control.model_control import ModelControl
 from llmserve.inference.admission import Admission, Capacity
 from llmserve.metrics.exporter import serve_metrics
@@ -48,12 +51,13 @@ class Frontend:
     scratch: Path
     launch: Launch | None = None
     preflight: Preflight | None = None
+    loads: Loads = field(default_factory=Loads)
     worker: int = 0
 
     @contextlib.asynccontextmanager
     async def fleet(self, local: Replica | None) -> AsyncIterator[Fleet]:
         settings = self.settings
-        prompting = settings.model_dump(include={field.name for field in fields(PromptOptions)})
+        prompting = settings.model_dump(include={each.name for each in fields(PromptOptions)})
         balancing = BalancerOptions(settings.routing, settings.engine_timeout)
         loader = ModelLoader(self.profiles, PromptOptions(**prompting), balancing)
         fleet = Fleet(ModelRegistry(settings.required_model), loader, settings.lora_separator)
@@ -76,20 +80,25 @@ class Frontend:
         engines: Callable[[], list[Source]] = engine_sources(self.launch) if self.launch else list
         tracer = Tracer(settings.otlp_endpoint) if settings.otlp_endpoint else None
         scraper = Scraper(lambda: [*self._sources(fleet, own_socket, engines())], metrics.expose)
+        check = self.preflight.load_errors if self.preflight else lambda _: {}
+        control = ModelControl(fleet, check, self.loads)
         app = create_app(
             AppState(fleet.registry, metrics, admission, body_options),
             scraper.scrape,
             self._access(listener),
-            ModelControl(fleet, self.preflight.load_errors if self.preflight else lambda _: {}),
+            control,
             lambda: not (self.launch and self.launch.unrecoverable_marker.exists()),
             LogOptions(settings.log_requests, settings.log_prompts, tracer),
         )
         tune()
         with contextlib.closing(await serve_metrics(own_socket, metrics.expose)):
             async with self.http.serving(app, listener):
+                mending = None if self.worker else asyncio.create_task(mend_rollouts(control))
                 try:
                     yield
                 finally:
+                    if mending:
+                        mending.cancel()
                     admission.is_closed = True
                     await shutdown.wait_until(lambda: not admission.open_slots)
                     fleet.close()

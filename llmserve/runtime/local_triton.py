@@ -5,8 +5,9 @@ from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
 from pathlib import Path
 
+from llmserve.control.flags import Flags
 from llmserve.control.loader import Replica
-from llmserve.control.loading import load_all
+from llmserve.control.loads import Loads
 from llmserve.control.supervisor import Supervisor
 from llmserve.doctor.machine import Machine, Overrides
 from llmserve.errors import RepositoryError, UsageError, join_errors
@@ -56,7 +57,9 @@ class LocalTriton:
                 listen(ports.host, port, "its flag").close()
 
         is_explicit = settings.model_control_mode == "explicit"
-        self._repository = repository
+        # A Triton with open ports may have other frontends, which share only its repository.
+        flags = Flags([scratch, repository] if ports else [scratch])
+        self.loads = Loads(repository, flags, settings.load_timeout, bool(machine.gpus))
         self.preflight = Preflight(
             repository, machine, settings.default_parameters, profiles, installation.private_python
         )
@@ -81,6 +84,8 @@ class LocalTriton:
             show_log=settings.log_level == "debug" or settings.tritonserver_log_verbose_level > 0,
             verbosity=settings.tritonserver_log_verbose_level,
             drain_seconds=settings.drain_seconds,
+            load_seconds=settings.load_timeout,
+            stall_seconds=settings.engine_timeout,
         )
         self.preflight = replace(self.preflight, can_add_ranks=is_explicit and launch.needs_mpi)
         if (installation.backends_dir / "vllm").exists():
@@ -95,27 +100,28 @@ class LocalTriton:
             stub_only=[*installation.environment, _MULTIPROCESS],
             log_level=settings.log_level,
             stall_seconds=settings.engine_timeout,
+            load_seconds=settings.load_timeout,
             default_parameters=settings.default_parameters,
         )
 
     @contextlib.asynccontextmanager
     async def run(self, *, in_process: bool = False) -> AsyncIterator[tuple[Replica, Supervisor]]:
         log.info("Starting Triton")
-        launch, repository = self.launch, self._repository
+        launch = self.launch
         if in_process:
             async with embed(self._installation, launch) as embedded:
-                supervisor = Supervisor(embedded, None, launch, repository)
+                supervisor = Supervisor(embedded, None, launch, self.loads)
                 yield Replica(LOCAL_REPLICA, embedded, embedded.metrics), supervisor
             return
         process = TritonProcess(self._installation, launch)
         async with process.run() as client, http_reader(launch.metrics_socket) as metrics:
-            supervisor = Supervisor(client, process, launch, repository)
+            supervisor = Supervisor(client, process, launch, self.loads)
             yield Replica(LOCAL_REPLICA, client, metrics), supervisor
 
     async def load(self, triton: Triton) -> dict[str, str]:
         """Loads the planned models, and returns the error of each one that is not served."""
         plan = self.plan if self.launch.explicit_control else {}
-        return self._unloadable | await load_all(triton, plan, self._repository)
+        return self._unloadable | await self.loads.load_all(triton, plan)
 
 
 def engine_sources(launch: Launch) -> Callable[[], list[Source]]:

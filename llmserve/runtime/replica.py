@@ -1,5 +1,6 @@
 """Runs `llmserve triton`: a Triton for remote frontends, with its metrics and health routes."""
 
+import asyncio
 import contextlib
 import socket
 
@@ -61,18 +62,29 @@ async def _serve(
             Scraper(sources).scrape, check_ready, lambda: not is_unrecoverable()
         )
         async with HttpServer().serving(app, listener):
-            errors = await local.load(replica.triton)
-            index, is_loading = await replica.triton.index(), False
-            errors = load_failures(index) | errors
-            if errors and not await _can_serve(replica.triton):
-                raise UsageError(join_errors(errors))
-            for name, error in errors.items():
-                log.warning("Not serving %s: %s", name, error)
-            _say_ready({row.name for row in index if row.state == "READY"}, url_of(listener), ports)
+            # It starts before the loads, because it is what ends one that hangs.
+            supervising = asyncio.create_task(supervisor.run())
             try:
-                await supervisor.run()
+                loaded = await _load(local, replica.triton)
+                is_loading = False
+                _say_ready(loaded, url_of(listener), ports)
+                await supervising
             finally:
-                await shutdown.wait_until(supervisor.drain())
+                supervising.cancel()
+                if not is_loading:
+                    await shutdown.wait_until(supervisor.drain())
+
+
+async def _load(local: LocalTriton, triton: Triton) -> set[str]:
+    """Returns the names of the models that have loaded, or raises if none of them can serve."""
+    errors = await local.load(triton)
+    index = await triton.index()
+    errors = load_failures(index) | errors
+    if errors and not await _can_serve(triton):
+        raise UsageError(join_errors(errors))
+    for name, error in errors.items():
+        log.warning("Not serving %s: %s", name, error)
+    return {row.name for row in index if row.state == "READY"}
 
 
 def _say_ready(names: set[str], url: str, ports: Ports) -> None:

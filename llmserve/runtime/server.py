@@ -7,8 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from llmserve.control.discovery import ReplicaWatcher
+from llmserve.control.flags import Flags
 from llmserve.control.fleet import Fleet
-from llmserve.control.loading import load_all
+from llmserve.control.loads import Loads
 from llmserve.errors import UsageError, join_errors
 from llmserve.logs import announce, log
 from llmserve.packaging.options import PackageOptions
@@ -39,7 +40,8 @@ def run_server(settings: Settings) -> None:
         repository = _repository(settings, scratch)
         defaults = settings.model_dump(include={"tokenizer", "chat_template", "context_length"})
         profiles = Profiles(Profile(**defaults), settings.profiles, repository)
-        frontend, local = replace(frontend, profiles=profiles), None
+        flags = Flags([scratch, repository] if repository else [scratch])
+        loads, local = Loads(repository, flags, settings.load_timeout, may_use_gpus=True), None
         if repository and not settings.triton_url:
             if settings.in_process:
                 require_bindings(frontends=settings.enable_kserve_frontends)
@@ -47,6 +49,8 @@ def run_server(settings: Settings) -> None:
             ports = settings.kserve_ports(address_of(listener), is_bundled=installation.is_bundled)
             local = LocalTriton(settings, installation, scratch, repository, ports, profiles)
             frontend = replace(frontend, launch=local.launch, preflight=local.preflight)
+            loads = local.loads
+        frontend = replace(frontend, profiles=profiles, loads=loads)
         shutdown = Shutdown(settings.drain_seconds)
         run_until_signalled(_serve(frontend, listener, local, shutdown), shutdown)
 
@@ -65,36 +69,38 @@ async def _serve(
         stack.push_async_callback(workers.aclose)
         await stack.enter_async_context(frontend.serving(fleet, listener, shutdown))
 
-        await (_load_local(local, fleet) if local else _load_remote(settings, fleet))
-        for name, error in fleet.registry.table.errors.items():
-            log.warning("Not serving %s: %s", name, error)
-        fleet.start_polling()
+        # It starts before the loads, because it is what ends one that hangs.
+        supervising = asyncio.ensure_future(supervisor.run() if supervisor else asyncio.Future())
+        stack.callback(supervising.cancel)
+        if supervisor:
+            supervisor.on_dead_stub = fleet.replicas[LOCAL_REPLICA].fail
+        with fleet.starting():
+            await (_load_local(local, fleet) if local else _load_remote(frontend, fleet))
         await workers.start(fleet.stored.unloadable)
         url = url_of(listener, "https" if settings.tls_cert else "http")
         announce(banner(url, fleet.registry.table, needs_key=bool(frontend.keys.api)))
-        if supervisor:
-            supervisor.on_dead_stub = fleet.replicas[LOCAL_REPLICA].fail
-        await (supervisor.run() if supervisor else asyncio.Future())
+        await supervising
 
 
 async def _load_local(local: LocalTriton, fleet: Fleet) -> None:
     fleet.stored.unloadable = await local.load(fleet.replicas[LOCAL_REPLICA].replica.triton)
-    await fleet.refresh()
+    await fleet.refresh(local.loads.seconds)
     table = fleet.registry.table
     # In explicit mode the plan may be empty, and models may be loaded later.
     if (local.plan or table.errors) and not (table.listed or table.tensor):
         raise UsageError(join_errors(table.errors) or "no model in the repository can be served")
 
 
-async def _load_remote(settings: Settings, fleet: Fleet) -> None:
+async def _load_remote(frontend: Frontend, fleet: Fleet) -> None:
     async def load_on(watcher: ReplicaWatcher) -> None:
-        triton, names, plan = watcher.replica.triton, settings.load_model, LoadPlan()
+        triton, names, plan = watcher.replica.triton, frontend.settings.load_model, LoadPlan()
         if names == ["*"]:
             names = newest_of_each_family(row.name for row in await triton.index())
         for name in names:
             stored = fleet.repository and plan_for(fleet.repository, family_of(name))
             plan |= stored or {name: None}
-        fleet.stored.unloadable |= await load_all(triton, plan, fleet.repository)
+        errors = await frontend.loads.load_all(triton, plan)
+        fleet.stored.unloadable |= errors
 
     await asyncio.gather(*map(load_on, fleet.replicas.values()))
     await fleet.refresh(REMOTE_STARTUP_SECONDS)

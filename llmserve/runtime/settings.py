@@ -28,7 +28,7 @@ from llmserve.logs import log
 from llmserve.repository.parser_names import ReasoningParser, ToolCallParser
 from llmserve.repository.profile import Names, Profile
 from llmserve.runtime.declaration import Section, Setting, settings_of
-from llmserve.triton.launch import Ports
+from llmserve.triton.launch import LOAD_SECONDS, Ports
 from llmserve.worker.engine_table import ENGINES
 
 
@@ -137,6 +137,8 @@ class TritonSettings(BaseModel):
     """Listen on this address."""
     engine_timeout: Annotated[_Timeout, Setting(Section.LIMITS)] = 300
     """Fail an engine's requests if it has work but no output for this long."""
+    load_timeout: Annotated[float, Field(ge=1, le=604_800), Setting(Section.LIMITS)] = LOAD_SECONDS
+    """Fail a model's load, which includes its download, if it takes longer than this."""
     drain_seconds: Annotated[float, Field(ge=0, le=86_400), Setting(Section.LIMITS)] = 30
     """After SIGTERM, give running requests this long to finish."""
     log_level: Annotated[_LogLevel, Setting(Section.LOGS, "LEVEL")] = "info"

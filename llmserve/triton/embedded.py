@@ -6,6 +6,7 @@ import ctypes
 import importlib
 import os
 from collections.abc import AsyncIterator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from google.protobuf import json_format
@@ -14,7 +15,7 @@ from tritonclient.grpc.model_config_pb2 import ModelConfig
 from llmserve.triton.base import ModelState, ModelVersion, Response, Result, TensorRequest
 from llmserve.triton.errors import TritonError, TritonInvalidArgument, TritonUnavailable
 from llmserve.triton.installation import Installation
-from llmserve.triton.launch import Launch, Ports
+from llmserve.triton.launch import LOAD_THREADS, Launch, Ports
 from llmserve.triton.reaper import remove_shared_memory
 from llmserve.triton.tensors import Tensor, Tensors, as_json
 
@@ -72,6 +73,8 @@ class EmbeddedStream:
 class EmbeddedTriton:
     def __init__(self, server: Any) -> None:
         self._server = server
+        # Slow loads would use up the event loop's own threads, which every request needs.
+        self._loaders = ThreadPoolExecutor(LOAD_THREADS)
 
     async def index(self) -> list[ModelState]:
         with _translated_errors():
@@ -93,11 +96,12 @@ class EmbeddedTriton:
     async def load(self, name: str, config: ModelConfig | None = None) -> None:
         override = {"config": as_json(config)} if config else None
         with _translated_errors():
-            await asyncio.to_thread(self._server.load, name, override)
+            await asyncio.wrap_future(self._loaders.submit(self._server.load, name, override))
 
     async def unload(self, name: str) -> None:
         with _translated_errors():
-            await asyncio.to_thread(self._server.unload, name, unload_dependents=True)
+            unloading = self._loaders.submit(self._server.unload, name, unload_dependents=True)
+            await asyncio.wrap_future(unloading)
 
     async def statistics(self, model: ModelVersion) -> dict[str, Any]:
         with _translated_errors():
@@ -162,7 +166,7 @@ async def embed(installation: Installation, launch: Launch) -> AsyncIterator[Emb
         model_repository=str(launch.repository),
         model_control_mode=modes.EXPLICIT if launch.explicit_control else modes.NONE,
         exit_on_error=False,
-        model_load_thread_count=1,
+        model_load_thread_count=launch.load_threads,
         backend_directory=str(launch.backends_dir),
         backend_configuration=launch.backend_settings(),
         log_info=launch.show_log,

@@ -1,5 +1,6 @@
 """Finds a Triton on this machine, or installs NVIDIA's wheel in a private environment."""
 
+import contextlib
 import fcntl
 import hashlib
 import os
@@ -16,6 +17,7 @@ from pathlib import Path
 from llmserve.logs import log
 from llmserve.triton.errors import TritonError
 from llmserve.triton.stub_startup import REQUIREMENTS, packages_dir
+from llmserve.triton.stubs import INTERRUPT
 
 _REQUIREMENTS = Path(__file__).with_name("bundled.txt")
 _STARTUP = Path(__file__).with_name("stub_startup.py")
@@ -76,6 +78,7 @@ def install_bundled() -> Installation:
                     complete.touch()
         except OSError as error:
             raise _unwritable(root.parent, error) from error
+    _make_stubs_interruptible(triton.parents[1])
     # The stub takes its environment from the first python3 on PATH.
     search_paths = {"PATH": root / "bin", "LD_LIBRARY_PATH": root / "libpython"}
     environment = {
@@ -121,6 +124,15 @@ def _install(root: Path, triton: Path, libpython: Path) -> None:
     # libpython is alone in a folder, to keep Python's other libraries off Triton's loader path.
     (root / "libpython").mkdir()
     (root / "libpython" / libpython.name).symlink_to(libpython)
+
+
+def _make_stubs_interruptible(site_packages: Path) -> None:
+    """This is apart from `_install`, so that an earlier release's installation stays usable."""
+    hook = site_packages / "llmserve_interrupt.pth"
+    with contextlib.suppress(OSError):  # In a read-only cache, stubs go without it.
+        if not hook.exists():
+            handler = f"signal.signal({INTERRUPT}, signal.default_int_handler)"
+            hook.write_text(f"import signal; {handler}")
 
 
 def _pip_install(environment: Path, *options: object, failure: str) -> None:

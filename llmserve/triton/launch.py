@@ -8,6 +8,11 @@ from pathlib import Path
 _SOCKET_PORT = 8001
 _STUB_BACKENDS = ("python", "llmserve", "vllm", "onnxruntime", "fil")
 
+LOAD_SECONDS = 6 * 3600
+"""This is the default deadline of a load. It is enough to download a terabyte at 50 MB/s."""
+LOAD_THREADS = 64
+"""Each load holds a thread until it ends. llmserve decides which of them may overlap."""
+
 
 @dataclass(frozen=True)
 class Ports:
@@ -33,6 +38,14 @@ class Launch:
     show_log: bool = False
     verbosity: int = 0
     drain_seconds: float = 0
+    load_seconds: float = LOAD_SECONDS
+    stall_seconds: float = 300
+
+    @property
+    def load_threads(self) -> int:
+        # Left to itself, Triton must load one at a time: engines size their caches by the free
+        # GPU memory.
+        return LOAD_THREADS if self.explicit_control else 1
 
     @property
     def shm_prefix(self) -> str:
@@ -93,8 +106,7 @@ class Launch:
             f"--model-repository={self.repository}",
             f"--model-control-mode={'explicit' if explicit else 'none'}",
             f"--exit-on-error={'true' if explicit else 'false'}",
-            # Models load one at a time: engines size their caches by the free GPU memory.
-            "--model-load-thread-count=1",
+            f"--model-load-thread-count={self.load_threads}",
             f"--backend-directory={self.backends_dir}",
             *(
                 f"--backend-config={backend},{key}={value}"

@@ -101,13 +101,15 @@ class TritonProcess:
             self._reaper.stdin.write(request)
 
     async def _wait_until_live(self) -> None:
-        # A Triton that loads its own models listens only afterwards, however long they take.
-        seconds = _START_SECONDS if self._launch.explicit_control else None
+        # A Triton that loads its own models listens only afterwards.
+        launch = self._launch
+        loads = 0 if launch.explicit_control else len(list(launch.repository.iterdir()))
         try:
-            async with asyncio.timeout(seconds):
+            async with asyncio.timeout(_START_SECONDS + loads * launch.load_seconds):
                 while not await self._client.is_live():
                     if exit_error := self.exit_error:
                         raise exit_error
                     await asyncio.sleep(0.05)
         except TimeoutError as error:
-            raise TritonError("Triton did not start: see --log-level debug") from error
+            failure = "load its models within --load-timeout" if loads else "start"
+            raise TritonError(f"Triton did not {failure}: see --log-level debug") from error

@@ -13,6 +13,8 @@ from pathlib import Path
 from llmserve.worker import wire
 from llmserve.worker.wire import Kind
 
+PULSE_SUFFIX = ".pulse"
+"""A stub keeps touching a file with its process id and this suffix, in the sockets' folder."""
 _BACKEND_DIR = Path(__file__).parents[2]
 _EXIT_SECONDS = 5
 # An engine says that it is alive several times a second, however busy it is.
@@ -30,13 +32,18 @@ class EngineLink:
         self._socket, engine_end = socket.socketpair()
         with engine_end:
             self._process = self._start(args, engine_end)
+        self._has_timed_out = False
+        self.pulse_file = Path(self._host["sockets_dir"], f"{os.getpid()}{PULSE_SUFFIX}")
         self.messages = self._read()
         """This iterator ends when the engine has exited or frozen."""
 
     def wait_until_loaded(self) -> None:
+        self._socket.settimeout(seconds := self._host["load_seconds"])
         kind, _, reason = next(self.messages, (Kind.NOT_LOADED, 0, b""))
         if kind != Kind.LOADED:
             self.stop()
+            if self._has_timed_out:
+                raise EngineNotLoaded(f"its load took longer than --load-timeout, {seconds:g} s")
             died = f"the engine exited with status {self._process.returncode} while loading"
             raise EngineNotLoaded(reason.decode("utf-8") or died)
         self._socket.settimeout(min(_FROZEN_SECONDS, self._host["stall_seconds"]))
@@ -69,6 +76,7 @@ class EngineLink:
             while data := self._socket.recv(1 << 18):
                 yield from unpacker.feed(data)
         except TimeoutError:
+            self._has_timed_out = True
             self._process.kill()
         except ConnectionResetError:
             pass

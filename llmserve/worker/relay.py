@@ -37,6 +37,7 @@ _STOCK_INPUTS = {
     **{f"return_{name}": ("TYPE_BOOL", 1) for name in _STOCK_OUTPUTS if name != "text_output"},
 }
 _NUMPY_TYPES = {"TYPE_STRING": np.object_, "TYPE_FP32": np.float32, "TYPE_UINT32": np.uint32}
+_PULSE_SECONDS = 0.25
 
 
 class TritonPythonModel:
@@ -71,6 +72,7 @@ class TritonPythonModel:
         self._running = True
         self._responder = threading.Thread(target=self._keep_responding, daemon=True)
         self._responder.start()
+        threading.Thread(target=self._keep_pulsing, daemon=True).start()
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
@@ -93,6 +95,14 @@ class TritonPythonModel:
         while self._responder.is_alive():  # It may be starting another engine just now.
             self._engine.disconnect()
             self._responder.join(0.1)
+
+    def _keep_pulsing(self) -> None:
+        """Shows that Python still runs here. Triton's own health check does not need it to."""
+        file = self._engine.pulse_file
+        while not self._unloading.wait(_PULSE_SECONDS):
+            with contextlib.suppress(OSError):
+                file.touch()
+        file.unlink(missing_ok=True)
 
     def _keep_responding(self) -> None:
         backoff = Backoff()

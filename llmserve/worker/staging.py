@@ -34,6 +34,7 @@ def stage_backends(
     stub_only: Iterable[str],
     log_level: str = "info",
     stall_seconds: float = 300,
+    load_seconds: float | None = None,
     default_parameters: Mapping[str, str] = {},
 ) -> None:
     """Fills `backends_dir` with Triton's `installed` backends and llmserve's own.
@@ -47,6 +48,7 @@ def stage_backends(
         "sockets_dir": str(sockets_dir),
         "log_level": log_level,
         "stall_seconds": stall_seconds,
+        "load_seconds": load_seconds,
         "default_parameters": default_parameters,
         "environment": {name: os.environ.get(name) for name in stub_only},
     }
