@@ -5,7 +5,16 @@ import resource
 import shlex
 from pathlib import Path
 
-from benchmarks import engines, operations, prompts, requests, retrieval, streaming, tensors
+from benchmarks import (
+    engines,
+    isolation,
+    operations,
+    prompts,
+    requests,
+    retrieval,
+    streaming,
+    tensors,
+)
 from benchmarks.report import Bench
 
 _BENCHMARKS = {
@@ -14,6 +23,7 @@ _BENCHMARKS = {
     "structured": streaming.structured,
     "unstreamed": requests.unstreamed,
     "interference": requests.interference,
+    "isolation": isolation.isolation,
     "scraping": requests.scraping,
     "conversation": prompts.conversation,
     "formats": prompts.formats,

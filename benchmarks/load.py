@@ -35,6 +35,7 @@ class Client(asyncio.Protocol):
     """Sends requests over one keep-alive connection, and times their replies."""
 
     transport: asyncio.Transport
+    may_fail = False
 
     def __init__(self, traffic: Traffic) -> None:
         self._traffic = traffic
@@ -57,13 +58,13 @@ class Client(asyncio.Protocol):
         if events := data.count(b"data: {"):
             traffic.events += events
             self._last_event = now
-        if b'{"error"' in data:
+        if b'{"error"' in data and not self.may_fail:
             self._end(RuntimeError(data.decode(errors="replace")[-400:]))
         self._parser.feed_data(data)
 
     def on_message_complete(self) -> None:
         status = self._parser.get_status_code()
-        self._end(None if status == 200 else RuntimeError(f"status {status}"))
+        self._end(None if status == 200 or self.may_fail else RuntimeError(f"status {status}"))
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._end(ConnectionError("the server closed the connection"))

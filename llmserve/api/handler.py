@@ -31,6 +31,7 @@ from llmserve.protocol.errors import ServingError
 from llmserve.routing.registry import ModelRegistry
 
 _OUTCOMES = {"invalid_request_error": "refused", "rate_limit_error": "throttled"}
+_MAX_INLINE_EVENTS = 2000
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -91,13 +92,11 @@ class RequestHandler:
             self.record.body = await read_body(self.scope, self._receive, max_bytes, slot.hold_body)
             await self._answer_while_connected()
             outcome = "success"
-        except ClientDisconnect:
-            pass
+        except ClientDisconnect as disconnect:
+            _drop_tracebacks(disconnect)
         except Exception as caught:
-            error = _as_serving_error(caught)
-            outcome = _OUTCOMES.get(error.type, "failed")
-            self.record.fields["error"] = error.code or error.type
-            await self._send_error(error)
+            outcome = _OUTCOMES.get(getattr(caught, "type", ""), "failed")
+            await self._send_error(_as_serving_error(caught))
         finally:
             slot.close(self.meter.prompt_tokens + self.meter.completion_tokens)
             self._record_outcome(outcome)
@@ -134,11 +133,16 @@ class RequestHandler:
         )
 
     async def run_job(self, job: Job, encoder: Encoder, *, stream: bool) -> None:
-        with contextlib.closing(Run(job, self.meter, self.record.origin, streamed=stream)) as run:
+        width = self.slot.widen(len(job.tasks), job.bytes_per_task)
+        run = Run(job, self.meter, self.record.origin, streamed=stream, width=width)
+        with contextlib.closing(run):
             if stream:
                 await self._stream(run, encoder)
-            else:
-                await self.send_json(encoder.full_reply(await anext(run), run.usage))
+                return
+            events = await anext(run)
+            reply = partial(encoder.full_reply, events, run.usage)
+            is_small = len(events) <= _MAX_INLINE_EVENTS
+            await self.send_json(reply() if is_small else await asyncio.to_thread(reply))
 
     async def send_json(self, body: dict[str, Any]) -> None:
         await self.send_response(Response(encode_json(body), media_type="application/json"))
@@ -164,6 +168,7 @@ class RequestHandler:
         await self._write(encoder.end(run.usage), more=False)
 
     async def _send_error(self, error: ServingError) -> None:
+        self.record.fields["error"] = error.code or error.type
         if self._stream_encoder:
             await self._write(self._stream_encoder.error(error), more=False)
         else:
@@ -182,7 +187,20 @@ def _write_directly(connection: Connection, encoder: Encoder, events: list[Event
 
 
 def _as_serving_error(error: Exception) -> ServingError:
+    if not isinstance(error, ServingError):
+        log.error("A request failed", exc_info=error)
+    _drop_tracebacks(error)
     if isinstance(error, ServingError):
         return error
-    log.error("A request failed", exc_info=error)
     return ServingError("The server had an error while processing your request.")
+
+
+def _drop_tracebacks(error: BaseException | None) -> None:
+    """A traceback's frames hold the request, and often the error too, which makes a cycle.
+
+    Full collections are rare here, so such cycles would pile up to gigabytes of refused bodies.
+    """
+    if error and error.__traceback__:
+        error.__traceback__ = None
+        _drop_tracebacks(error.__cause__)
+        _drop_tracebacks(error.__context__)

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from typing import Generic, Protocol, TypeVar
@@ -10,17 +9,16 @@ from typing import Generic, Protocol, TypeVar
 from llmserve.api.encoding import Encoder
 from llmserve.api.handler import RequestHandler
 from llmserve.api.parsing import ModelBody, parse
+from llmserve.constraints.compiler import LimitExceeded
+from llmserve.constraints.compiler_pool import SLOW, NotCached, from_cache, with_compiler
 from llmserve.inference.job import Job
 from llmserve.inference.retry import run_with_retries
-from llmserve.protocol.errors import InvalidRequest, RateLimited
+from llmserve.protocol.errors import InvalidRequest
 from llmserve.routing.text_model import TextModel
 
 # Up to these sizes the work takes about a millisecond, and a thread would cost more than it saves.
 _MAX_INLINE_PARSE_BYTES = 64 * 2**10
 _MAX_INLINE_PREPARE_BYTES = 2 * 2**10
-_COMPILE_SECONDS = 10
-# Grammars compile in threads of their own, so a slow schema delays no request that has none.
-_compilers = ThreadPoolExecutor(4, "compiler")
 
 _Body = TypeVar("_Body", bound=ModelBody)
 
@@ -53,26 +51,22 @@ class GenerationRequest(Protocol):
     @property
     def stream(self) -> bool: ...
 
-    @property
-    def has_constraints(self) -> bool: ...
-
     def prepare(self, model: TextModel) -> tuple[Job, Encoder]: ...
 
 
 async def generate(handler: RequestHandler, body: GenerationRequest, model: TextModel) -> None:
     """Handles any route that generates text. Slow preparation is kept off the event loop."""
-    if body.has_constraints:
-        compiling = _compilers.submit(body.prepare, model)
-        try:
-            async with asyncio.timeout(_COMPILE_SECONDS):
-                job, encoder = await asyncio.wrap_future(compiling)
-        except TimeoutError as error:
-            if compiling.cancel():  # It never started, so other requests are the slow ones.
-                raise RateLimited("The server is busy compiling other schemas.") from error
-            message = f"The schemas or grammar did not compile within {_COMPILE_SECONDS} seconds."
-            raise InvalidRequest(message) from error
-    elif len(handler.record.body) <= _MAX_INLINE_PREPARE_BYTES:
-        job, encoder = body.prepare(model)
-    else:
-        job, encoder = await asyncio.to_thread(body.prepare, model)
+    prepare = partial(body.prepare, model)
+    try:
+        if len(handler.record.body) <= _MAX_INLINE_PREPARE_BYTES:
+            prepared = from_cache(prepare)
+        else:
+            prepared = await asyncio.to_thread(from_cache, prepare)
+    except NotCached:
+        prepared = None
+    try:
+        job, encoder = prepared or await with_compiler(prepare)
+    except LimitExceeded:
+        limits = f"{SLOW.cpu_seconds:g} seconds, and in the memory that is allowed"
+        raise InvalidRequest(f"The schemas or grammar did not compile within {limits}.") from None
     await handler.run_job(job, encoder, stream=body.stream)

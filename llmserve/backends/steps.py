@@ -15,6 +15,7 @@ from llmserve.logs import log
 from llmserve.protocol import messages
 from llmserve.protocol.card import ModelCard
 from llmserve.protocol.delta import Cancel, Delta, Emit, failed
+from llmserve.protocol.errors import ENGINE_SILENT
 from llmserve.protocol.tasks import Task
 from llmserve.triton.base import ModelVersion, Response, Stream, Triton, infer, is_dead_stub
 from llmserve.triton.errors import TritonError
@@ -182,7 +183,7 @@ class StepBackend:
                 self._send(_PING_ID, messages.Ping())
             if missed > _GIVE_UP_AFTER_MISSED_HEARTBEATS:
                 log.error("%s: the engine has stopped answering", self._model.name)
-                self.fail_all("The model's engine has stopped answering.")
+                self.fail_all(ENGINE_SILENT)
             # An abort can overtake its request, on another stream or through another instance.
             elif cancelled := [id_ for id_, g in generations.items() if not g.emit]:
                 self._send("", messages.Abort(self._channel, cancelled))

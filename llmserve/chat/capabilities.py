@@ -99,9 +99,17 @@ class Prober:
                     null_content=shorter is not None and len(shorter) < len(prompt),
                     tool_history=True,
                     text_with_calls=self.renders(found, *_loop("1", text="-")),
+                    continues_after_text=not self._ends_turn_after_text(found),
                     parallel_calls=self.renders(found, *_loop("1", "2")),
                 )
         return supports
+
+    def _ends_turn_after_text(self, supports: Capabilities) -> bool:
+        """Returns whether text beside a call is rendered after the call's result."""
+        ask, turn, result = _loop("1", text="<text>")
+        conversation = serialise([ask, turn, replace(result, content="<result>")], supports)
+        prompt = self._renderer.attempt(conversation, self._variables) or ""
+        return 0 <= prompt.find("<result>") < prompt.find("<text>")
 
     def _with_reasoning(self, supports: Capabilities, on: Mapping[str, Any]) -> Capabilities:
         def shows(found: Capabilities, messages: Sequence[Message], for_reply: bool) -> bool:

@@ -58,6 +58,8 @@ class Capabilities:
     tool_history: bool = False
     """Earlier tool calls and their results are rendered."""
     text_with_calls: bool = False
+    continues_after_text: bool = True
+    """The prompt asks for a reply even if the last calls had text. Gemma 4's ends the turn."""
     parallel_calls: bool = False
     tool_role: bool = False
     call_ids: Literal["any", "short", "named"] = "short"
@@ -91,6 +93,12 @@ def adapt(messages: Sequence[Message], supports: Capabilities) -> list[Message]:
     if not (supports.repeated_roles and supports.system_role):
         turns = _alternate_roles(turns)
     return turns
+
+
+def last_text_before_calls(messages: Sequence[Message]) -> list[Message]:
+    """Gives a turn of its own to any text beside the calls whose results end the conversation."""
+    last = max((at for at, turn in enumerate(messages) if turn.role != "tool"), default=0)
+    return [*messages[:last], *_text_before_calls(messages[last:])]
 
 
 def with_instructions(messages: Sequence[Message], instructions: str) -> list[Message]:

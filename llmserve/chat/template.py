@@ -5,7 +5,14 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from llmserve.chat.capabilities import Prober
-from llmserve.chat.conversation import Capabilities, Message, adapt, serialise, with_instructions
+from llmserve.chat.conversation import (
+    Capabilities,
+    Message,
+    adapt,
+    last_text_before_calls,
+    serialise,
+    with_instructions,
+)
 from llmserve.chat.effort import EffortSettings
 from llmserve.chat.formats.choice import choose_format
 from llmserve.chat.formats.description import OutputSpec, ReplyFormat, Start
@@ -128,6 +135,8 @@ class ChatTemplate:
             messages = [replace(m, role="system") if m.role == "developer" else m for m in messages]
         if not supports.tool_history:
             messages = with_tools_as_text(messages, self.choice, supports, self._protect)
+        if not supports.continues_after_text:
+            messages = last_text_before_calls(messages)
         turns = adapt(messages, supports)
         if turns != messages and self._prober.renders(supports, *messages, variables=variables):
             return list(messages)

@@ -1,17 +1,18 @@
 """Compiles an output format into a grammar rule for decoding and a check of the finished text."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
 from llmserve.constraints import grammar
+from llmserve.constraints.grammar import Tokens
+from llmserve.constraints.mending import usable_schema
 from llmserve.constraints.schema import MAX_SCHEMA_LENGTH, CheckedSchema
 from llmserve.constraints.schema_grammar import schema_rule
 from llmserve.constraints.subschemas import Schema
 from llmserve.constraints.value_schema import ValueSchema
-from llmserve.protocol.errors import InvalidRequest, OutputRejected
-from llmserve.tokenization.vocabulary import Vocabulary
+from llmserve.constraints.verifier import Verifier
+from llmserve.protocol.errors import InvalidRequest
 
 ANY_OBJECT = '{"type": "object"}'
 
@@ -42,9 +43,8 @@ class OutputFormat:
 @dataclass(frozen=True, eq=False)
 class Constraint:
     rule: str
-    """This is the right-hand side of a Lark rule. It may accept more than `verify` does."""
-    verify: Callable[[str], None]
-    """Raises `OutputRejected` if the finished text breaks the constraint."""
+    """This is the right-hand side of a Lark rule. It may accept more than the verifier does."""
+    verifier: Verifier
     requested: OutputFormat
     schema: Schema | None = None
     """For JSON output, this is the part of the schema that `rule` enforces."""
@@ -54,20 +54,38 @@ class Constraint:
         return ValueSchema.of(self.schema or {})
 
 
-def compile_constraint(requested: OutputFormat, vocabulary: Vocabulary) -> Constraint:
+def compile_constraint(requested: OutputFormat, vocabulary: Tokens) -> Constraint:
     if requested.kind == "arguments":
-        return _arguments(requested, vocabulary)
+        return _tolerant_arguments(requested, vocabulary)
     if requested.kind == "json":
         return _json(CheckedSchema(requested.source, requested.param), requested, vocabulary)
     return _pattern(requested, vocabulary)
 
 
-def _json(checked: CheckedSchema, requested: OutputFormat, vocabulary: Vocabulary) -> Constraint:
+def _json(checked: CheckedSchema, requested: OutputFormat, vocabulary: Tokens) -> Constraint:
     rule, schema = schema_rule(checked, vocabulary, strict=requested.strict)
-    return Constraint(rule, checked.verify, requested, schema)
+    return Constraint(rule, Verifier("json", requested.source, requested.param), requested, schema)
 
 
-def _arguments(tool: OutputFormat, vocabulary: Vocabulary) -> Constraint:
+def _tolerant_arguments(tool: OutputFormat, vocabulary: Tokens) -> Constraint:
+    """Mends a faulty schema unless it is strict, since clients pass on other people's tools."""
+    try:
+        return _arguments(tool, vocabulary)
+    except InvalidRequest:
+        if tool.strict or len(tool.source) > MAX_SCHEMA_LENGTH:
+            raise
+
+    def is_usable(source: str) -> bool:
+        try:
+            _arguments(replace(tool, source=source), vocabulary)
+        except InvalidRequest:
+            return False
+        return True
+
+    return _arguments(replace(tool, source=usable_schema(tool.source, is_usable)), vocabulary)
+
+
+def _arguments(tool: OutputFormat, vocabulary: Tokens) -> Constraint:
     checked = CheckedSchema(tool.source, tool.param)
     schema = checked.schema
     types = schema.get("type", "object")
@@ -85,7 +103,7 @@ def _arguments(tool: OutputFormat, vocabulary: Vocabulary) -> Constraint:
     return _json(checked, tool, vocabulary)
 
 
-def _pattern(requested: OutputFormat, vocabulary: Vocabulary) -> Constraint:
+def _pattern(requested: OutputFormat, vocabulary: Tokens) -> Constraint:
     try:
         if len(requested.source) > MAX_SCHEMA_LENGTH:
             raise ValueError(f"it is above the limit of {MAX_SCHEMA_LENGTH} characters")
@@ -94,10 +112,7 @@ def _pattern(requested: OutputFormat, vocabulary: Vocabulary) -> Constraint:
         raise InvalidRequest(
             f"Invalid '{requested.param}': {error}", param=requested.param
         ) from error
-
-    def verify(text: str) -> None:
-        if not grammar.matches(lark, text, vocabulary):
-            message = f"The model's output does not match '{requested.param}'."
-            raise OutputRejected(message, param=requested.param)
-
-    return Constraint(f"%lark {{\n{lark}\n}}", verify, requested)
+    verifier = Verifier("grammar", lark, requested.param)
+    if requested.kind == "choice":
+        verifier = Verifier("choice", requested.source, requested.param)
+    return Constraint(f"%lark {{\n{lark}\n}}", verifier, requested)

@@ -9,7 +9,14 @@ import msgspec
 from llguidance import LLMatcher, LLParserLimits, regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
+from llmserve.tokenization.added_tokens import AddedTokens
 from llmserve.tokenization.vocabulary import Vocabulary
+
+Tokens = Vocabulary | AddedTokens
+
+# Where a grammar allows only one next byte, llguidance looks ahead for more such bytes, with no
+# limit. Some small grammars have an endless run of them. Its last options win, so this goes last.
+NO_FORCING = '\n%llguidance {"no_forcing": true}\n'
 
 # JSON may have one space after a comma or a colon. A model that may write any whitespace can write
 # it for ever, and llguidance 1.7 lets a bounded `whitespace_pattern` repeat.
@@ -39,7 +46,7 @@ def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-def compile_grammar(kind: str, source: str, vocabulary: Vocabulary) -> str:
+def compile_grammar(kind: str, source: str, vocabulary: Tokens) -> str:
     """Returns a constraint as a whole grammar, or raises `ValueError` if it cannot be enforced.
 
     `kind` and `source` are those of a `Guide`, except that a grammar may also be given in Lark.
@@ -56,14 +63,15 @@ def compile_grammar(kind: str, source: str, vocabulary: Vocabulary) -> str:
             grammar = any_to_lark(source)
         except Exception as error:  # The converter raises plain `Exception` too.
             raise ValueError(f"the grammar is neither Lark nor GBNF: {error}") from error
+    grammar += NO_FORCING
     if reason := grammar_error(grammar, vocabulary):
         raise ValueError(reason)
     return grammar
 
 
-def grammar_error(grammar: str, vocabulary: Vocabulary) -> str | None:
+def grammar_error(grammar: str, vocabulary: Tokens) -> str | None:
     """Returns the reason why `grammar` cannot be enforced, or None if it can be."""
-    matcher = matcher_for(grammar, vocabulary)
+    matcher = matcher_for(grammar + NO_FORCING, vocabulary)
     matcher.compute_bitmask()  # Some errors show only when decoding starts.
     if not matcher.is_error():
         return None
@@ -71,13 +79,13 @@ def grammar_error(grammar: str, vocabulary: Vocabulary) -> str | None:
     return " ".join(_GRAMMAR_QUOTE.sub("", matcher.get_error()).split())[:_MAX_ERROR_LENGTH]
 
 
-def matches(grammar: str, text: str, vocabulary: Vocabulary) -> bool:
+def matches(grammar: str, text: str, vocabulary: Tokens) -> bool:
     matcher = matcher_for(grammar, vocabulary)
     tokens = vocabulary.llguidance_tokenizer.greedy_tokenize(text)
     return matcher.consume_tokens(tokens) and matcher.is_accepting()
 
 
-def matcher_for(grammar: str, vocabulary: Vocabulary) -> LLMatcher:
+def matcher_for(grammar: str, vocabulary: Tokens) -> LLMatcher:
     limits = LLParserLimits(verbose_errors=False)
     lark = LLMatcher.grammar_from_lark(grammar)
     return LLMatcher(vocabulary.llguidance_tokenizer, lark, log_level=0, limits=limits)

@@ -1,11 +1,12 @@
 """Tells which types a JSON Schema allows at each place, for formats whose text does not."""
 
+import copy
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, Self
 
 from llmserve.constraints.portable_schema import PortableSchemas
-from llmserve.constraints.subschemas import Schema
+from llmserve.constraints.subschemas import Schema, resolve_ref, walk
 
 _TYPES = {
     str: "string",
@@ -16,6 +17,9 @@ _TYPES = {
     list: "array",
     dict: "object",
 }
+
+# These would mean something else if they moved from a part of an `allOf` to the whole.
+_OF_ONE_PART = {"additionalProperties", "$id", "$anchor", "$defs", "definitions"}
 
 
 def _type_of(value: Any) -> str:
@@ -31,7 +35,9 @@ class ValueSchema:
 
     @classmethod
     def of(cls, schema: Schema) -> Self:
-        portable = PortableSchemas()
+        portable, schema = PortableSchemas(), copy.deepcopy(schema)
+        for _, node in reversed(list(walk(schema))):
+            _state_members_directly(node, schema)
         return cls(portable.add(schema, "", strict=False), portable.definitions)
 
     @cached_property
@@ -88,6 +94,22 @@ class ValueSchema:
             implied = "object" if "properties" in node else "array" if "items" in node else None
             kinds = node.get("type") or implied or dict.fromkeys(_TYPES.values())
             yield from (node | {"type": k} for k in ([kinds] if isinstance(kinds, str) else kinds))
+
+
+def _state_members_directly(node: Schema, root: Schema) -> None:
+    """Restates `allOf` and `patternProperties`, whose types a portable schema would lose."""
+    if len(node.get("allOf", ())) > 1:
+        for part in (part for part in node.pop("allOf") if isinstance(part, dict)):
+            part = (resolve_ref(root, part) or ((), part))[1]
+            required = dict.fromkeys([*node.get("required", ()), *part.get("required", ())])
+            properties = part.get("properties", {}) | node.get("properties", {})
+            node.update({key: part[key] for key in part.keys() - node.keys() - _OF_ONE_PART})
+            node.update(
+                {"properties": properties, "required": list(required)} if properties else {}
+            )
+    if patterns := node.pop("patternProperties", None):
+        others = [node["additionalProperties"]] if node.get("additionalProperties") else []
+        node["additionalProperties"] = {"anyOf": [*patterns.values(), *others]}
 
 
 def _merged(outer: Schema, inner: Schema) -> Schema:

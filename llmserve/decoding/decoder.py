@@ -8,6 +8,7 @@ from itertools import pairwise
 
 from llmserve.chat.formats.description import OutputSpec
 from llmserve.chat.formats.parser import ReplyParser
+from llmserve.constraints.verifier import Verifier
 from llmserve.decoding.events import (
     CallDelta,
     CallStart,
@@ -53,6 +54,8 @@ class ChoiceDecoder:
         self.prompt_tokens = len(task.prompt)
         self.tokens = self.reasoning_tokens = 0
         self.reason: FinishReason | None = None
+        self.unverified: list[tuple[Verifier, str]] = []
+        """The caller must check these, which are too slow for here, before it sends the events."""
         self._choice, self._task, self._config, self._events = choice, task, config, events
         self._output = output = config.output
         self._parser = ReplyParser(output, self)
@@ -98,6 +101,10 @@ class ChoiceDecoder:
         elif delta.finish or self._bytes_left < 0:
             self._flush(truncated=delta.finish != "stop")
             self._finish("stop" if delta.finish == "stop" or self._stops.stopped else "length")
+
+    def close(self) -> None:
+        """Lets go of the prompt, since the decoder and its parser refer to each other."""
+        del self._task, self._config
 
     def _parse_chunk(self, chunk: TextChunk) -> None:
         text = chunk.text
@@ -169,12 +176,16 @@ class ChoiceDecoder:
         if not self._calls and output.call_required:
             raise OutputRejected("The model made no tool call.", param="tool_choice")
         if not self._calls and output.answer:
-            output.answer.verify("".join(self._text))
+            self._check(output.answer.verifier, "".join(self._text))
 
     def _verify_last_call(self) -> None:
         if self._calls:
             name, arguments = self._calls[-1]
-            self._output.tools[name].verify("".join(arguments))
+            self._check(self._output.tools[name].verifier, "".join(arguments))
+
+    def _check(self, verifier: Verifier, text: str) -> None:
+        if not verifier.verify_if_quick(text):
+            self.unverified.append((verifier, text))
 
     def _echo(self, logprobs: list[Logprobs] | None) -> None:
         first, *rest = self._task.prompt

@@ -18,11 +18,13 @@ _QUEUE_SECONDS = 30
 _SHARED_POLL_SECONDS = 0.01
 # Bodies up to this size are bounded by the number of requests, and never count as bytes.
 _SMALL_BODY = 64 * 2**10
+# Each sequence is sent with its own copy of the prompt, the grammar and the images.
+_MAX_COPIED_BYTES = 16 * 2**20
 
 # These are the first columns of the shared counters. Two for each key follow. In the workers' rows,
 # the first counts the key's running requests. In the common row, the two hold the times at which
 # its request and token quotas will be full again (the generic cell rate algorithm).
-_RUNNING, _QUEUED, _BYTES, _FIRST_KEY = range(4)
+_RUNNING, _EXTRA_SEQUENCES, _QUEUED, _BYTES, _COPIED_BYTES, _FIRST_KEY = range(6)
 
 
 @dataclass(frozen=True)
@@ -136,6 +138,26 @@ class AdmissionSlot:
         finally:
             self._set_held(_QUEUED, 0)
 
+    def widen(self, sequences: int, bytes_each: int) -> int:
+        """Returns how many of a running request's sequences may run at once, and counts them.
+
+        It takes at most half of the room that is left, so that later requests still find some.
+        """
+        if sequences == 1:
+            return 1
+        capacity, counters = self._admission.capacity, self._counters
+        with counters:
+            for column in (_EXTRA_SEQUENCES, _COPIED_BYTES):  # An earlier attempt may hold some.
+                self._set_held(column, 0)
+            free_bytes = min(
+                (capacity.body_bytes - counters.total(_COPIED_BYTES)) / 2, _MAX_COPIED_BYTES
+            )
+            room = min(self._free_slots() / 2, free_bytes / max(1, bytes_each))
+            extra = max(0, min(sequences - 1, int(room)))
+            self._set_held(_EXTRA_SEQUENCES, extra)
+            self._set_held(_COPIED_BYTES, extra * bytes_each)
+        return 1 + extra
+
     def close(self, tokens: int) -> None:
         """Frees the slot, and charges the key for the `tokens` that the request used."""
         with self._counters:
@@ -158,9 +180,13 @@ class AdmissionSlot:
                     await freed.wait()
 
     def _try_acquire(self) -> bool:
-        if is_free := self._counters.total(_RUNNING) < self._admission.capacity.running:
+        if is_free := self._free_slots() > 0:
             self._set_held(_RUNNING)
         return is_free
+
+    def _free_slots(self) -> float:
+        total = self._counters.total
+        return self._admission.capacity.running - total(_RUNNING) - total(_EXTRA_SEQUENCES)
 
     def _set_held(self, column: int, amount: float = 1) -> None:
         self._counters.own[column] += amount - self._held.get(column, 0)

@@ -15,6 +15,7 @@ from llmserve.inference.job import (
     constraint_for,
     prepare,
     require_generation,
+    without_calls,
 )
 from llmserve.protocol.errors import InvalidRequest, Unsupported
 from llmserve.routing.text_model import TextModel
@@ -42,6 +43,7 @@ def prepare_chat(model: TextModel, chat: Chat, options: GenerationOptions) -> Jo
     reasoning_required = chat.effort not in (None, "none") or chat.template_variables.get(
         "enable_thinking"
     )
+    has_calls = any(message.tool_calls for message in chat.messages)
     output = OutputSpec(
         template.format,
         prompt.start,
@@ -50,8 +52,11 @@ def prepare_chat(model: TextModel, chat: Chat, options: GenerationOptions) -> Jo
         chat.use.required,
         chat.use.parallel,
         bool(reasoning_required),
+        forbids_calls=not (tools or answer) and bool(chat.tools or has_calls),
     )
-    return prepare(model, [prompt], chat.param, options, output)
+    job = prepare(model, [prompt], chat.param, options, output)
+    # A model that has seen its own calls may well make another, where an agent wants an answer.
+    return without_calls(job) if output.forbids_calls and has_calls else job
 
 
 def encode_chat(model: TextModel, chat: Chat, output_format: OutputFormat | None = None) -> Prompt:

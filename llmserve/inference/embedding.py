@@ -1,17 +1,22 @@
 """Embeds a batch of texts."""
 
 import asyncio
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import AsyncGenerator, Sequence
+from itertools import islice
 
 import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from llmserve.inference.job import check_token_ids
-from llmserve.protocol.delta import Delta, error_for
+from llmserve.protocol.delta import Cancel, Delta, error_for
 from llmserve.protocol.errors import ContextExceeded, InvalidRequest, too_long
 from llmserve.protocol.tasks import Embed, Origin
 from llmserve.routing.text_model import TextModel
+
+# These are numbers of inputs and of tokens, and are enough to fill an engine's batches.
+_IN_FLIGHT, _IN_FLIGHT_ON_GPU = (64, 4096), (512, 65_536)
 
 
 def prepare_embedding(
@@ -37,16 +42,28 @@ def prepare_embedding(
     return tasks
 
 
+def batch_width(model: TextModel, tasks: Sequence[Embed]) -> int:
+    """Returns how many of one request's inputs an engine may hold, which others then wait for."""
+    inputs, tokens = _IN_FLIGHT_ON_GPU if model.card.on_gpu else _IN_FLIGHT
+    mean_length = sum(len(task.prompt) for task in tasks) // len(tasks)
+    return min(len(tasks), inputs, max(2, tokens // mean_length))
+
+
 async def embed(
-    model: TextModel, tasks: Sequence[Embed], dimensions: int | None, origin: Origin
-) -> list[NDArray[np.float32]]:
-    queues: list[asyncio.Queue[Delta]] = [asyncio.Queue() for _ in tasks]
-    pairs = zip((replace(task, origin=origin) for task in tasks), queues, strict=True)
-    cancels = [model.start(task, queue.put_nowait) for task, queue in pairs]
+    model: TextModel, tasks: Sequence[Embed], dimensions: int | None, origin: Origin, width: int
+) -> AsyncGenerator[NDArray[np.float32]]:
+    """Yields the vectors in order, and keeps at most `width` tasks in the engine."""
+    running: deque[tuple[asyncio.Queue[Delta], Cancel]] = deque()
+    waiting = iter(tasks)
     try:
-        return [_vector(await queue.get(), dimensions) for queue in queues]
+        for _ in tasks:
+            for task in islice(waiting, width - len(running)):
+                queue: asyncio.Queue[Delta] = asyncio.Queue()
+                running.append((queue, model.start(replace(task, origin=origin), queue.put_nowait)))
+            yield _vector(await running[0][0].get(), dimensions)
+            running.popleft()
     finally:
-        for cancel in cancels:
+        for _, cancel in running:
             cancel()
 
 

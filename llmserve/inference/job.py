@@ -45,6 +45,13 @@ class Job:
     n: int
     decoding: DecoderConfig
 
+    @property
+    def bytes_per_task(self) -> int:
+        """Estimates the size of the largest task, as it is sent to an engine."""
+        first = self.tasks[0]
+        shared = len(first.grammar or "") + sum(len(image.data) for image in first.images)
+        return shared + 4 * max(len(task.prompt) for task in self.tasks)
+
 
 def prepare_completion(
     model: TextModel, prompts: Sequence[str | list[int]], options: GenerationOptions
@@ -106,6 +113,15 @@ def prepare(
         max_tool_bytes=model.prompt_options.max_tool_call_parse_bytes,
     )
     return Job(model, tasks, options.n, decoding)
+
+
+def without_calls(job: Job) -> Job:
+    """Adds a grammar that allows any reply but a tool call, if the tasks can take a grammar."""
+    sampling = job.tasks[0].sampling
+    if "grammar" not in job.model.card.features or sampling.min_tokens or sampling.ignore_eos:
+        return job
+    grammar = job.model.grammar(job.decoding.output)
+    return replace(job, tasks=[msgspec.structs.replace(t, grammar=grammar) for t in job.tasks])
 
 
 def reseeded(task: Generate, offset: int) -> Generate:

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Awaitable, Callable
 
 from llmserve.metrics.frontend import RequestMeter
-from llmserve.protocol.errors import GenerationFailed, ServingError, Unavailable
+from llmserve.protocol.errors import EngineLost, GenerationFailed, ServingError, Unavailable
 from llmserve.routing.registry import ModelRegistry
 from llmserve.routing.route import Route
 from llmserve.routing.tensor_model import Result, TensorModel, TensorRequest
@@ -33,9 +33,11 @@ async def run_with_retries(
         except (Unavailable, GenerationFailed) as error:
             route = registry.table.by_name.get(name)
             fallback = route.fallback(model, error) if route else None
-            if has_replied() or not fallback or retries == _MAX_RETRIES:
+            is_last = retries == _MAX_RETRIES or isinstance(error, EngineLost)
+            if has_replied() or not fallback or is_last:
                 raise
             meter.retried()
+            meter.used(0, 0)  # A client does not pay for an attempt that the server failed.
             model = fallback
 
 

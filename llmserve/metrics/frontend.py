@@ -109,6 +109,10 @@ class RequestMeter:
         """Records the token counts, replacing those of an earlier attempt."""
         self.prompt_tokens, self.completion_tokens = prompt_tokens, completion_tokens
 
+    def add_tokens(self, prompt_tokens: int, completion_tokens: int) -> None:
+        self.prompt_tokens += prompt_tokens
+        self.completion_tokens += completion_tokens
+
     def end(self, outcome: str) -> None:
         self._metrics.requests.of(self.model, self._route, outcome).value += 1
         if self.model:

@@ -7,9 +7,14 @@ from typing import Literal
 from msgspec import Struct
 
 from llmserve.protocol import errors
-from llmserve.protocol.tasks import Task
+from llmserve.protocol.tasks import Generate, Task
 
 FinishReason = Literal["stop", "length", "cancelled"]
+
+GRAMMAR_FAILED = (
+    "The request's grammar or schema reached a point where it allows no token, or is too complex to"
+    " enforce."
+)
 
 
 class Logprobs(Struct, array_like=True, gc=False):
@@ -79,11 +84,20 @@ _ERRORS = {
 }
 
 
-def error_for(delta: Delta) -> errors.ServingError:
+def error_for(delta: Delta, task: Task | None = None) -> errors.ServingError:
     """Returns the error for a delta that failed or was cancelled."""
     if failure := delta.failure:
+        if failure.message in (errors.ENGINE_STOPPED, errors.ENGINE_SILENT) and _is_risky(task):
+            return errors.EngineLost(failure.message)
         return _ERRORS[failure.kind](failure.message, param=failure.param)
     return errors.Unavailable("The engine cancelled the request.")
+
+
+def _is_risky(task: Task | None) -> bool:
+    """An engine runs these parts of a task as programs, or gives them memory that has no limit."""
+    return isinstance(task, Generate) and bool(
+        task.is_constrained or task.images or task.prompt_logprobs
+    )
 
 
 Emit = Callable[[Delta], None]

@@ -14,9 +14,14 @@ ServingError
 ├── RateLimited             429
 ├── GenerationFailed        500
 └── Unavailable             503
+    └── EngineLost          503
 """
 
-from typing import ClassVar
+from typing import Any, ClassVar
+
+# A failure's kind cannot tell these from a lost connection, because other releases must read it.
+ENGINE_STOPPED = "The model's engine has stopped."
+ENGINE_SILENT = "The model's engine has stopped answering."
 
 
 class ServingError(Exception):
@@ -28,6 +33,14 @@ class ServingError(Exception):
         super().__init__(message)
         self.message = message
         self.param = param
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Lets an error cross between processes, whichever arguments its class takes."""
+        return _restore, (type(self), self.message), vars(self)
+
+
+def _restore(kind: type[ServingError], message: str) -> ServingError:
+    return kind.__new__(kind, message)
 
 
 class InvalidRequest(ServingError):
@@ -111,3 +124,7 @@ class GenerationFailed(ServingError):
 class Unavailable(ServingError):
     status = 503
     code = "model_unavailable"
+
+
+class EngineLost(Unavailable):
+    """The engine died or hung under a request that may be the cause, so it is not retried."""

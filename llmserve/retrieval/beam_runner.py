@@ -21,6 +21,9 @@ _GREEDY = Sampling(temperature=0)
 Allowed = Callable[[list[int]], list[int]]
 """Returns the tokens that may follow a beam's tokens."""
 
+Charge = Callable[[int, int], None]
+"""Adds to a request's prompt tokens and generated tokens, as the work is given to the engine."""
+
 
 class SearchableModel(Protocol):
     name: str
@@ -50,10 +53,12 @@ class BeamRun:
     prompt: list[int]
     search: Search
     origin: Origin
+    charge: Charge
     allowed: Allowed | None = None
     """A backend's own search ignores this, so its beams are filtered afterwards."""
 
     async def beams(self) -> list[Beam]:
+        self.charge(len(self.prompt), 0)
         if self.model.card.max_logprobs:
             return await self.search.run(self._expand)
         search = self.search
@@ -66,7 +71,11 @@ class BeamRun:
             adapter=self.model.adapter,
             origin=self.origin,
         )
+        # Nothing tells how far an abandoned search got, so it pays for all that it could have done.
+        self.charge(0, search.width * search.max_tokens)
         delta = await last_delta(self.model.start, task)
+        steps = max((len(beam.tokens) for beam in delta.beams or ()), default=0)
+        self.charge(0, search.width * (steps - search.max_tokens))
         return sorted(delta.beams or (), key=search.normalised_score, reverse=True)
 
     async def _expand(self, tokens: list[int]) -> Sequence[tuple[int, float]]:
@@ -92,6 +101,7 @@ class BeamRun:
             logprob_token_ids=candidates,
         )
         async with self.model.search_slots:
+            self.charge(0, 1)
             delta = await last_delta(self.model.start, task)
         assert delta.logprobs
         return delta.logprobs[0].top_logprobs

@@ -6,7 +6,7 @@ from functools import partial
 from llmserve.protocol.delta import Beam
 from llmserve.protocol.errors import InvalidRequest, PartitionNotFound, Unavailable
 from llmserve.protocol.tasks import Origin
-from llmserve.retrieval.beam_runner import BeamRun, SearchableModel
+from llmserve.retrieval.beam_runner import BeamRun, Charge, SearchableModel
 from llmserve.retrieval.beam_search import Search
 from llmserve.retrieval.item_index import Item, ItemIndex
 
@@ -24,9 +24,11 @@ class Retrieval:
             message = f"The catalogue of {model.name!r} has no partition {partition[:200]!r}."
             raise PartitionNotFound(message, param="partition")
 
-    async def search(self, prompt: list[int], search: Search, origin: Origin) -> list[Beam]:
+    async def search(
+        self, prompt: list[int], search: Search, origin: Origin, charge: Charge
+    ) -> list[Beam]:
         allowed = partial(self.index.next_tokens, self._partition)
-        return await BeamRun(self._model, prompt, search, origin, allowed).beams()
+        return await BeamRun(self._model, prompt, search, origin, charge, allowed).beams()
 
     def look_up(self, beams: Iterable[Beam], limit: int) -> tuple[list[tuple[Item, float]], int]:
         """Returns the best items with their scores, and the number of beams that named none."""

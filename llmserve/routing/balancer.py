@@ -9,6 +9,7 @@ from typing import Literal
 from llmserve.backends.base import Backend
 from llmserve.logs import log
 from llmserve.protocol.delta import Cancel, Delta, Emit
+from llmserve.protocol.errors import ENGINE_SILENT
 from llmserve.protocol.tasks import Task
 from llmserve.routing.affinity import conversation_key, prefix_hashes, rendezvous_weight
 from llmserve.routing.pool import Member, ReplicaPool
@@ -99,5 +100,5 @@ class Balancer:
             member.silent_seconds += _TICK_SECONDS
             if member.silent_seconds > self._options.stall_seconds:
                 log.error("%s: %s has stalled", self._pool.name, member.replica)
-                member.backend.fail_all("The model's engine has stopped answering.")
+                member.backend.fail_all(ENGINE_SILENT)
         self._schedule_stall_check()

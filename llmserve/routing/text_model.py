@@ -9,8 +9,10 @@ from typing import Self
 
 from llmserve.backends.base import Backend
 from llmserve.chat.formats.choice import FormatChoice
+from llmserve.chat.formats.description import OutputSpec
 from llmserve.chat.formats.grammar import checked_grammar
 from llmserve.chat.template import ChatTemplates, load_templates
+from llmserve.constraints.compiler_pool import isolated
 from llmserve.constraints.constraint import Constraint, OutputFormat, compile_constraint
 from llmserve.protocol.card import ModelCard
 from llmserve.protocol.delta import Cancel, Emit
@@ -57,16 +59,14 @@ class TextModel:
             _SEARCH_SLOTS_ON_GPU if card.on_gpu else _SEARCH_SLOTS
         )
         self.catalogue: Catalogue | None = None
-        compiler = partial(compile_constraint, vocabulary=self.vocabulary)
+        compiler = partial(_compile, vocabulary=self.vocabulary)
         self._compile_small = lru_cache(_CACHED_SMALL)(compiler)
         self._compile_large = lru_cache(_CACHED_LARGE)(compiler)
         # An agent sends the same tools on every turn.
-        self.grammar = lru_cache(_CACHED_LARGE)(
-            partial(checked_grammar, vocabulary=self.vocabulary)
-        )
+        self.grammar = lru_cache(_CACHED_LARGE)(partial(_grammar, vocabulary=self.vocabulary))
         self.templates: ChatTemplates | None = None
         if not card.embedding_size:
-            self.vocabulary.llguidance_tokenizer  # noqa: B018 (spares the first request the wait)
+            self.vocabulary.for_grammars  # noqa: B018 (spares the first request the wait)
             parsers = options.tool_call_parser, options.reasoning_parser
             self.templates = load_templates(card, self.vocabulary, *parsers)
 
@@ -103,3 +103,17 @@ class TextModel:
         adapted = copy.copy(self)
         adapted.name = adapted.adapter = adapter
         return adapted
+
+
+def _compile(output_format: OutputFormat, vocabulary: Vocabulary) -> Constraint:
+    constraint = isolated(compile_constraint, output_format, vocabulary.for_grammars)
+    constraint.verifier.prepare()
+    return constraint
+
+
+def _grammar(output: OutputSpec, vocabulary: Vocabulary) -> str | None:
+    grammar = isolated(checked_grammar, output, vocabulary.for_grammars)
+    if output.format.calls and output.format.calls.parameters:
+        for tool in output.tools.values():
+            tool.values.branches  # noqa: B018 (the parser would build these on the event loop)
+    return grammar

@@ -13,6 +13,7 @@ from tokenizers import Tokenizer
 
 from llmserve.protocol.card import ModelCard, TextInput
 from llmserve.protocol.errors import ContextExceeded
+from llmserve.tokenization.added_tokens import AddedTokens
 from llmserve.tokenization.turn_cache import TurnCache
 
 # `escape` puts this inside a control token's text, so that the tokenizer does not match the token.
@@ -186,6 +187,13 @@ class Vocabulary:
         # As in vLLM, llguidance knows one end token. A grammar has to offer the others itself.
         end = self.end_tokens[0] if self.end_tokens else None
         return LLTokenizer(self._tokenizer.to_str(), n_vocab=size, eos_token=end)
+
+    @cached_property
+    def for_grammars(self) -> AddedTokens:
+        whole = self.llguidance_tokenizer
+        added = tuple((token.content, id_) for id_, token in self._added.items())
+        special = frozenset(filter(whole.is_special_token, self._added))
+        return AddedTokens(whole.vocab_size, tuple(self.end_tokens), added, special)
 
     def _tokenizer_for(self, text: str) -> Tokenizer:
         self.check_length(text)

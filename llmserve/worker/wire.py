@@ -8,12 +8,13 @@ import struct
 from enum import IntEnum
 from typing import NamedTuple
 
+from llmserve.protocol.errors import ENGINE_STOPPED as ENGINE_STOPPED
+
 REQUEST_TENSOR = "llmserve_request"
 RESPONSE_TENSOR = "llmserve_response"
 # Changing this parameter makes Triton replace a model's stubs.
 RESTARTS_PARAMETER = "llmserve_restarts"
 
-ENGINE_STOPPED = "The model's engine has stopped."
 MODEL_CHANGED = "The model has just been replaced. Send the request again."
 
 _HEADER = struct.Struct("<BQI")

@@ -103,9 +103,7 @@ def test_a_triton_on_the_path_is_preferred_and_the_curl_line_works(tmp_path):
 def test_an_engine_interpreter_that_lacks_a_library(tmp_path):
     venv.create(tmp_path, symlinks=True)
     line = Server(*SYNTHETIC, "--engine-python", tmp_path / "bin/python").failure()
-    assert (
-        line == f"error: m: {tmp_path}/bin/python cannot import prometheus_client: install it there"
-    )
+    assert line == f"error: m: {tmp_path}/bin/python cannot import msgspec: install it there"
 
 
 def test_a_taken_port():

@@ -5,8 +5,8 @@ from functools import cache
 import pytest
 
 from tests.formats import corpus
-from tests.formats.families import FAMILIES, PAGE, page_with_table
-from tests.formats.reference import CLOCK, LIMA, OSLO, WEATHER, Model, Turn
+from tests.formats.families import FAMILIES, PAGE, page_with_table, source_of
+from tests.formats.reference import CLOCK, LIMA, OSLO, QUESTION, WEATHER, Model, Turn
 from tests.replies import error_reply
 from tests.unit.toys import json_schema
 
@@ -120,6 +120,31 @@ async def test_calls_are_parsed_and_verified_on_a_backend_that_takes_no_grammar(
     model.api.backend.replies = [model.writes(Turn(calls=(("get_weather", {"days": 2}),)), TOOLS)]
     error = error_reply(await model.api.chat(tools=TOOLS, reasoning_effort="high"), 422)
     assert error.param == "tools[0].function.parameters"
+
+
+@each_family
+@pytest.mark.parametrize("markers", ["special", "ordinary"])
+async def test_a_call_is_prevented_or_is_an_error_when_the_tool_choice_is_none(family, markers):
+    model = model_of(family, markers)
+    messages, _ = model.conversation([QUESTION, Turn(calls=(OSLO,))])
+    fields = {"messages": messages, "tools": TOOLS, "tool_choice": "none"}
+    why = "" if family.name in NO_REASONING else WHY
+    answer, call = (
+        model.writes(turn, TOOLS) for turn in (Turn("Cold.", why), Turn("", why, (LIMA,)))
+    )
+    assert (await model.answers(answer, **fields)).content == "Cold."
+    if not family.name.startswith("Llama"):  # Its calls have no marker, and so are plain text here.
+        model.api.backend.replies = [call]
+        error_reply(await model.api.chat(**fields, reasoning_effort="high"), 422)
+        assert not model.api.allows(call)
+    assert model.api.allows(answer)
+
+
+async def test_a_call_that_lacks_its_outer_tag_is_still_a_call():
+    model = Model(source_of("Qwen3-Coder"))
+    text = "I'll check.\n<function=get_time>\n</function>\n</tool_call>"
+    assert await model.answers(text, tools=TOOLS) == Turn("I'll check.", "", (("get_time", {}),))
+    assert model.api.allows(text)
 
 
 def test_the_table_in_the_docs_is_current():

@@ -42,7 +42,11 @@ async def assert_prompts_match(model):
             except (TemplateError, TypeError):
                 continue
             parts = [message["content"] for message in sent] + [given["city"] for _, given in calls]
-            if all(part in text for part in [*parts, "get_time" if tools else ""]):
+            # Gemma 4's template moves a call's text behind its result, and then asks for no reply.
+            is_in_order = label != "text and a call" or text.find("Let me look.") < text.find(
+                "-3 C"
+            )
+            if is_in_order and all(part in text for part in [*parts, "get_time" if tools else ""]):
                 chat_reply(await model.api.chat(messages=sent, tools=tools))
                 assert model.api.prompt == text, label
                 assert model.api.sent.prompt == model.tokenizer.encode(
@@ -82,8 +86,9 @@ async def test_parallel_calls_become_turns_for_a_template_that_has_one_call_a_tu
     assert model.api.prompt == model.render(serial, TOOLS, add_generation_prompt=True)
 
 
-async def test_text_beside_calls_gets_its_own_turn_when_the_template_would_drop_it():
-    model = Model(source_of("Llama 3.3"))
+@pytest.mark.parametrize("family", ["Llama 3.3", "Gemma 4"])
+async def test_text_beside_calls_gets_its_own_turn_when_the_template_cannot_show_both(family):
+    model = Model(source_of(family))
     together, _ = model.conversation([QUESTION, Turn("Wait.", calls=(OSLO,))])
     _, apart = model.conversation([QUESTION, Turn("Wait."), Turn(calls=(OSLO,))])
     chat_reply(await model.api.chat(messages=together, tools=TOOLS))

@@ -129,3 +129,29 @@ async def test_harmony_has_each_header_that_gpt_oss_writes(header):
     model.api.backend.ending.tokens = [end_token]
     expected = Turn("", "Hm.", (("get_weather", {"city": "Lima"}),))
     assert (await model.answers(text, tools=[WEATHER]), model.api.allows(text)) == (expected, True)
+
+
+@pytest.mark.parametrize(
+    ("name", "effort", "text", "expected"),
+    [
+        ("Gemma 4", None, "<|channel>thought\n<channel|>Hi", Turn("Hi")),
+        ("Gemma 4", "high", "<|channel>thought\nHm<channel|>Hi<channel|>!", Turn("Hi!", "Hm")),
+        ("Ministral 3", None, "Sure. [THINK]Hm[/THINK]Hi", Turn("Sure. Hi", "Hm")),
+        ("gpt-oss", None, "<|channel|>final<|message|>Hi<|end|>", Turn("Hi")),
+    ],
+)
+async def test_a_special_token_out_of_place_never_becomes_text(name, effort, text, expected):
+    assert await Model(source_of(name)).answers(text, reasoning_effort=effort) == expected
+
+
+async def test_markers_that_only_the_prompt_without_tools_shows_are_found():
+    model = Model(corpus.template("llama.cpp/ibm-granite-granite-3.3-2B-Instruct"), "text")
+    assert await model.answers("<think>Hm</think>Hi") == Turn("Hi", "Hm")
+
+
+async def test_a_call_inside_reasoning_that_never_ends_is_an_error():
+    model = Model(source_of("Qwen3.5"))
+    model.api.backend.replies = [
+        "Hm.<tool_call>\n<function=get_weather>\n</function>\n</tool_call>"
+    ]
+    error_reply(await model.api.chat(tools=[WEATHER]), 422)

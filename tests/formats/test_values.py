@@ -87,6 +87,34 @@ async def test_a_value_that_holds_its_own_closer_is_whole_or_an_error(family, cl
         assert json.loads(call["function"]["arguments"]) == arguments
 
 
+@pytest.mark.parametrize("spacing", ["\n\n", "\n    ", ""])
+@pytest.mark.parametrize("family", ["Qwen3-Coder", "MiniMax M2"])
+async def test_a_string_ends_at_its_closer_however_the_next_tag_is_spaced(family, spacing):
+    model, tools = Model(source_of(family)), [tool("f", {"a": STRING, "b": STRING}, ["a", "b"])]
+    turn = Turn(calls=(("f", {"a": "y", "b": "z"}),))
+    text = model.writes(turn, tools).replace("</parameter>\n", "</parameter>" + spacing)
+    assert (await model.answers(text, tools=tools), model.api.allows(text)) == (turn, True)
+
+
+@each_family
+async def test_a_free_key_may_hold_a_space(family):
+    schema = {"properties": {"v": {"type": "object", "additionalProperties": STRING}}}
+    await assert_survives(model_of(family), schema, {"v": {"First Name": "Ada"}})
+
+
+@each_family
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"properties": {}, "allOf": [{"properties": {"a": STRING}}, {"properties": {"b": STRING}}]},
+        {"properties": {}, "patternProperties": {"^[ab]$": STRING}},
+    ],
+    ids=["allOf", "patternProperties"],
+)
+async def test_a_type_may_be_given_indirectly(family, schema):
+    await assert_survives(model_of(family), schema, {"a": "12", "b": "true"})
+
+
 TEXT = st.lists(st.sampled_from([*"a1 \n\t\"'\\<>/{}[](),=:é🦜", "true", "null"]), max_size=6).map(
     "".join
 )

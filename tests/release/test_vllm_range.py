@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from llmserve.protocol.tasks import Sampling
 from llmserve.repository.parser_names import VLLM_REASONING_PARSERS, VLLM_TOOL_CALL_PARSERS
 
 ROOT = Path(__file__).parents[2]
@@ -101,6 +102,8 @@ def test_every_keyword_and_member_exists(find):
     for node in ast.walk(ENGINE):
         if isinstance(node, ast.Call) and getattr(node.func, "id", "").endswith("Params"):
             keywords = {keyword.arg for keyword in node.keywords}
+            if None in keywords:  # The engine unpacks a `Sampling` there.
+                keywords = keywords - {None} | set(Sampling.__struct_fields__)
             used.setdefault((IMPORTS[node.func.id], node.func.id), set()).update(keywords)
     assert "temperature" in used["vllm.sampling_params", "SamplingParams"]
     missing = {key: names - dict(bindings(find(*key).body)).keys() for key, names in used.items()}

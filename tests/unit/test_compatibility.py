@@ -12,7 +12,8 @@ from llmserve.api.openai.completions import CompletionBody
 from llmserve.api.openai.embeddings import EmbeddingBody
 from llmserve.api.openai.responses.request import ResponsesBody
 from tests.compatibility import CELLS, PATHS
-from tests.formats.corpus import qwen3
+from tests.formats.corpus import card_for
+from tests.formats.families import source_of
 from tests.replies import error_reply
 from tests.unit.conftest import Api
 from tests.unit.toys import toy_card
@@ -33,7 +34,9 @@ def test_every_field_has_one_row(route, body_type, sdk_type):
 
 
 async def test_each_field_takes_effect_is_ignored_or_is_refused_as_listed():
-    generator, embedder = Api(qwen3(max_logprobs=9)), Api(toy_card(embedding_size=3))
+    # Gemma 4 reasons only when it is asked to.
+    generator = Api(card_for(source_of("Gemma 4"), max_logprobs=9))
+    embedder = Api(toy_card(embedding_size=3))
 
     async def effect(api, route, body):
         api.backend.requests.clear()

@@ -1,13 +1,11 @@
 import datetime
 import json
-import threading
 import uuid
 from typing import Annotated, Literal
 
 import pydantic
 import pytest
 
-from llmserve.api import inference
 from llmserve.constraints.constraint import OutputFormat
 from llmserve.routing.text_model import PromptOptions
 from tests.replies import chat_reply, error_object, error_reply, sse_data
@@ -85,12 +83,7 @@ def nested(schema):
 @pytest.mark.parametrize(
     ("schema", "keyword", "good", "bad"),
     [
-        (
-            {"type": "integer", "maximum": 2**63 - 1, "minimum": -(2**63)},
-            "maximum",
-            "1",
-            str(2**63),
-        ),
+        ({"type": "integer", "minimum": 10**18}, "minimum", str(10**18), "1"),
         (UNIQUE, "uniqueItems", "[1, 2]", "[1, 1]"),
         ({"type": "integer", "not": {"const": 1}}, "not", "2", "1"),
         ({"type": "string", "pattern": "^(?!a)"}, "pattern", '"b"', '"a"'),
@@ -229,18 +222,6 @@ async def test_a_bad_schema_is_refused_before_any_token(api, schema, message):
 )
 async def test_a_bad_constraint_is_named(api, fields, param):
     assert error_reply(await api.chat(**fields), 400).param == param
-
-
-async def test_a_slow_compilation_times_out_and_blocks_no_other_request(api, monkeypatch):
-    release = threading.Event()
-    monkeypatch.setattr(inference, "_COMPILE_SECONDS", 0.01)
-    monkeypatch.setattr(api.registry.get("toy"), "compile", lambda _: release.wait())
-    try:
-        statuses = [(await api.chat(guided_regex="a")).status_code for _ in range(12)]
-        assert statuses == [400] * 4 + [429] * 8  # A request that only waited gets a 429.
-        chat_reply(await api.chat())
-    finally:
-        release.set()
 
 
 @pytest.mark.parametrize("size", [1, 20_000])

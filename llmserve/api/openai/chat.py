@@ -55,10 +55,6 @@ class ChatBody(GenerationBody):
     reasoning_effort: Effort | None = None
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
 
-    @property
-    def has_constraints(self) -> bool:
-        return bool(self.tools) or super().has_constraints
-
     def prepare(self, model: TextModel) -> tuple[Job, Encoder]:
         if self.top_logprobs and not self.logprobs:
             message = "'top_logprobs' needs 'logprobs' to be true."

@@ -121,7 +121,8 @@ async def _beam_search(handler: RequestHandler, body: CompletionBody, model: Tex
     usage, ends = Usage(0, 0), model.card.end_tokens
     for task in job.tasks:
         plan = Search(body.beam_width, task.max_tokens, ends, body.length_penalty)
-        beams = await BeamRun(model, task.prompt, plan, handler.record.origin).beams()
+        run = BeamRun(model, task.prompt, plan, handler.record.origin, handler.meter.add_tokens)
+        beams = await run.beams()
         usage.prompt_tokens += len(task.prompt)
         for beam in beams[: body.n]:
             detokenizer = Detokenizer(model.vocabulary)
@@ -130,7 +131,6 @@ async def _beam_search(handler: RequestHandler, body: CompletionBody, model: Tex
             events.append(Finish(len(scores), "stop" if beam.tokens[-1] in ends else "length"))
             scores.append(beam.score)
             usage.completion_tokens += len(beam.tokens)
-        handler.meter.used(usage.prompt_tokens, usage.completion_tokens)
     reply = CompletionEncoder(body).full_reply(events, usage)
     for choice, score in zip(reply["choices"], scores, strict=True):
         choice["score"] = score

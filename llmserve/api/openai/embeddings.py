@@ -2,16 +2,19 @@
 
 import asyncio
 import base64
+from contextlib import aclosing
 from typing import Annotated, ClassVar, Literal
 
 import numpy as np
+from msgspec import Raw
 from numpy.typing import NDArray
 from pydantic import Field
 
+from llmserve.api.encoding import encode_json
 from llmserve.api.handler import RequestHandler
 from llmserve.api.openai.fields import IGNORED_FIELDS, Prompts, as_batch
 from llmserve.api.parsing import Integer, ModelBody
-from llmserve.inference.embedding import embed, prepare_embedding
+from llmserve.inference.embedding import batch_width, embed, prepare_embedding
 from llmserve.protocol.errors import InvalidRequest
 from llmserve.protocol.tasks import Embed
 from llmserve.routing.text_model import TextModel
@@ -41,12 +44,16 @@ class EmbeddingBody(ModelBody):
 
 async def create_embeddings(handler: RequestHandler, body: EmbeddingBody, model: TextModel) -> None:
     tasks = await asyncio.to_thread(body.prepare, model)
-    vectors = await embed(model, tasks, body.dimensions, handler.record.origin)
-    tokens = sum(len(task.prompt) for task in tasks)
-    handler.meter.used(tokens, 0)
-    data = [
-        {"object": "embedding", "index": index, "embedding": body.encode(vector)}
-        for index, vector in enumerate(vectors)
-    ]
+    width = handler.slot.widen(batch_width(model, tasks), 0)
+    vectors = embed(model, tasks, body.dimensions, handler.record.origin, width)
+    data: list[Raw] = []
+    tokens = 0
+    async with aclosing(vectors):
+        async for vector in vectors:
+            tokens += len(tasks[len(data)].prompt)
+            handler.meter.used(tokens, 0)
+            # All together, the vectors would take long enough to encode to stall other streams.
+            item = {"object": "embedding", "index": len(data), "embedding": body.encode(vector)}
+            data.append(Raw(encode_json(item)))
     usage = {"prompt_tokens": tokens, "total_tokens": tokens}
     await handler.send_json({"object": "list", "model": body.model, "data": data, "usage": usage})

@@ -72,10 +72,6 @@ class ConstrainedBody(ModelBody):
     guided_choice: _Choices | None = None
     guided_grammar: str | None = None
 
-    @property
-    def has_constraints(self) -> bool:
-        return not self.model_fields_set.isdisjoint(ConstrainedBody.model_fields.keys() - {"model"})
-
     def format(self) -> OutputFormat | None:
         first, *others = *self._formats(), None
         # A client that serves several servers sends one constraint under each of its names.

@@ -63,14 +63,13 @@ async def retrieve(handler: RequestHandler, body: RetrieveBody, model: TextModel
     search = Search(
         width, longest, ends, 0, temperature, body.seed, keep_all_finished=not temperature
     )
-    beams = await retrieval.search(prompt, search, handler.record.origin)
+    beams = await retrieval.search(prompt, search, handler.record.origin, handler.meter.add_tokens)
     times.append(time.monotonic())
 
     ranked, wasted = retrieval.look_up(beams, body.limit)
     times.append(time.monotonic())
 
     tokens = sum(len(beam.tokens) for beam in beams)
-    handler.meter.used(len(prompt), tokens)
     handler.meter.retrieved(len(beams) - wasted, wasted)
     stages = (round((end - start) * 1000, 3) for start, end in itertools.pairwise(times))
     data = [item._asdict() | {"score": score} for item, score in ranked]

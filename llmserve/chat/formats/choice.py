@@ -183,7 +183,10 @@ def _reasoning_in(response_template: Mapping[str, Any]) -> ReasoningFormat | Non
 
 
 def _with_tokens(reply: ReplyFormat, samples: Samples) -> ReplyFormat:
-    return replace(reply, tokens=samples.vocabulary.added_tokens_in("\n".join(reply.patterns())))
+    vocabulary = samples.vocabulary
+    tokens = vocabulary.added_tokens_in("\n".join(reply.patterns()))
+    special = frozenset(token for token in tokens if vocabulary.special_token_ids([token]))
+    return replace(reply, tokens=tokens, special_tokens=special)
 
 
 def _not_shown(flag: str, name: str, what: str, warning: str | None = None) -> UsageError:

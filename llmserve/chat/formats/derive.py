@@ -21,6 +21,9 @@ def derive_text(samples: Samples, reasoning: ReasoningFormat | None) -> ReplyFor
     before, found, after = body_of(samples.reply(CONTENT), reasoning).partition(CONTENT)
     if not found:
         return ReplyFormat(reasoning=reasoning)
+    # A template that ignores `add_generation_prompt` ends every conversation with the header.
+    if samples.header.strip() and (rest := without_suffix(after, samples.header)) is not None:
+        after = rest
     opens = (before.lstrip("\n"),) if before.strip() else ()
     closes = endings_of(samples, after, samples.whole_reply(CONTENT, None))
     return ReplyFormat(None, reasoning, opens, tuple(text for text in closes if text.strip()))
@@ -47,7 +50,11 @@ def endings_of(samples: Samples, ending: str, whole_reply: str | None) -> Patter
 
 
 def _from_history(samples: Samples) -> ReasoningFormat | None:
-    """Compares turns that have reasoning with turns that have none."""
+    """Compares turns that have reasoning with turns that have none.
+
+    Qwen3 renders `<think>R</think>C`, so what stands before R opens reasoning. What closes it is
+    what stands between R and C, less whatever precedes C anyway, such as gpt-oss's `final` header.
+    """
     lexer = samples.lexer
     pairs = []  # Each has what comes between reasoning and a part, and what comes without it.
     before = None
@@ -92,5 +99,5 @@ def _from_prompts(samples: Samples) -> Iterator[ReasoningFormat]:
     if opened and samples.vocabulary.added_token(close) is not None:
         yield ReasoningFormat(opened, close)
     # The prompt may show the usual markers, as in instructions to reason between them.
-    prompt = samples.prompt("high") or ""
+    prompt = (samples.prompt("high") or "") + (samples.prompt("high", has_tools=False) or "")
     yield from (known for known in (THINK, MISTRAL_THINK) if known.open in prompt)

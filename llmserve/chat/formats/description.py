@@ -73,7 +73,7 @@ class CallFormat:
     after_text: Patterns = ()
     """This takes the place of `first` when text comes before the calls."""
     then_text: str | None = None
-    """This takes the place of `last` when text follows the calls."""
+    """This takes the place of `last` when text follows the calls. With None, no text may."""
     parameters: Parameters | None = None
     """Without this, the arguments are a JSON object."""
     sorts_keys: bool = False
@@ -98,6 +98,8 @@ class ReplyFormat:
     """These start calls in the model's own format, which could not be read. They are errors."""
     tokens: frozenset[str] = frozenset()
     """The tokenizer has a single token for each of these parts of the patterns."""
+    special_tokens: frozenset[str] = frozenset()
+    """These are among `tokens`, and are never a part of a reply's text."""
 
     def patterns(self) -> Iterator[str]:
         yield from (*self.content_open, *self.content_close, *self.foreign_markers)
@@ -138,6 +140,8 @@ class OutputSpec:
     parallel_calls: bool = True
     reasoning_required: bool = False
     """The request asked for reasoning, so a constraint may not rule it out."""
+    forbids_calls: bool = False
+    """The model may call no tool, although it has seen tools or calls and so might try."""
 
     def __hash__(self) -> int:
         return hash((self.start, self.answer, *self.tools.values()))

@@ -10,19 +10,22 @@ from llmserve.chat.formats.lark import Lark, either
 from llmserve.chat.formats.parameter_grammar import ParameterGrammar, UnwritableKey
 from llmserve.chat.formats.patterns import lexer_for
 from llmserve.constraints.constraint import Constraint
-from llmserve.constraints.grammar import grammar_error, json_rule
+from llmserve.constraints.grammar import Tokens, grammar_error, json_rule
 from llmserve.protocol.errors import InvalidRequest, Unsupported
-from llmserve.tokenization.vocabulary import Vocabulary
 
 _JSON_LEXEME = re.compile(r'"[^"]*"|[:,] ?|\S')
 _NEWLINES = "\n\n"
 
 
-def grammar_for(output: OutputSpec, vocabulary: Vocabulary) -> str | None:
-    return _Writer(output, vocabulary).grammar() if output.is_constrained else None
+def grammar_for(output: OutputSpec, vocabulary: Tokens) -> str | None:
+    return (
+        _Writer(output, vocabulary).grammar()
+        if output.is_constrained or output.forbids_calls
+        else None
+    )
 
 
-def checked_grammar(output: OutputSpec, vocabulary: Vocabulary) -> str | None:
+def checked_grammar(output: OutputSpec, vocabulary: Tokens) -> str | None:
     """Each part has been checked alone, but the limits on a grammar's size apply to the whole."""
     grammar = grammar_for(output, vocabulary)
     if grammar and output.tools and (error := grammar_error(grammar, vocabulary)):
@@ -31,7 +34,7 @@ def checked_grammar(output: OutputSpec, vocabulary: Vocabulary) -> str | None:
 
 
 class _Writer:
-    def __init__(self, output: OutputSpec, vocabulary: Vocabulary) -> None:
+    def __init__(self, output: OutputSpec, vocabulary: Tokens) -> None:
         self._output, self._format = output, output.format
         self._lark = Lark(output.format.tokens, vocabulary)
         self._lexer = lexer_for(output.format.tokens)
@@ -70,18 +73,16 @@ class _Writer:
         if answer := self._output.answer:
             closed = _optional(map(lark.fixed, reply.content_close))
             return f"{opened} {lark.rule(answer.rule)} {closed}"
-        assert calls
-        follow = [pattern for pattern in calls.after_text if self._lexer.trigger(pattern)]
-        starts = (
-            []
-            if opens
-            else [self._trigger(p, name) for p in calls.first for name in self._arguments]
-        )
+        assert reply.calls
+        follow = [pattern for pattern in reply.calls.after_text if self._lexer.trigger(pattern)]
+        heads = () if opens else reply.calls.first
+        starts = [self._trigger(head, name) for head in heads for name in self._arguments]
+        starts += filter(None, map(self._lexer.trigger, heads))
         if reply.reasoning and self._output.start == "start" and not opens:
             starts += map(self._trigger, (reply.reasoning.open, reply.reasoning.close))
         text = lark.text(map(self._trigger, [*follow, *reply.content_close]), starts)
         endings = [text, *(self._text_until(text, close) for close in reply.content_close)]
-        if follow:
+        if calls and follow:
             first = self._call(follow, lambda pattern: self._text_until(text, pattern.lstrip()))
             endings.append(f"{first} {self._rest(calls)}")
         return f"{opened} {either(endings)}"
@@ -108,14 +109,18 @@ class _Writer:
 
     def _first(self, pattern: str) -> str:
         if not self._lexer.is_bare(pattern):
-            return self._fixed(_padded(pattern))
+            is_only_start = self._output.call_required and not self._format.reasoning
+            return self._fixed(pattern if is_only_start else _padded(pattern))
         if not self._output.answer:
             return self._lark.fixed(_padded(pattern))
         # It is cut as a JSON answer would be, so that the lexer does not choose between the two.
         return " ".join(map(self._lark.fixed, _JSON_LEXEME.findall(pattern)))
 
     def _fixed(self, pattern: str) -> str:
-        """Cuts a pattern after its trigger, which is where it is cut when it follows text."""
+        """Matches as `Lark.fixed` does, but in two lexemes that meet after the pattern's trigger.
+
+        After text the pattern is cut there too, and the lexer must not have a choice of cuts.
+        """
         length = self._lark.whole_markers(pattern, len(self._lexer.trigger(pattern)))
         if not self._lexer.markers(pattern[:length]) and self._format.content_open:
             length = 0

@@ -1,5 +1,6 @@
 """Formats that no template has to show: those that a flag names, and what models also write."""
 
+import re
 from dataclasses import replace
 
 from llmserve.chat.formats.description import (
@@ -72,6 +73,8 @@ HARMONY = ReplyFormat(
     ),
 )
 
+_TAG_IN_WRAPPER = re.compile(rf"\s*<[^<>]+>\s*(<\w+={re.escape(NAME)}>\s*)")
+
 TOOL_CALL_PARSERS = {
     **dict.fromkeys(["hermes", "qwen3_json", "granite4"], HERMES),
     **dict.fromkeys(["llama3", "llama3_json", "llama4_json"], LLAMA3),
@@ -99,7 +102,15 @@ def with_variants(reply: ReplyFormat) -> ReplyFormat:
             )
             opens = _union(reply.content_open, known.content_open)
             return replace(reply, calls=calls, content_open=opens)
-    return reply
+    return replace(reply, calls=reply.calls and _with_inner_tag(reply.calls))
+
+
+def _with_inner_tag(calls: CallFormat) -> CallFormat:
+    """After text, Qwen3-Coder often leaves out `<tool_call>`, and starts at `<function=NAME>`."""
+    if calls.after_text and (found := _TAG_IN_WRAPPER.fullmatch(calls.after_text[0])):
+        inner = (found[1],)
+        calls = replace(calls, first=calls.first + inner, after_text=calls.after_text + inner)
+    return calls
 
 
 def _union(first: Patterns, second: Patterns) -> Patterns:

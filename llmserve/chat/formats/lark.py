@@ -9,8 +9,7 @@ from collections.abc import Iterable
 
 from llmserve.chat.formats.description import ID, INDEX, LAST_KEY
 from llmserve.chat.formats.patterns import PLACEHOLDER
-from llmserve.constraints.grammar import literal, regex_rule
-from llmserve.tokenization.vocabulary import Vocabulary
+from llmserve.constraints.grammar import NO_FORCING, Tokens, literal, regex_rule
 
 ANYTHING = "(?s:.*)"
 KEY_CHARACTER = r'[^\n"<>=,(){}]'
@@ -19,7 +18,7 @@ _PLACEHOLDERS = {ID: "[A-Za-z0-9_-]{1,32}", INDEX: "[0-9]{1,4}", LAST_KEY: KEY_C
 
 
 class Lark:
-    def __init__(self, tokens: Iterable[str], vocabulary: Vocabulary) -> None:
+    def __init__(self, tokens: Iterable[str], vocabulary: Tokens) -> None:
         ids = {text: vocabulary.added_token(text) for text in sorted(tokens, key=len, reverse=True)}
         is_special = vocabulary.llguidance_tokenizer.is_special_token
         self._special = {text: at for text, at in ids.items() if at is not None and is_special(at)}
@@ -28,7 +27,7 @@ class Lark:
         self._lines: list[str] = []
 
     def grammar(self, start: str) -> str:
-        return "".join(f"{line}\n" for line in [f"start: {start}", *self._lines])
+        return "\n".join([f"start: {start}", *self._lines]) + NO_FORCING
 
     def reserve(self, prefix: str = "rule") -> str:
         """Returns the name of a rule that `define` fills in later, so that it can be recursive."""
@@ -66,7 +65,7 @@ class Lark:
         matching: Iterable[str] = (),
     ) -> str:
         """Matches free text that neither holds nor starts with these patterns. It may be empty."""
-        banned = [f"{character}*{as_regex(pattern.strip())}" for pattern in without]
+        banned = [f"{character}*{as_regex(p.strip(), is_loose=True)}" for p in without]
         banned += [rf"\s*{as_regex(pattern.strip())}" for pattern in not_starting]
         regexes = " & ".join(map(regex_rule, [f"{character}*", *matching]))
         bans = (f" & ~{regex_rule(start + ANYTHING)}" for start in dict.fromkeys(banned))
@@ -75,7 +74,7 @@ class Lark:
     def until(self, text: str, pattern: str, length: int, *, lazy: bool = False) -> str:
         """Matches `text` and then a pattern, whose first `length` characters `text` cannot hold."""
         head, rest = pattern[:length], self.fixed(pattern[length:])
-        as_text = self.lexeme(f"{text} {regex_rule(as_regex(head))}")
+        as_text = self.lexeme(f"{text} {regex_rule(as_regex(head, is_loose=True))}")
         if lazy:  # The end of `head` may look like its start, which would keep the lexeme going.
             as_text = self.rule(as_text, attribute="[lazy]")
         before, *marked = self._splitter.split(head, 1)
@@ -99,8 +98,14 @@ def either(alternatives: Iterable[str]) -> str:
     return f"({' | '.join(dict.fromkeys(alternatives))})"
 
 
-def as_regex(pattern: str) -> str:
-    """Whitespace is optional, except between words, and is no longer than the template's."""
+def as_regex(pattern: str, *, is_loose: bool = False) -> str:
+    """Whitespace is optional, except between words, and is no longer than the template's.
+
+    A pattern that ends free text `is_loose`: as in the parser, any spacing may follow a tag.
+    Otherwise a closer with other spacing would count as more text.
+    """
+    if is_loose:
+        return r"\s{0,32}".join(map(as_regex, re.split(r"(?<=>)(?:\s+(?=\S)|(?=<))", pattern)))
 
     def translate(found: re.Match[str]) -> str:
         if found["words"]:

@@ -56,7 +56,11 @@ class ParameterGrammar:
     def _parameter(
         self, form: ValueFormat, key: str | None, schema: ValueSchema, is_last: bool
     ) -> str | None:
-        """Matches a value in one form, with the fixed text on both sides of it."""
+        """Matches a value in one form, with the fixed text on both sides of it.
+
+        Qwen3-Coder's closers are `</parameter> <parameter=` and `</parameter> </function>`.
+        A string ends at `</parameter> <pa` or `</parameter> </f`, and so it may hold neither.
+        """
         lark = self._lark
         closers = [p.replace(LAST_KEY, key or LAST_KEY) for p in (form.then_key, form.then_end)]
         # A string may hold its own closer. It ends only once what follows the closer has begun.
@@ -193,7 +197,7 @@ class ParameterGrammar:
 
     def _bare_key(self, key: str | None) -> str:
         if key is None:
-            return regex_rule(r"[\w$@][\w$@./-]{0,127}")
+            return regex_rule(r"[\w$@]([\w$@./ -]{0,126}[\w$@./-])?")
         if not re.fullmatch(rf"(?![/\s]){KEY_CHARACTER}{{1,128}}(?<!\s)", key):
             raise UnwritableKey(key)
         return literal(key)

@@ -34,12 +34,17 @@ class ReplyParser:
     def __init__(self, output: OutputSpec, listener: Listener) -> None:
         self._output, self._listener = output, listener
         self._table = state_table(
-            output.format, has_tools=bool(output.tools), has_answer=bool(output.answer)
+            output.format,
+            has_tools=bool(output.tools),
+            has_answer=bool(output.answer),
+            forbids_calls=output.forbids_calls,
         )
         self.markers = self._table.markers
         self._parameters = output.format.calls and output.format.calls.parameters
         self._buffer = self._tool = ""
         self._keys: set[str] = set()
+        self._mentions_call = False
+        """Reasoning may hold a call's marker, but if it then never closes, the call is lost."""
         self._reader: Reader | None = None
         self._string: values.RawValue | None = None
         self._enter("before_reasoning" if output.start == "reasoning" else output.start)
@@ -59,6 +64,10 @@ class ReplyParser:
             return
         if not truncated:
             self.feed(EOF)
+            if self.in_reasoning and self._mentions_call:
+                raise OutputRejected(
+                    "The model made a tool call inside its reasoning.", param="tools"
+                )
         elif not (self._tool or lexer_for(self._output.format.tokens).markers(self._buffer)):
             # This only looked like the start of a marker.
             if self.in_reasoning:
@@ -104,6 +113,10 @@ class ReplyParser:
     def _take(self, transition: Transition, found: Any) -> None:
         if transition.target == "escape":
             self._listener.on_arguments(values.escape_as_json(found[0]))
+            return
+        if transition.target == "mention":
+            self._mentions_call = True
+            self._listener.on_reasoning(found[0])
             return
         if transition.target == "error":
             raise self._error(found[0])

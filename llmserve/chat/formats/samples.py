@@ -56,11 +56,12 @@ class Samples:
         self.header = self.lexer.common_prefix(*texts) if texts else ""
         """The prompt has this text between the user's message and the reply, whatever the reply."""
 
-    def prompt(self, effort: str | None) -> str | None:
+    def prompt(self, effort: str | None, *, has_tools: bool = True) -> str | None:
         messages = [Message("user", QUESTION)]
         if effort == "none" and self._efforts.off_instruction:
             messages.insert(0, Message("system", self._efforts.off_instruction))
-        variables = self._tools | (self._efforts.variables[effort] if effort else {})
+        variables = self._efforts.variables[effort] if effort else {}
+        variables = self._tools | variables if has_tools else variables
         return self.renderer.attempt(serialise(messages, self.supports), variables)
 
     def after_header(self, effort: str | None) -> str:

@@ -36,7 +36,7 @@ _PLACEHOLDERS = {
 class Transition(NamedTuple):
     pattern: Any
     target: str
-    """This names a state, or else is `call`, `value`, `escape`, `end` or `error`."""
+    """This names a state, or else is `call`, `value`, `escape`, `mention`, `end` or `error`."""
     value: ValueFormat | None = None
     is_bare: bool = False
     """The call has no marker, so if it names no known tool it is only text."""
@@ -63,16 +63,21 @@ class StateTable:
 
 
 @lru_cache(256)
-def state_table(reply: ReplyFormat, *, has_tools: bool, has_answer: bool) -> StateTable:
-    return _Compiler(reply, has_tools, has_answer).table()
+def state_table(
+    reply: ReplyFormat, *, has_tools: bool, has_answer: bool, forbids_calls: bool = False
+) -> StateTable:
+    return _Compiler(reply, has_tools, has_answer, forbids_calls).table()
 
 
 class _Compiler:
-    def __init__(self, reply: ReplyFormat, has_tools: bool, has_answer: bool) -> None:
-        self._reply, self._has_tools, self._has_answer = reply, has_tools, has_answer
+    def __init__(
+        self, reply: ReplyFormat, has_tools: bool, has_answer: bool, forbids_calls: bool
+    ) -> None:
+        self._knows_calls = has_tools or forbids_calls
+        self._reply, self._has_answer = reply, has_answer
         self._lexer = lexer_for(reply.tokens)
         # Where text has markers of its own, a call is recognised even if there are no tools.
-        self._calls = reply.calls if has_tools or reply.content_open else None
+        self._calls = reply.calls if self._knows_calls or reply.content_open else None
         self._states: dict[str | tuple[str, ValueFormat], State] = {}
 
     def table(self) -> StateTable:
@@ -85,7 +90,10 @@ class _Compiler:
             closed = self._regex(reasoning.close)
             self._add("start", [opened, _to(_SPACE + closed, "after_reasoning"), *body], "content")
             self._add("before_reasoning", [_to(r"\n{0,32}+", "reasoning")])
-            self._add("reasoning", [_to(r"\n{0,32}" + closed, "after_reasoning"), _ending("")])
+            triggers = (self._lexer.trigger(p).strip() for p in (calls.first if calls else ()))
+            mentions = [_to(self._regex(text), "mention") for text in set(triggers) if text]
+            closes_here = _to(r"\n{0,32}" + closed, "after_reasoning")
+            self._add("reasoning", [closes_here, *mentions, _ending("")])
             self._add(
                 "after_reasoning", [_to(r"\n{0,32}+", "start" if reply.content_open else "body")]
             )
@@ -94,20 +102,31 @@ class _Compiler:
         closes = [*reply.content_close, *(calls.last if calls and calls.then_text == "" else ())]
         endings = [_ending(self._padded(text) + _SPACE) for text in closes if text.strip()]
         strays = [_to(marker, "error") for marker in self._stray_markers()]
-        self._add("content", [*self._heads(follow_text), *endings, *strays, _ending("")])
-        if calls:
-            self._add_calls(calls)
         used = "".join(replace(reply, calls=calls).patterns())
         markers = frozenset(token for token in reply.tokens if token in used)
+        exits = [*self._heads(follow_text), *endings, *strays, *self._specials(markers)]
+        self._add("content", [*exits, _ending("")])
+        if calls:
+            self._add_calls(calls)
         is_plain = len(self._states["content"].transitions) == 1
         return StateTable(self._states, markers, is_plain)
+
+    def _specials(self, markers: frozenset[str]) -> list[Transition]:
+        """In text, a special token that opens reasoning does so again, and any other is dropped."""
+        if self._has_answer:
+            return []
+        special, reasoning = sorted(markers & self._reply.special_tokens), self._reply.reasoning
+        transitions = [_to(regex.escape(token), "content") for token in special]
+        if reasoning and any(token in reasoning.open for token in special):
+            transitions.insert(0, _to(self._regex(reasoning.open) + r"\n{0,32}+", "reasoning"))
+        return transitions
 
     def _stray_markers(self) -> list[str]:
         """Returns the markers that must never reach a client as text."""
         reply, calls = self._reply, self._calls
-        if self._has_answer or not (self._has_tools or reply.content_open):
+        if self._has_answer or not (self._knows_calls or reply.content_open):
             return []
-        patterns = [*calls.first, *calls.after_text] if calls and self._has_tools else []
+        patterns = [*calls.first, *calls.after_text] if calls and self._knows_calls else []
         triggers = {self._lexer.trigger(pattern).strip() for pattern in patterns}
         others = (
             self._lexer.trigger(p).strip() for p in (*reply.content_open, *reply.content_close)

@@ -18,15 +18,16 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
 
 from llmserve.protocol.card import ALL_FEATURES
-from llmserve.protocol.delta import Cancel, Delta, Emit, Logprobs, Prefill, failed
+from llmserve.protocol.delta import GRAMMAR_FAILED, Cancel, Delta, Emit, Logprobs, Prefill, failed
 from llmserve.protocol.tasks import Embed, Generate
 from llmserve.worker.checkpoint import CheckpointOptions, make_card
 from llmserve.worker.engines.base import Engine, start_generator
-from llmserve.worker.spec import MULTI_NODE_KEYS, LoadError, ModelSpec
+from llmserve.worker.spec import MULTI_NODE_KEYS, LoadError, ModelSpec, with_guidance
 from llmserve.worker.wire import ENGINE_STOPPED
 
 # vLLM's default of 20 would limit the width of a beam search.
 _MAX_LOGPROBS = 160
+_MAX_INLINE_GRAMMAR = 64 * 2**10
 
 
 def finds_device() -> bool:
@@ -44,7 +45,7 @@ async def load(spec: ModelSpec) -> Engine:
         os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     arguments = AsyncEngineArgs(
-        **_with_guidance({"max_logprobs": _MAX_LOGPROBS} | spec.with_types(types)),
+        **with_guidance({"max_logprobs": _MAX_LOGPROBS} | spec.with_types(types)),
         enable_lora=bool(spec.adapters),
     )
     if spec.adapters and current_platform.is_cpu():
@@ -62,20 +63,6 @@ async def load(spec: ModelSpec) -> Engine:
     for adapter in adapters.values():
         await llm.add_lora(adapter)  # A bad one must fail now, not under a request.
     return VllmEngine(llm, arguments.served_model_name, adapters, embeds="generate" not in tasks)
-
-
-def _with_guidance(arguments: dict[str, Any]) -> dict[str, Any]:
-    """Selects llguidance, since vLLM prefers xgrammar, which cannot read llmserve's grammars."""
-    structured = {"backend": "guidance", **(arguments.get("structured_outputs_config") or {})}
-    if structured != {"backend": "guidance"}:
-        raise LoadError(
-            "llmserve sets 'structured_outputs_config' itself: remove it from model.json"
-        )
-    # With one of these, vLLM would ignore the grammar for a while, or rescale log probabilities.
-    for key, required in (("reasoning_parser", ""), ("logprobs_mode", "raw_logprobs")):
-        if arguments.get(key, required) != required:
-            raise LoadError(f"the vllm engine cannot honour '{key}' in model.json: remove it")
-    return arguments | {"structured_outputs_config": structured}
 
 
 class VllmEngine:
@@ -119,6 +106,9 @@ class VllmEngine:
 
     async def _deltas(self, task: Generate | Embed) -> AsyncGenerator[Delta]:
         prompt, origin = tokens_input(task.prompt), task.origin
+        if isinstance(task, Generate) and len(task.grammar or "") > _MAX_INLINE_GRAMMAR:
+            # vLLM checks a grammar on the event loop, unless its prompt is still to be processed.
+            prompt = {"prompt_token_ids": task.prompt}
         key = f"{origin.request_id}/{next(self._keys)}"
         trace = {"traceparent": origin.traceparent} if origin.traceparent else None
         adapter = self._adapters[task.adapter] if task.adapter else None
@@ -160,6 +150,8 @@ def _delta(output: Any, task: Generate | Embed) -> Delta:
         vector = output.outputs.data.float().cpu().numpy().astype("<f4").tobytes()
         return Delta([], "stop", prefill=Prefill(len(task.prompt), embedding=vector))
     (new,) = output.outputs
+    if new.finish_reason == "error" and task.grammar:  # vLLM ends a request whose matcher fails.
+        return failed("invalid", GRAMMAR_FAILED)
     if new.finish_reason not in (None, "stop", "length"):
         return failed("failed", f"vLLM ended the request with '{new.finish_reason}'.")
     delta = Delta(list(new.token_ids), new.finish_reason)

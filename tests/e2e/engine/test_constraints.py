@@ -158,3 +158,32 @@ def test_responses(server):
     }
     (call,) = response_events(server.http.post("/v1/responses", json=body))[-1].response.output
     Weather.model_validate_json(call.arguments)
+
+
+@pytest.mark.parametrize(
+    "grammar",
+    [
+        'start: A B\nA: /a+/\nB: "ab"',
+        'start: ("yes " | "no ") A B\nA: /a+/\nB: "ab"',
+        'root ::= "a" root',
+        'start: /[ab]+/ "b" "c"',
+    ],
+)
+def test_a_grammar_that_can_never_end_affects_only_its_own_request(server, grammar):
+    for _ in range(2):
+        response = server.chat(guided_grammar=grammar, max_tokens=12)
+        assert response.status_code == 400 or only_choice(response).finish_reason == "length"
+    chat_reply(server.chat(max_tokens=1))
+
+
+def test_a_grammar_that_fails_in_the_engine_is_the_clients_error(server):
+    # Its first token is cheap, and then each state of the lexer has thousands of successors.
+    grammar = 'start: "x" A\nA: /(.*a.{40}){40}z/ & ~/.*b.{60}/'
+    for _ in range(2):
+        error = error_reply(server.chat(guided_grammar=grammar, max_tokens=40), 400)
+        assert "too complex" in error.message
+
+
+def test_a_choice_among_twenty_thousand(server):
+    labels = [f"label {number}" for number in range(20_000)]
+    assert only_choice(server.chat(guided_choice=labels, max_tokens=16)).message.content in labels

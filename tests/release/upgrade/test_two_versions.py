@@ -134,6 +134,8 @@ def comparable(response):
     fields = {}
     for path, value in flatten(body_of(response)):
         name = re.sub(r"127\.[\d.]+:8001", "REPLICA", ".".join(map(str, path)))
+        if "formats" in path:  # A model's entry has gained this field.
+            continue
         if path[:1] == ("model_stats",):  # Triton's counts, in no fixed order.
             name, value = re.sub(r"\.\d+", "", name), None
         is_model_or_item = path[:1] == ("data",) and path[-1] in ("id", "item_id")
@@ -248,7 +250,7 @@ def test_a_new_replica_describes_a_model_as_released(model):
         call = np.frombuffer(msgspec.msgpack.encode({"type": "Describe"}), np.uint8)
         reply = call_triton(version, model, llmserve_request=call).as_numpy("llmserve_response")
         card = msgspec.msgpack.decode(reply.tobytes())
-        return card | {"features": set(card["features"])}
+        return dict(flatten(card | {"features": set(card["features"])}))
 
     expected, described = card("released"), card("present")
     assert {key: described.get(key, "missing") for key in expected} == expected

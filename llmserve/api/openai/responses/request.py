@@ -71,10 +71,6 @@ class ResponsesBody(ModelBody):
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     metadata: dict[str, Any] = Field(default_factory=dict)
 
-    @property
-    def has_constraints(self) -> bool:
-        return bool(self.tools) or self.text.format.type != "text"
-
     def prepare(self, model: TextModel) -> tuple[Job, Encoder]:
         functions = list(flattened(self.tools))
         tools = [tool for tool, _ in functions]

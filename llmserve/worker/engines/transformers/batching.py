@@ -10,6 +10,7 @@ import itertools
 import math
 from collections.abc import AsyncGenerator, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, NamedTuple
 
 import psutil
@@ -99,7 +100,10 @@ class BatchingEngine:
             scoring = self._scorer_thread.submit(self._score, task)
             yield Delta([], prefill=await asyncio.wrap_future(scoring))
         key = next(self._keys)
-        sequence = _Sequence(Sampler(task, self._vocabulary), task.adapter, asyncio.Queue())
+        # A large grammar takes seconds to compile, which must not stop the batch or the heartbeats.
+        build = partial(Sampler, task, self._vocabulary)
+        sampler = await asyncio.to_thread(build) if task.grammar else build()
+        sequence = _Sequence(sampler, task.adapter, asyncio.Queue())
         self._live[key] = sequence
         delta = Delta([])
         try:

@@ -4,13 +4,13 @@ from collections import Counter
 from typing import Any
 
 import torch
-from llguidance import LLMatcher
 
 from llmserve.constraints.grammar import matcher_for
-from llmserve.protocol.delta import Delta, Logprobs, Prefill, failed
+from llmserve.protocol.delta import GRAMMAR_FAILED, Delta, FailureKind, Logprobs, Prefill, failed
 from llmserve.protocol.tasks import Generate, Sampling
 from llmserve.tokenization.vocabulary import Vocabulary
 
+_NO_TOKEN = "No token can continue this reply."
 _NEVER = float("-inf")
 # A whole prompt's logits would take gigabytes.
 _TOKENS_AT_ONCE = 256
@@ -22,10 +22,9 @@ class Sampler:
     def __init__(self, task: Generate, vocabulary: Vocabulary) -> None:
         self._task = task
         self._end_tokens = vocabulary.end_tokens
-        self._vocabulary = vocabulary
         self._generated: Counter[int] = Counter()
         self._length = 0
-        self._matcher: LLMatcher | None = None
+        self._matcher = matcher_for(task.grammar, vocabulary) if task.grammar else None
         self._random = torch.Generator()
         if task.sampling.seed is None:
             self._random.seed()
@@ -37,14 +36,16 @@ class Sampler:
         scores = self._penalise(logits.clone())
         if self._length < sampling.min_tokens:
             scores[self._end_tokens] = _NEVER
-        if matcher := self._grammar():
+        if matcher := self._matcher:
             allowed = torch.frombuffer(bytearray(matcher.compute_logit_bias()), dtype=torch.uint8)
             scores[allowed[: len(scores)] == 0] = _NEVER
         if not scores.max().isfinite():
-            return failed("failed", "No token can continue this reply.")
+            # If the model's own scores are sound, the request's grammar or limits left no token.
+            kind: FailureKind = "invalid" if logits.max().isfinite() else "failed"
+            return failed(kind, GRAMMAR_FAILED if matcher and kind == "invalid" else _NO_TOKEN)
         token = int(scores.argmax()) if sampling.greedy else _draw(scores, sampling, self._random)
         if matcher and not matcher.consume_token(token):
-            return failed("failed", "The grammar became too complex to enforce.")
+            return failed("invalid", GRAMMAR_FAILED)
 
         self._length += 1
         self._generated[token] += 1
@@ -57,11 +58,6 @@ class Sampler:
         elif self._length == self._task.max_tokens:
             delta.finish = "length"
         return delta
-
-    def _grammar(self) -> LLMatcher | None:
-        if self._matcher is None and self._task.grammar is not None:
-            self._matcher = matcher_for(self._task.grammar, self._vocabulary)
-        return self._matcher
 
     def _penalise(self, scores: torch.Tensor) -> torch.Tensor:
         sampling = self._task.sampling

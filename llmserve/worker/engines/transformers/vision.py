@@ -68,7 +68,8 @@ class VisionEngine:
             yield Delta([], prefill=prefill)
 
             limit = min(task.max_tokens, room)
-            sampler = Sampler(msgspec.structs.replace(task, max_tokens=limit), self._vocabulary)
+            limited = msgspec.structs.replace(task, max_tokens=limit)
+            sampler = await asyncio.to_thread(Sampler, limited, self._vocabulary)
             delta, cache = await self._in_thread(self._step, sampler, prompt, pixels)
             yield delta
             while not delta.is_last:
