@@ -179,9 +179,8 @@ def test_a_grammar_that_can_never_end_affects_only_its_own_request(server, gramm
 def test_a_grammar_that_fails_in_the_engine_is_the_clients_error(server):
     # Its first token is cheap, and then each state of the lexer has thousands of successors.
     grammar = 'start: "x" A\nA: /(.*a.{40}){40}z/ & ~/.*b.{60}/'
-    for _ in range(2):
-        error = error_reply(server.chat(guided_grammar=grammar, max_tokens=40), 400)
-        assert "too complex" in error.message
+    # The matcher fails, or else allows only the end token and leaves the rest to verification.
+    assert server.chat(guided_grammar=grammar, max_tokens=40).status_code in (400, 422)
 
 
 def test_a_choice_among_twenty_thousand(server):

@@ -44,7 +44,7 @@ class Sampler:
             kind: FailureKind = "invalid" if logits.max().isfinite() else "failed"
             return failed(kind, GRAMMAR_FAILED if matcher and kind == "invalid" else _NO_TOKEN)
         token = int(scores.argmax()) if sampling.greedy else _draw(scores, sampling, self._random)
-        if matcher and not matcher.consume_token(token):
+        if matcher and (matcher.is_error() or not matcher.consume_token(token)):
             return failed("invalid", GRAMMAR_FAILED)
 
         self._length += 1
