@@ -48,13 +48,13 @@ def end_stub(pid: int) -> bool:
     # Triton first runs a stub under the model's own name, only to complete the config.
     is_completing = arguments[_NAME] == Path(arguments[1]).parts[-3]
     has_started = int(status[_THREADS]) > 1 and age > 1
-    if age > _GRACE_SECONDS or (has_started and not is_completing):
-        _kill_with_engine(pid)
-        return True
-    if has_started and _catches(pid, INTERRUPT):
+    if is_completing and has_started and _catches(pid, INTERRUPT):
         with contextlib.suppress(ProcessLookupError):
             os.kill(pid, INTERRUPT)
             os.kill(pid, signal.SIGCONT)
+        return True
+    if age > _GRACE_SECONDS or (has_started and not is_completing):
+        _kill_with_engine(pid)
         return True
     return False
 
