@@ -141,7 +141,7 @@ class RequestHandler:
                 return
             events = await anext(run)
             reply = partial(encoder.full_reply, events, run.usage)
-            is_small = len(events) <= _MAX_INLINE_EVENTS
+            is_small = len(events) <= _MAX_INLINE_EVENTS and not job.tasks[0].prompt_logprobs
             await self.send_json(reply() if is_small else await asyncio.to_thread(reply))
 
     async def send_json(self, body: dict[str, Any]) -> None:

@@ -3,7 +3,7 @@
 import codecs
 
 from llmserve.backends.contract import Values
-from llmserve.protocol.delta import Delta, FinishReason, Prefill, TextChunk, failed
+from llmserve.protocol.delta import GRAMMAR_FAILED, Delta, FinishReason, Prefill, TextChunk, failed
 from llmserve.protocol.tasks import Generate
 from llmserve.tokenization.vocabulary import Vocabulary
 
@@ -25,6 +25,7 @@ class TextReader:
     ) -> None:
         """If `cumulative`, each response holds all the text so far. `stop_words` are trimmed."""
         self._limit = task.max_tokens
+        self._is_constrained = task.is_constrained
         self._vocabulary = vocabulary
         self._cumulative = cumulative
         self._obeys_limit = obeys_limit
@@ -43,6 +44,8 @@ class TextReader:
                 text, self._saw_stop_word = text.removesuffix(word), True
         reason = outputs["finish_reason"][0].decode() if "finish_reason" in outputs else "None"
         self._has_reasons = self._has_reasons or "finish_reason" in outputs
+        if reason == "error" and self._is_constrained:  # vLLM ends a request whose matcher fails.
+            return failed("invalid", GRAMMAR_FAILED)
         if reason not in ("None", "", *_REASONS):
             return failed("failed", f"The engine ended the request with {reason[:40]!r}.")
         finish = _REASONS.get(reason)

@@ -57,6 +57,12 @@ class CheckedSchema:
         if too_costly:
             raise self._invalid((), "its references expand too far for output to be verified")
 
+    def accepts(self, text: str) -> bool:
+        try:
+            return self._validator.is_valid(msgspec.json.decode(text))
+        except (ValueError, msgspec.MsgspecError, RecursionError):
+            return False
+
     def verify(self, text: str) -> None:
         try:
             value = msgspec.json.decode(text)

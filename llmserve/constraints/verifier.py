@@ -1,19 +1,25 @@
 """Checks a finished text against the whole of its constraint."""
 
 import json
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, lru_cache, partial
-from typing import Any, Literal
+from functools import cached_property, lru_cache
+from typing import Any, Literal, NamedTuple
 
 from llmserve.constraints.grammar import Tokens, matches
 from llmserve.constraints.schema import CheckedSchema
+from llmserve.constraints.subschemas import walk
 from llmserve.protocol.errors import OutputRejected
 
-# Within these sizes, a schema without the keywords below is checked in about a millisecond.
-_MAX_QUICK_SCHEMA, _MAX_QUICK_TEXT = 16 * 2**10, 32 * 2**10
-_MAY_BE_SLOW = re.compile(r'"(\$(dynamic|recursive)?[rR]ef|pattern|patternProperties)":')
+# Within these limits, a schema without the keywords below is checked in about a millisecond.
+_MAX_QUICK_SCHEMA = 16 * 2**10
+_MAX_SUBSCHEMAS_TIMES_TEXT = 200_000
+_MAY_BE_SLOW = frozenset({"$ref", "$dynamicRef", "$recursiveRef", "pattern", "patternProperties"})
+
+
+class _QuickCheck(NamedTuple):
+    accepts: Callable[[str], bool]
+    max_length: int
 
 
 @dataclass(frozen=True)
@@ -24,46 +30,34 @@ class Verifier:
     param: str
 
     @cached_property
-    def _quick(self) -> Callable[[str], None] | None:
+    def quick_check(self) -> _QuickCheck | None:
         if self.kind == "choice":
-            return partial(self._check_choice, frozenset(json.loads(self.source)))
+            return _QuickCheck(frozenset(json.loads(self.source)).__contains__, len(self.source))
         if self.kind == "grammar" or len(self.source) > _MAX_QUICK_SCHEMA:
             return None
-        return None if _MAY_BE_SLOW.search(self.source) else self._schema().verify
+        subschemas = [node for _, node in walk(json.loads(self.source), unused=True)]
+        if not all(map(_MAY_BE_SLOW.isdisjoint, subschemas)):
+            return None
+        accepts = CheckedSchema(self.source, self.param).accepts
+        return _QuickCheck(accepts, _MAX_SUBSCHEMAS_TIMES_TEXT // len(subschemas))
 
-    def prepare(self) -> None:
-        """Builds what `verify_if_quick` needs, so that its first call is quick too."""
-        self._quick  # noqa: B018
-
-    def verify_if_quick(self, text: str) -> bool:
-        """Verifies as `verify` does if the event loop can afford it, and returns whether it did."""
-        if not self._quick or len(text) > _MAX_QUICK_TEXT:
-            return False
-        self._quick(text)
-        return True
+    def passes_quickly(self, text: str) -> bool:
+        """Returns true if a check that the event loop can afford shows the text to be valid."""
+        check = self.quick_check
+        return check is not None and len(text) <= check.max_length and check.accepts(text)
 
     def verify(self, text: str, vocabulary: Tokens) -> None:
-        """Raises `OutputRejected` if the text breaks the constraint."""
+        """Raises `OutputRejected` if the text breaks the constraint. This may take very long."""
         if self.kind == "json":
-            _cached_schema(self).verify(text)
-        elif self._quick:
-            self._quick(text)
-        elif not matches(self.source, text, vocabulary):
-            raise self._mismatch()
+            _schema(self.source, self.param).verify(text)
+            return
+        is_choice = self.kind == "choice"
+        if not (self.passes_quickly(text) if is_choice else matches(self.source, text, vocabulary)):
+            message = f"The model's output does not match '{self.param}'."
+            raise OutputRejected(message, param=self.param)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Verifier, (self.kind, self.source, self.param)
 
-    def _schema(self) -> CheckedSchema:
-        return CheckedSchema(self.source, self.param)
 
-    def _check_choice(self, choices: frozenset[str], text: str) -> None:
-        if text not in choices:
-            raise self._mismatch()
-
-    def _mismatch(self) -> OutputRejected:
-        message = f"The model's output does not match '{self.param}'."
-        return OutputRejected(message, param=self.param)
-
-
-_cached_schema = lru_cache(32)(Verifier._schema)
+_schema = lru_cache(32)(CheckedSchema)

@@ -55,7 +55,7 @@ class ChoiceDecoder:
         self.tokens = self.reasoning_tokens = 0
         self.reason: FinishReason | None = None
         self.unverified: list[tuple[Verifier, str]] = []
-        """The caller must check these, which are too slow for here, before it sends the events."""
+        """The caller must check these, which did not pass a quick check, before it sends the events."""
         self._choice, self._task, self._config, self._events = choice, task, config, events
         self._output = output = config.output
         self._parser = ReplyParser(output, self)
@@ -184,7 +184,7 @@ class ChoiceDecoder:
             self._check(self._output.tools[name].verifier, "".join(arguments))
 
     def _check(self, verifier: Verifier, text: str) -> None:
-        if not verifier.verify_if_quick(text):
+        if not verifier.passes_quickly(text):
             self.unverified.append((verifier, text))
 
     def _echo(self, logprobs: list[Logprobs] | None) -> None:

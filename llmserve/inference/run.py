@@ -49,6 +49,7 @@ class Run:
         self._cancels: dict[int, Cancel] = {}
         self._checks: dict[int, asyncio.Task[None]] = {}
         """While a choice's output is being verified in another process, no event is sent."""
+        self._verifying = asyncio.Lock()  # One request must not fill the compilers' queue.
         for choice in range(min(width, len(job.tasks))):
             self._start(choice)
 
@@ -137,7 +138,8 @@ class Run:
     async def _verify(self, verifier: Verifier, text: str) -> None:
         tokens = self._job.model.vocabulary.for_grammars
         try:
-            await with_compiler(partial(isolated, verifier.verify, text, tokens))
+            async with self._verifying:
+                await with_compiler(partial(isolated, verifier.verify, text, tokens))
         except LimitExceeded:
             message = f"The model's output takes too long to check against '{verifier.param}'."
             raise errors.InvalidRequest(message, param=verifier.param) from None

@@ -3,7 +3,7 @@
 import asyncio
 import copy
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Self
 
@@ -94,10 +94,10 @@ class TextModel:
         return self._balancer.start(task, emit)
 
     def compile(self, output_format: OutputFormat) -> Constraint:
-        size = len(output_format.source) + len(output_format.description or "")
-        return (self._compile_small if size <= _SMALL_SOURCE else self._compile_large)(
-            output_format
-        )
+        is_small = len(output_format.source) <= _SMALL_SOURCE
+        cached = self._compile_small if is_small else self._compile_large
+        # A description goes only into the prompt, and has no limit on its size.
+        return cached(replace(output_format, description=None))
 
     def with_adapter(self, adapter: str) -> Self:
         adapted = copy.copy(self)
@@ -107,7 +107,7 @@ class TextModel:
 
 def _compile(output_format: OutputFormat, vocabulary: Vocabulary) -> Constraint:
     constraint = isolated(compile_constraint, output_format, vocabulary.for_grammars)
-    constraint.verifier.prepare()
+    constraint.verifier.quick_check  # noqa: B018 (the decoder would build this on the event loop)
     return constraint
 
 

@@ -19,7 +19,7 @@ _KEY = re.compile(r"[!-~]+")
 _ANY_LIMIT = "|".join(_LIMITS).replace("_", "[_-]")
 # Keys may be short and may hold punctuation, so only these shapes are known to be something else.
 _NOT_KEYS = {
-    rf"(?i).*({_ANY_LIMIT})[=:].*|{_ANY_LIMIT}|[a-z_-]{{3,}}=[0-9]+[km]?": (
+    rf"(?i).*({_ANY_LIMIT})[=:].*|{_ANY_LIMIT}|[a-z_-]{{3,}}=[0-9]+[km]?|[rt]pm[=:].*": (
         "a limit: put it after its key, on the same line and with a space between them"
     ),
     r"(?i)[a-z_-]*(key|token|secret|password)s?=(?!=).*|(api|admin)[_-]?keys?:.+": (
@@ -31,10 +31,12 @@ _NOT_KEYS = {
     r"[\w./&-]+:|\[+[\w.:/-]+\]+|\([\w-]+\)|</\w+>|[=*_-]{2,}[A-Za-z]+[=*_-]{2,}": (
         "a heading: remove it, or start the line with #"
     ),
-    r"[\W_]+|```\w+|//[A-Z]?[a-z]+|/\*.*\*/": (
+    r"[\W_]+|[0-9]{1,2}[.)]|--[a-z-]+|```\w+|//[A-Z]?[a-z]+|/\*.*\*/": (
         "a separator, a bullet or a comment: remove it, or start a comment with #"
     ),
-    r"(?i)null|none|nil|nan|undefined|n/a|todo|tbd": "a missing value: write the key itself",
+    r"(?i)null|none|nil|nan|undefined|n/a|todo|tbd|replace[_-]?me|<\w+[0-9]>|[\w-]*\.\.\.": (
+        "a missing value: write the key itself"
+    ),
 }
 
 
@@ -100,5 +102,5 @@ def _check_key(key: str, where: str) -> None:
             raise UsageError(f"{where}: expected a key, but this is {problem}")
     if stands_for_a_secret(key):
         raise UsageError(f"{where}: expected a key, but this is a placeholder: fill it in")
-    if re.fullmatch(r"[A-Z]?[a-z]{1,15}|[A-Z]{1,15}", key):
+    if re.fullmatch(r"(?!sk-)([A-Z]?[a-z]{1,15}|[A-Z]{1,15})([_-][A-Za-z]{2,11}){0,3}", key):
         log.warning("%s is a plain word, and works as a key: start a heading with #", where)

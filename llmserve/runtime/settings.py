@@ -290,7 +290,7 @@ class Settings(TritonSettings):
     key_concurrency: Annotated[_Positive | None, Setting(Section.LIMITS)] = None
     """Allow each API key this many requests at once."""
     max_concurrent_requests: Annotated[_Positive, Setting(Section.LIMITS)] = 1024
-    """Run at most this many requests at once, and queue the rest."""
+    """Run at most this many sequences at once, and queue the requests that find no room."""
     max_queued_requests: Annotated[_Count | None, Setting(Section.LIMITS)] = None
     """Answer 429 when this many requests are queued. It defaults to --max-concurrent-requests."""
     http_max_input_size: Annotated[_Positive, Setting(Section.LIMITS, "BYTES")] = 64 * 2**20

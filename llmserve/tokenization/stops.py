@@ -10,30 +10,37 @@ class StopFilter:
         self.stopped = False
         self._stops = stops
         self._buffer = ""
+        self._matched = [0] * len(stops)
+        """The buffer ends with this many of each stop's first characters."""
 
     def feed(self, text: str, *, enabled: bool = True) -> str:
         """Returns the text that is safe to send. Pass `enabled=False` until `min_tokens` is met."""
         if not (self._stops and enabled):
             return text
-        text = self._buffer + text
+        held, text = len(self._buffer), self._buffer + text
         # The stop that is complete first wins, as it would if text came a character at a time.
         found = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
         if found:
             self.stopped = True
             self._buffer = ""
             return text[: min(found)[1]]
-        safe = min(partial_match_start(text, stop) for stop in self._stops)
+        # A match can start no earlier than the last one did, which keeps the work linear.
+        self._matched = [
+            _partial_match(text, stop, held - matched)
+            for stop, matched in zip(self._stops, self._matched, strict=True)
+        ]
+        safe = len(text) - max(self._matched)
         self._buffer = text[safe:]
         return text[:safe]
 
     def flush(self) -> str:
-        buffered, self._buffer = self._buffer, ""
+        buffered, self._buffer, self._matched = self._buffer, "", [0] * len(self._stops)
         return buffered
 
 
-def partial_match_start(text: str, marker: str) -> int:
-    """Returns the start of the longest suffix that is a prefix of `marker`, or `len(text)`."""
-    at = text.find(marker[0], max(0, len(text) - len(marker) + 1))
+def _partial_match(text: str, marker: str, start: int) -> int:
+    """Returns the length of the longest suffix of `text[start:]` that is a prefix of `marker`."""
+    at = text.find(marker[0], max(start, len(text) - len(marker) + 1))
     while at >= 0 and not marker.startswith(text[at:]):
         at = text.find(marker[0], at + 1)
-    return at if at >= 0 else len(text)
+    return len(text) - at if at >= 0 else 0

@@ -116,16 +116,32 @@ async def test_a_request_that_waits_too_long_for_a_compiler_gets_a_429(api, monk
     [
         (Verifier("choice", json.dumps(list(map(str, range(20_000)))), "p"), "19999", True),
         (Verifier("json", '{"type": "string"}', "p"), '"a"', True),
-        (Verifier("json", '{"type": "string"}', "p"), json.dumps("a" * 10**5), False),
+        (Verifier("json", '{"type": "string"}', "p"), json.dumps("a" * 10**6), False),
         (Verifier("json", json.dumps(wide(1000)), "p"), "{}", False),
         (Verifier("json", json.dumps(NOT_ZERO), "p"), '"a"', False),
         (Verifier("json", '{"items": {"$ref": "#"}}', "p"), "[]", False),
+        (Verifier("json", '{"pattern" : "a"}', "p"), '"a"', False),
+        (
+            Verifier("json", json.dumps({"anyOf": [{"items": {}}] * 200}), "p"),
+            str([1] * 999),
+            False,
+        ),
         (Verifier("grammar", 'start: "a"', "p"), "a", False),
     ],
-    ids=["choices", "small", "long text", "large", "pattern", "reference", "grammar"],
+    ids=[
+        "choices",
+        "small",
+        "long text",
+        "large",
+        "pattern",
+        "reference",
+        "spaced",
+        "many",
+        "grammar",
+    ],
 )
 def test_only_bounded_verification_runs_on_the_event_loop(verifier, text, is_quick):
-    assert verifier.verify_if_quick(text) == is_quick
+    assert verifier.passes_quickly(text) == is_quick
 
 
 async def test_output_that_fails_in_another_process_is_sampled_again(api):
@@ -161,6 +177,7 @@ HUGE = "x " * 2**20
         ({"no_such_field": 1}, 400),
         ({"guided_regex": "("}, 400),
         ({"tools": [TOOL]}, 400),
+        ({"response_format": json_schema({"title": "new"}, description=HUGE + HUGE)}, 400),
         ({"messages": [{"role": "user", "content": "Hi"}], "user": HUGE, "guided_regex": "a"}, 422),
         ({"messages": [{"role": "user", "content": "Hi"}], "user": HUGE}, 500),
     ],

@@ -46,13 +46,13 @@ def test_a_mistake_is_reported_without_the_key(tmp_path, content, advice):
 @pytest.mark.parametrize(
     ("kind", "lines"),
     {
-        "a limit": "concurrency=8 concurency=8 rpm=60 Tokens-Per-Minute=2M concurrency:8"
+        "a limit": "concurrency=8 concurency=8 rpm=60 tpm:1e6 Tokens-Per-Minute=2M concurrency:8"
         " concurrency --key-concurrency=8 sk-4f1c|concurrency=8",
         "an assignment": "API_KEY=sk-4f1c LLMSERVE_API_KEY= token=sk-4f1c api_key:sk-4f1c",
         "a column's name": "key Key KEYS api_key api-keys ApiKey token admin_keys",
         "a heading": "Search: team-2: [prod] [[keys.eu]] (old) **Search** ==prod== </keys>",
-        "a separator": "--- === ... - * { ] // ``` ```text //old /*old*/",
-        "a missing value": "null None undefined TODO",
+        "a separator": "--- === ... - * { ] // ``` ```text //old /*old*/ 1. 2) --verbose",
+        "a missing value": "null None undefined TODO REPLACE_ME sk-... <KEY_1>",
         "a placeholder": "${API_KEY} sk-${SUFFIX} $API_KEY $(cat) %KEY% {{key}} <key> YOUR_API_KEY",
     }.items(),
 )
