@@ -1,5 +1,6 @@
 """Serves the stock vLLM backend's tensors on llmserve's engines, for plain Triton clients."""
 
+import asyncio
 import json
 from functools import cached_property
 from typing import Annotated, Any
@@ -7,10 +8,13 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
+from llmserve.constraints.compiler import LimitExceeded
+from llmserve.constraints.compiler_pool import isolated, with_compiler
 from llmserve.constraints.grammar import compile_grammar
+from llmserve.logs import log
 from llmserve.protocol.card import ModelCard, check_task
 from llmserve.protocol.delta import Cancel, Delta, Logprobs
-from llmserve.protocol.errors import InvalidRequest
+from llmserve.protocol.errors import InvalidRequest, RateLimited
 from llmserve.protocol.tasks import SAMPLING_RANGES, Generate, Sampling
 from llmserve.tokenization.detokenizer import Detokenizer
 from llmserve.tokenization.stops import StopFilter
@@ -63,6 +67,7 @@ class _Reply:
         self, inputs: _Inputs, stops: list[str], task: Generate, vocabulary: Vocabulary
     ) -> None:
         self.finish: str | None = None
+        self.is_streamed = inputs.stream
         self._inputs = inputs
         self._prompt_tokens = len(task.prompt)
         self._min_tokens_left = task.sampling.min_tokens
@@ -120,19 +125,34 @@ class StockCalls:
         self._live: dict[int, Cancel] = {}
 
     def generate(self, handle: int, payload: bytes) -> None:
-        try:
-            inputs = msgspec.json.decode(payload, type=_Inputs)
-            if inputs.stream and inputs.exclude_input_in_output is False:
-                raise ValueError("`exclude_input_in_output` cannot be false in a stream")
-            # Triton's own request parameters give numbers as strings, so this is not strict.
-            given = msgspec.json.decode(inputs.sampling_parameters, type=_Parameters, strict=False)
-            task = _build_task(inputs.text_input, given, self._engine.card, self._vocabulary)
-        except (ValueError, InvalidRequest, msgspec.MsgspecError, RecursionError) as error:
-            self._send(Kind.ERROR, handle, f"Invalid request: {error}".encode())
-            return
-        stops = [given.stop] if isinstance(given.stop, str) else given.stop
-        reply = _Reply(inputs, list(filter(None, stops)), task, self._vocabulary)
+        self._live[handle] = asyncio.create_task(self._generate(handle, payload)).cancel
 
+    async def _generate(self, handle: int, payload: bytes) -> None:
+        try:
+            self._live[handle] = self._start(handle, *await self._prepare(payload))
+        except (ValueError, InvalidRequest, msgspec.MsgspecError, RecursionError) as error:
+            self._end(handle, Kind.ERROR, f"Invalid request: {error}".encode())
+        except RateLimited as error:
+            self._end(handle, Kind.ERROR, error.message.encode())
+        except Exception:  # Nothing awaits this task, so its client would wait for ever.
+            log.exception("%s: a request could not be started", self._engine.card.names[0])
+            self._end(handle, Kind.ERROR, b"The request could not be started.")
+
+    async def _prepare(self, payload: bytes) -> tuple[Generate, _Reply]:
+        """Works off the event loop, which carries every other request's tokens and heartbeats."""
+        inputs, given = await asyncio.to_thread(_parse, payload)
+
+        def prepare() -> tuple[Generate, _Reply]:
+            task = _build_task(inputs.text_input, given, self._engine.card, self._vocabulary)
+            stops = [given.stop] if isinstance(given.stop, str) else given.stop
+            return task, _Reply(inputs, list(filter(None, stops)), task, self._vocabulary)
+
+        try:
+            return await (with_compiler if given.structured_outputs else asyncio.to_thread)(prepare)
+        except LimitExceeded:
+            raise ValueError("`structured_outputs` needs too much time or memory") from None
+
+    def _start(self, handle: int, task: Generate, reply: _Reply) -> Cancel:
         def emit(delta: Delta) -> None:
             if delta.failure:
                 self._end(handle, Kind.ERROR, delta.failure.message.encode())
@@ -140,10 +160,10 @@ class StockCalls:
             reply.feed(delta)
             if reply.finish:
                 self._end(handle, Kind.LAST_STOCK_REPLY, reply.take_outputs())
-            elif inputs.stream:
+            elif reply.is_streamed:
                 self._send(Kind.STOCK_REPLY, handle, reply.take_outputs())
 
-        self._live[handle] = self._engine.start(task, emit)
+        return self._engine.start(task, emit)
 
     def client_left(self, handle: int) -> None:
         if handle in self._live:
@@ -160,6 +180,14 @@ class StockCalls:
     @cached_property
     def _vocabulary(self) -> Vocabulary:
         return Vocabulary(self._engine.card)
+
+
+def _parse(payload: bytes) -> tuple[_Inputs, _Parameters]:
+    inputs = msgspec.json.decode(payload, type=_Inputs)
+    if inputs.stream and inputs.exclude_input_in_output is False:
+        raise ValueError("`exclude_input_in_output` cannot be false in a stream")
+    # Triton's own request parameters give numbers as strings, so this is not strict.
+    return inputs, msgspec.json.decode(inputs.sampling_parameters, type=_Parameters, strict=False)
 
 
 def _build_task(text: str, given: _Parameters, card: ModelCard, vocabulary: Vocabulary) -> Generate:
@@ -197,6 +225,6 @@ def _grammar(encoded: str, vocabulary: Vocabulary) -> str:
         case _:
             raise ValueError("`structured_outputs` takes exactly one constraint")
     try:
-        return compile_grammar(kind, source, vocabulary)
+        return isolated(compile_grammar, kind, source, vocabulary.for_grammars)
     except ValueError as error:
         raise ValueError(f"`structured_outputs` cannot be enforced: {error}") from error

@@ -214,6 +214,17 @@ async def test_a_plain_triton_client_gets_the_stock_tensors(triton):
     assert [result.as_numpy("num_output_tokens")[0] for result in streamed] == [1] * 4
 
 
+async def test_a_slow_stock_grammar_holds_up_no_other_request(triton):
+    names = [f"p{number}" for number in range(20_000)]  # These take seconds to compile.
+    schema = {"type": "object", "properties": {name: {} for name in names}, "required": names}
+    async with triton.frontend("one") as backend:
+        constraint = {"structured_outputs": json.dumps({"json": schema})}
+        slow = asyncio.create_task(stock_call(triton, constraint))
+        await Generation(backend, 150).check()
+        assert not slow.done()
+        slow.cancel()
+
+
 @pytest.mark.parametrize(
     ("parameters", "named"),
     [
