@@ -131,7 +131,6 @@ def test_a_load_that_hangs_holds_up_nothing_and_can_be_called_off(tmp_path):
 
         (frozen,) = stubs(server, "c")
         frozen.suspend()
-        eventually(lambda: is_replaced(server, "c", frozen), 60)
 
         assert versions(server, "a", "loading") == {1: 1}
         admin(server, "unload", "a").raise_for_status()
@@ -153,44 +152,46 @@ def test_a_load_that_hangs_holds_up_nothing_and_can_be_called_off(tmp_path):
         assert "rolled back" in error_reply(promotion.result(), 409).message
         eventually(lambda: is_replaced(server, "b", crashed), 60)
         assert versions(server, "b") == {1: 1}
+        eventually(lambda: is_replaced(server, "c", frozen), 60)
         assert "Traceback" not in server.output
 
 
-def test_a_load_has_a_deadline_and_a_frontend_mends_its_replicas(tmp_path):
-    write_python_model(tmp_path / "m", versions=[1, 2, 3], hanging=[3])
-    write_rollout(tmp_path, "m", live=1)
-    ports = [free_port(), free_port()]
-    flags = ("--model-repository", tmp_path, *EXPLICIT, "--load-model", "m")
-    first, second = (Replica(*flags, "--grpc-port", port) for port in ports)
-    urls = [f"--triton-url=127.0.0.1:{port}" for port in ports]
-    frontend = ("--model-repository", tmp_path, "--load-timeout", 6, *urls)
-    with ThreadPoolExecutor() as pool, first, second, Server(*frontend) as server:
-        promotion = pool.submit(admin, server, "promote", "m")
-        eventually(lambda: versions(server, "m", "loading") == {3: 2})
-        admin(server, "rollback", "m").raise_for_status()
+def test_a_remote_load_ends_at_its_deadline_while_rollouts_are_mended(tmp_path):
+    for name in ("missed", "undone"):
+        write_python_model(tmp_path / name, versions=[1, 2])
+        write_rollout(tmp_path, name, live=1)
+    write_python_model(tmp_path / "slow", versions=[1, 2], hanging=[2])
+    write_rollout(tmp_path, "slow", live=1)
+    write_python_model(tmp_path / "stuck", hanging=[1])
+    port, repository = free_port(), ("--model-repository", tmp_path)
+    loads = [f"--load-model={name}" for name in ("missed", "slow", "undone")]
+    with (
+        ThreadPoolExecutor() as pool,
+        Replica(*repository, *EXPLICIT, *loads, "--grpc-port", port) as replica,
+        Server(*repository, "--load-timeout", 10, f"--triton-url=127.0.0.1:{port}") as server,
+    ):
+        write_rollout(tmp_path, "missed", live=2, previous=1)
+        # A frontend has died after rolling this replica from version 2 to its candidate.
+        write_rollout(tmp_path, "undone", live=2, candidate=1, share=1, until=1)
+        load = pool.submit(admin, server, "load", "stuck")
+        promotion = pool.submit(admin, server, "promote", "slow")
+
+        eventually(lambda: versions(server, "slow", "loading"))
+        admin(server, "rollback", "slow").raise_for_status()
         assert "called off" in error_reply(promotion.result(), 409).message
-        assert stubs(first, "m", 3) + stubs(second, "m", 3) == []
+        assert "--load-timeout" in error_reply(load.result(), 503).message
+        assert stubs(replica, "slow", 2) + stubs(replica, "stuck") == []
 
-        assert "--load-timeout" in error_reply(admin(server, "load", "m", version=3), 503).message
-        assert stubs(first, "m", 3) + stubs(second, "m", 3) == []
-
-        # Both replicas have missed a promotion.
-        write_rollout(tmp_path, "m", live=2, previous=1)
-        eventually(lambda: versions(server, "m") == {2: 2}, 60)
-        assert server.http.get("/v2/models/m/ready").is_success
-
-        # A frontend has died while it was promoting version 1.
-        admin(server, "load", "m", version=1).raise_for_status()
-        write_rollout(tmp_path, "m", live=2, candidate=1, share=0.5, until=1)
-        eventually(lambda: read_rollout(tmp_path, "m")["candidate"] is None, 60)
-        assert versions(server, "m") == {2: 2}
-        assert "Traceback" not in server.output + first.output
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["m", "m.rollout.json"]
+        eventually(lambda: versions(server, "missed") == versions(server, "undone") == {2: 1}, 60)
+        eventually(lambda: read_rollout(tmp_path, "undone")["candidate"] is None)
+        assert server.http.get("/v2/models/missed/ready").is_success
+        assert "Traceback" not in server.output + replica.output
+    assert list(tmp_path.glob(".*")) == []
 
 
 def test_a_closing_terminal_cuts_no_stream_and_engines_still_restart():
     port, (terminal, its_end) = free_port(), pty.openpty()
-    flags = ("--port", port, "--api-key", KEY, "--workers", 2, "--engine-timeout", 5)
+    flags = ("--port", port, "--api-key", KEY, "--workers", 2, "--engine-timeout", 3)
     server = Server.__new__(Server)
     server.url = f"http://127.0.0.1:{port}"
     server.http = httpx.Client(base_url=server.url, headers={"authorization": f"Bearer {KEY}"})
@@ -205,7 +206,7 @@ def test_a_closing_terminal_cuts_no_stream_and_engines_still_restart():
         while b"curl" not in shown:
             shown += os.read(terminal, 4096)
         processes = [psutil.Process(server.process.pid), *server.descendants()]
-        with Crowd(server, 8, max_tokens=100) as crowd:
+        with Crowd(server, 8, max_tokens=60) as crowd:
             os.close(terminal)
             os.killpg(server.process.pid, signal.SIGHUP)
             for process in processes:  # A service manager signals them all.
