@@ -62,7 +62,7 @@ class _Mender:
                 is_finished = False
             elif surplus or self._lacks_live(watcher, rollout):
                 is_finished = False
-                self._steps[name] = asyncio.create_task(self._step(watcher, rollout.live, surplus))
+                self._steps[name] = asyncio.create_task(self._step(watcher, rollout, surplus))
             else:
                 self._replaced.pop(name, None)
         if is_finished and rollout.candidate is not None:
@@ -96,12 +96,12 @@ class _Mender:
         left = {rollout.candidate, *self._replaced.get(watcher.replica.name, ())} - {rollout.live}
         return {version for version in self._loaded(watcher) if version in left}
 
-    async def _step(self, watcher: ReplicaWatcher, live: int, surplus: set[int]) -> None:
-        name = watcher.replica.name
+    async def _step(self, watcher: ReplicaWatcher, rollout: Rollout, surplus: set[int]) -> None:
+        name, live = watcher.replica.name, rollout.live
         try:
             with as_conflict():
                 if live not in self._loaded(watcher):
-                    await self._load(watcher, live)
+                    await self._load(watcher, rollout)
                 elif self._serves(watcher, live):
                     await self._unload(watcher, surplus)
             self._backoffs.pop(name, None)
@@ -112,9 +112,11 @@ class _Mender:
             await asyncio.sleep(seconds)
         await watcher.refresh(wait_seconds=0)
 
-    async def _load(self, watcher: ReplicaWatcher, live: int) -> None:
-        loaded, name = self._loaded(watcher), watcher.replica.name
-        self._replaced.setdefault(name, set()).update(loaded)
+    async def _load(self, watcher: ReplicaWatcher, rollout: Rollout) -> None:
+        loaded, name, live = self._loaded(watcher), watcher.replica.name, rollout.live
+        # Beside a version that the rollout names, any other is one that an operator loaded.
+        replaced = loaded & {rollout.previous, rollout.candidate} or loaded
+        self._replaced.setdefault(name, set()).update(replaced)
         folder = await asyncio.to_thread(self._control.folder_of, self._family, live)
         if self._is_on_gpu() and await asyncio.to_thread(self._gpu_share, {live, *loaded}) > 1:
             if loaded and not self._can_spare(watcher, live):

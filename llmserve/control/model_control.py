@@ -15,7 +15,13 @@ from llmserve.logs import log
 from llmserve.protocol.errors import Conflict, InvalidRequest, ModelNotFound, Unavailable
 from llmserve.repository.layout import family_of, folder_name, newest_of_each_family
 from llmserve.repository.reader import stored_versions
-from llmserve.repository.rollout import LoadPlan, Rollout, plan_for, update_rollout
+from llmserve.repository.rollout import (
+    LoadPlan,
+    Rollout,
+    forget_candidate,
+    plan_for,
+    update_rollout,
+)
 from llmserve.triton.base import ModelState, unwrap_reason
 from llmserve.triton.errors import TritonError
 
@@ -45,7 +51,13 @@ class ModelControl:
             live = self.fleet.registry.live_version(family)
             if version is not None and live is not None:
                 await asyncio.to_thread(self._pin_live_version, family, live, version)
+            is_first = not self._versions(family, "READY")
             await on_every_replica(self.load_on(watcher, plan) for watcher in lacking)
+            stored = self.fleet.stored.rollouts.get(family)
+            if version is not None and is_first and stored and stored.live != version:
+                # Otherwise mending would swap it for the version that the operator unloaded.
+                chosen = Rollout(live=version, previous=stored.live)
+                await asyncio.to_thread(update_rollout, self.repository, family, lambda _: chosen)
 
     async def unload(self, name: str, version: int | None = None) -> None:
         """Unloads a model or a version, and calls off its load if that is still under way."""
@@ -66,6 +78,10 @@ class ModelControl:
                     raise InvalidRequest(f"The model {name!r} is not loaded.", param="model")
                 replicas = self.fleet.reachable
                 await on_every_replica(self.unload_on(w, family, version) for w in replicas)
+                stored = self.fleet.stored.rollouts.get(family)
+                if version is None and stored and stored.candidate is not None:
+                    # While a rollout looks unfinished, mending would load the model again.
+                    await asyncio.to_thread(forget_candidate, self.repository, family, stored)
 
     async def _wait_for_loads(self, family: str, version: int | None) -> bool:
         """Waits for the loads that have been called off to end, and says if there were any."""

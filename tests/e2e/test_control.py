@@ -185,6 +185,11 @@ def test_a_remote_load_ends_at_its_deadline_while_rollouts_are_mended(tmp_path):
         eventually(lambda: versions(server, "missed") == versions(server, "undone") == {2: 1}, 60)
         eventually(lambda: read_rollout(tmp_path, "undone")["candidate"] is None)
         assert server.http.get("/v2/models/missed/ready").is_success
+
+        # Mending must not undo an operator's choice.
+        admin(server, "unload", "missed").raise_for_status()
+        admin(server, "load", "missed", version=1).raise_for_status()
+        assert read_rollout(tmp_path, "missed")["live"] == 1
         assert "Traceback" not in server.output + replica.output
     assert list(tmp_path.glob(".*")) == []
 
