@@ -1,5 +1,6 @@
 """Receives a request's body, and refuses one that would cost too much to parse."""
 
+import io
 import zlib
 from collections.abc import Callable
 
@@ -22,16 +23,16 @@ async def read_body(
     scope: Scope, receive: Receive, limit: int, on_growth: Callable[[int], None] = lambda _: None
 ) -> bytes:
     declared = header(scope, b"content-length")
-    chunks: list[bytes] = []
+    body = io.BytesIO()  # Joining a list would copy a large body all at once, on the event loop.
     size, more = 0, True
     while max(size, int(declared) if declared.isdigit() else 0) <= limit:
         if not more:
-            return b"".join(chunks)
+            return body.getvalue()
         message = await receive()
         if message["type"] == "http.disconnect":
             raise ClientDisconnect
-        chunks.append(message.get("body", b""))
-        size, more = size + len(chunks[-1]), message.get("more_body", False)
+        size += body.write(message.get("body", b""))
+        more = message.get("more_body", False)
         on_growth(size)
     raise BodyTooLarge(f"The request body is above the limit of {limit} bytes.")
 

@@ -62,11 +62,11 @@ async def generate(handler: RequestHandler, body: GenerationRequest, model: Text
             prepared = from_cache(prepare)
         else:
             prepared = await asyncio.to_thread(from_cache, prepare)
-    except NotCached:
-        prepared = None
-    try:
-        job, encoder = prepared or await with_compiler(prepare)
-    except LimitExceeded:
-        limits = f"{SLOW.cpu_seconds:g} seconds, and in the memory that is allowed"
-        raise InvalidRequest(f"The schemas or grammar did not compile within {limits}.") from None
-    await handler.run_job(job, encoder, stream=body.stream)
+    except NotCached as miss:
+        try:
+            prepared = await with_compiler(prepare, is_large=miss.is_large)
+        except LimitExceeded:
+            limits = f"{SLOW.cpu_seconds:g} seconds, and in the memory that is allowed"
+            message = f"The schemas or grammar did not compile within {limits}."
+            raise InvalidRequest(message) from None
+    await handler.run_job(*prepared, stream=body.stream)

@@ -35,6 +35,9 @@ _call: ContextVar[Callable[..., Any] | None] = ContextVar("call", default=None)
 class NotCached(Exception):
     """Work that was run by `from_cache` needs a compiler."""
 
+    is_large = False
+    """Its source is so large that the fast lane would only be held up."""
+
 
 def isolated(function: Callable[..., _Result], *arguments: Any) -> _Result:
     """Calls a function in the compiler of the enclosing `with_compiler`, or else right here."""
@@ -51,10 +54,11 @@ def from_cache(work: Callable[[], _Result]) -> _Result:
     return _run(work, refuse)
 
 
-async def with_compiler(work: Callable[[], _Result]) -> _Result:
+async def with_compiler(work: Callable[[], _Result], *, is_large: bool = False) -> _Result:
     """Runs `work` in a thread, perhaps twice. Raises `LimitExceeded` if it needs too much."""
-    with contextlib.suppress(LimitExceeded):
-        return await _in_lane(FAST, work)
+    if not is_large:
+        with contextlib.suppress(LimitExceeded):
+            return await _in_lane(FAST, work)
     return await _in_lane(SLOW, work)
 
 

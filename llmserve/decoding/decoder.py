@@ -55,7 +55,7 @@ class ChoiceDecoder:
         self.tokens = self.reasoning_tokens = 0
         self.reason: FinishReason | None = None
         self.unverified: list[tuple[Verifier, str]] = []
-        """The caller must check these, which did not pass a quick check, before it sends the events."""
+        """These did not pass a quick check. The caller verifies them before it sends the events."""
         self._choice, self._task, self._config, self._events = choice, task, config, events
         self._output = output = config.output
         self._parser = ReplyParser(output, self)

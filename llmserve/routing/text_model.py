@@ -12,7 +12,7 @@ from llmserve.chat.formats.choice import FormatChoice
 from llmserve.chat.formats.description import OutputSpec
 from llmserve.chat.formats.grammar import checked_grammar
 from llmserve.chat.template import ChatTemplates, load_templates
-from llmserve.constraints.compiler_pool import isolated
+from llmserve.constraints.compiler_pool import NotCached, isolated
 from llmserve.constraints.constraint import Constraint, OutputFormat, compile_constraint
 from llmserve.protocol.card import ModelCard
 from llmserve.protocol.delta import Cancel, Emit
@@ -25,6 +25,7 @@ from llmserve.tokenization.vocabulary import Vocabulary
 # Two caches keep all the tools of the largest request, but only a few of the largest schemas.
 _SMALL_SOURCE = 16 * 2**10
 _CACHED_SMALL, _CACHED_LARGE = 1024, 32
+_LARGE_SOURCE = 512 * 2**10
 # Only this many beams are scored at once, so that the engine's batch has room for other requests.
 _SEARCH_SLOTS, _SEARCH_SLOTS_ON_GPU = 16, 64
 
@@ -106,7 +107,11 @@ class TextModel:
 
 
 def _compile(output_format: OutputFormat, vocabulary: Vocabulary) -> Constraint:
-    constraint = isolated(compile_constraint, output_format, vocabulary.for_grammars)
+    try:
+        constraint = isolated(compile_constraint, output_format, vocabulary.for_grammars)
+    except NotCached as miss:
+        miss.is_large = len(output_format.source) > _LARGE_SOURCE
+        raise
     constraint.verifier.quick_check  # noqa: B018 (the decoder would build this on the event loop)
     return constraint
 

@@ -1,9 +1,9 @@
 """Reads the fields that constrain a reply's text: OpenAI's, vLLM's, and vLLM's retired ones."""
 
-import json
 from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal
 
+import msgspec
 from pydantic import Field
 
 from llmserve.api.parsing import ModelBody, RequestObject
@@ -103,4 +103,5 @@ def _is_same(one: OutputFormat, other: OutputFormat) -> bool:
 
 
 def to_json_text(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
+    # This spaces the text as `json.dumps` does, and holds the GIL for a fraction of the time.
+    return msgspec.json.format(msgspec.json.encode(value), indent=0).decode()
