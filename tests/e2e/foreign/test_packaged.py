@@ -89,5 +89,6 @@ def test_an_engine_of_two_ranks_is_launched_under_mpirun(image, tokenizer, journ
         assert reply(server, "m") == "one two"
         processes = server.descendants()
         assert sum(process.name() == "tritonserver" for process in processes) == 2
-        assert len(journal.having("loaded")) == 2
+        # The stand-in ranks do not wait for each other, as real ones do.
+        eventually(lambda: len(journal.having("loaded")) == 2)
     assert alive(processes) == []
