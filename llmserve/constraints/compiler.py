@@ -14,7 +14,6 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, TypeVar
 
-_MAX_MEMORY = 2 * 2**30
 _NICENESS = 5
 
 _Result = TypeVar("_Result")
@@ -25,13 +24,13 @@ class LimitExceeded(Exception):
 
 
 class Compiler:
-    def __init__(self) -> None:
+    def __init__(self, max_memory: int) -> None:
         self.seconds_left = 0.0
         """The calls that follow share this much CPU time."""
         self._connection, theirs = Pipe()
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
+                [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), str(max_memory)],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
@@ -65,10 +64,13 @@ class Compiler:
         self._connection.close()
 
 
-def _serve(connection: Connection) -> None:
+def _serve(connection: Connection, max_memory: int) -> None:
     os.nice(_NICENESS)
+    # Rust's backtrace of a client's grammar is noise in the log, but Python's own errors are not.
+    sys.stderr = os.fdopen(os.dup(2), "w")
+    os.dup2(sys.stdout.fileno(), 2)
     with contextlib.suppress(ValueError):  # The limit is lower already.
-        resource.setrlimit(resource.RLIMIT_DATA, (_MAX_MEMORY, _MAX_MEMORY))
+        resource.setrlimit(resource.RLIMIT_DATA, (max_memory, max_memory))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with contextlib.suppress(EOFError, OSError, MemoryError):
         while True:
@@ -85,4 +87,4 @@ def _serve(connection: Connection) -> None:
 
 
 if __name__ == "__main__":
-    _serve(Connection(int(sys.argv[1])))
+    _serve(Connection(int(sys.argv[1])), int(sys.argv[2]))

@@ -20,13 +20,15 @@ _Result = TypeVar("_Result")
 
 class Lane(NamedTuple):
     cpu_seconds: float
+    max_memory: int
     threads: ThreadPoolExecutor
     idle: list[Compiler] | None
     """Without this list, no process is used twice, which returns its memory to the system."""
 
 
-FAST = Lane(1, ThreadPoolExecutor(4, "compiler"), [])
-SLOW = Lane(10, ThreadPoolExecutor(min(4, ((os.cpu_count() or 1) + 1) // 2), "compiler"), None)
+_SLOW_THREADS = min(4, ((os.cpu_count() or 1) + 1) // 2)
+FAST = Lane(1, 2**29, ThreadPoolExecutor(4, "compiler"), [])
+SLOW = Lane(10, 2**31, ThreadPoolExecutor(_SLOW_THREADS, "compiler"), None)
 _QUEUE_SECONDS = 60
 
 _call: ContextVar[Callable[..., Any] | None] = ContextVar("call", default=None)
@@ -112,7 +114,7 @@ class _Lease:
             while not (compiler := (self._lane.idle or []).pop()).is_alive:
                 compiler.close()
             return compiler
-        return Compiler()
+        return Compiler(self._lane.max_memory)
 
 
 def _run(work: Callable[[], _Result], call: Callable[..., Any]) -> _Result:

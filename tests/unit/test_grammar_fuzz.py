@@ -85,7 +85,7 @@ def walk(kind, source, seed):
     ids=["regex", "grammar", "json"],
 )
 def test_whatever_is_accepted_can_be_run_within_the_limits(kind, generate):
-    compiler, accepted = Compiler(), 0
+    compiler, accepted = Compiler(2**31), 0
     try:
         for seed in range(CASES):
             source, compiler.seconds_left = generate(random.Random(seed).choice), 10
