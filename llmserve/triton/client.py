@@ -12,6 +12,7 @@ from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from llmserve.triton.base import ModelState, ModelVersion, Response, Result, TensorRequest
 from llmserve.triton.errors import TritonError, TritonInvalidArgument, TritonUnavailable
+from llmserve.triton.listing import read_index
 from llmserve.triton.tensors import Tensor, Tensors, as_json, as_plain
 
 _MAX_MESSAGE_BYTES = 2**31 - 1
@@ -93,7 +94,7 @@ class TritonClient:
         return False
 
     async def index(self) -> list[ModelState]:
-        rows = (await self._call("RepositoryIndex")).models
+        rows = (await read_index(lambda: self._call("RepositoryIndex"))).models
         return [ModelState(row.name, row.version, row.state, row.reason) for row in rows]
 
     async def config(self, model: ModelVersion) -> ModelConfig:

@@ -16,6 +16,7 @@ from llmserve.triton.base import ModelState, ModelVersion, Response, Result, Ten
 from llmserve.triton.errors import TritonError, TritonInvalidArgument, TritonUnavailable
 from llmserve.triton.installation import Installation
 from llmserve.triton.launch import LOAD_THREADS, Launch, Ports
+from llmserve.triton.listing import read_index
 from llmserve.triton.reaper import remove_shared_memory
 from llmserve.triton.tensors import Tensor, Tensors, as_json
 
@@ -77,12 +78,15 @@ class EmbeddedTriton:
         self._loaders = ThreadPoolExecutor(LOAD_THREADS)
 
     async def index(self) -> list[ModelState]:
-        with _translated_errors():
-            models = (await asyncio.to_thread(self._server.models)).values()
+        models = (await read_index(lambda: asyncio.to_thread(self._models))).values()
         return [
             ModelState(m.name, str(m.version) if m.state else "", m.state or "", m.reason or "")
             for m in models
         ]
+
+    def _models(self) -> Any:
+        with _translated_errors():
+            return self._server.models()
 
     async def config(self, model: ModelVersion) -> ModelConfig:
         with _translated_errors():

@@ -17,6 +17,7 @@ from llmserve.metrics.sources import Scraper, Source, http_reader, socket_source
 from llmserve.protocol.tasks import Generate, Sampling
 from llmserve.triton.base import ModelVersion
 from llmserve.triton.client import TritonClient
+from llmserve.triton.errors import TritonError
 from llmserve.triton.installation import install_bundled
 from llmserve.triton.launch import Launch
 from llmserve.triton.process import TritonProcess, scratch_dir
@@ -32,8 +33,9 @@ pytestmark = pytest.mark.asyncio(loop_scope="module")
 
 
 class Triton:
-    def __init__(self, client, scraper, address):
-        self.client, self.scraper, self.address = client, scraper, address
+    def __init__(self, client, scraper, launch):
+        self.client, self.scraper = client, scraper
+        self.address, self.repository = launch.grpc_target, launch.repository
 
     async def metric(self, name, **labels):
         return total(await self.scraper.scrape(), name, **labels)
@@ -96,7 +98,7 @@ async def triton():
             scraper = Scraper(
                 lambda: [*socket_sources("engines", scratch), Source("triton", metrics)]
             )
-            yield Triton(client, scraper, launch.grpc_target)
+            yield Triton(client, scraper, launch)
             assert await client.is_live()
 
 
@@ -243,3 +245,13 @@ async def test_a_slow_stock_grammar_holds_up_no_other_request(triton):
 async def test_a_stock_parameter_that_cannot_be_honoured_is_named(triton, parameters, named):
     (error,) = await stock_call(triton, parameters)
     assert named in error.message()
+
+
+async def test_a_file_that_goes_while_triton_lists_the_repository_does_not_fail_the_index(triton):
+    # To Triton, a broken link is an entry that it has listed and cannot find.
+    entry = triton.repository / ".draft"
+    entry.symlink_to("gone")
+    with pytest.raises(TritonError, match=r"failed to stat file .*\.draft"):
+        await triton.client.index()
+    asyncio.get_running_loop().call_later(0.1, entry.unlink)
+    assert {row.name for row in await triton.client.index()} == {"one", "two"}
