@@ -11,11 +11,10 @@ from llmserve.backends.tensorrt_llm.beam_width import BeamWidthGate
 from llmserve.logs import log
 from llmserve.protocol.card import ModelCard
 from llmserve.protocol.delta import Cancel, Delta, Emit, failed
-from llmserve.protocol.errors import InvalidRequest
+from llmserve.protocol.errors import ENGINE_STOPPED, InvalidRequest
 from llmserve.protocol.tasks import BeamSearch, Task
 from llmserve.triton.base import Triton, infer, is_dead_stub
 from llmserve.triton.errors import TritonError
-from llmserve.worker.wire import ENGINE_STOPPED
 
 # After its last delta, a call gets this long to end by itself.
 _LINGER_SECONDS = 0.25

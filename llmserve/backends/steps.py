@@ -15,12 +15,12 @@ from llmserve.logs import log
 from llmserve.protocol import messages
 from llmserve.protocol.card import ModelCard
 from llmserve.protocol.delta import Cancel, Delta, Emit, failed
-from llmserve.protocol.errors import ENGINE_SILENT
+from llmserve.protocol.errors import ENGINE_SILENT, ENGINE_STOPPED
 from llmserve.protocol.tasks import Task
 from llmserve.triton.base import ModelVersion, Response, Stream, Triton, infer, is_dead_stub
 from llmserve.triton.errors import TritonError
 from llmserve.triton.tensors import Signature, Tensor
-from llmserve.worker.wire import ENGINE_STOPPED, MODEL_CHANGED, REQUEST_TENSOR, RESPONSE_TENSOR
+from llmserve.worker.wire import MODEL_CHANGED, REQUEST_TENSOR, RESPONSE_TENSOR
 
 # An open stream blocks an unload even when it is idle, so each takes requests only this long.
 _STREAM_SECONDS = 1.0

@@ -13,13 +13,13 @@ from llmserve.backends.recognition import generates_text, hides_text_model
 from llmserve.backends.tensors import TensorBackend
 from llmserve.control.loader import ModelLoader, PoolMembership, Replica
 from llmserve.logs import log
+from llmserve.protocol.errors import ENGINE_STOPPED
 from llmserve.repository.layout import family_of
 from llmserve.routing.table import ReplicaState, VersionState
 from llmserve.routing.tensor_model import TensorModel
 from llmserve.routing.text_model import TextModel
 from llmserve.triton.base import ModelState, ModelVersion
 from llmserve.triton.errors import TritonError
-from llmserve.worker.wire import ENGINE_STOPPED
 
 _RETRY_SECONDS = 15
 _POLLS_PER_FULL_READ = 10

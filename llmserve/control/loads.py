@@ -107,8 +107,8 @@ class Loads:
     def _batches(self, folder: Path, versions: list[int] | None) -> list[list[int]]:
         """Splits up an engine's versions, which Triton would load on the GPU all at once."""
         with contextlib.suppress(RepositoryError):  # Triton may still be able to read it.
-            model = StoredModel.read(folder)
-            if self.may_use_gpus and (model.has_model_json or model.is_trtllm_engine):
+            model = StoredModel.read(folder) if self.may_use_gpus else None
+            if model and (model.has_model_json or model.is_trtllm_engine):
                 each = [[version] for version in versions or model.served_versions]
                 if len(each) > 1:
                     return each

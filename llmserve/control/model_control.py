@@ -192,7 +192,7 @@ class ModelControl:
         return [row for row in rows if family in (None, family_of(row.name))]
 
     def _versions(self, family: str, state: str) -> set[int]:
-        return {int(row.version) for row in self._rows(family) if row.state == state}
+        return {v for watcher in self.fleet.reachable for v in watcher.versions_of(family, state)}
 
     def _plan(self, family: str, version: int | None) -> LoadPlan:
         if version is not None:

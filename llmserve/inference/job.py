@@ -178,7 +178,9 @@ def _has_special_markers(model: TextModel, output: OutputSpec) -> bool:
         return False
 
     def special(*, has_tools: bool) -> set[int]:
-        table = state_table(output.format, has_tools=has_tools, has_answer=bool(output.answer))
+        table = state_table(
+            output.format, has_tools=has_tools, has_answer=bool(output.answer), forbids_calls=False
+        )
         return model.vocabulary.special_token_ids(table.markers)
 
     is_plain = not (output.tools or output.may_reason or output.format.content_open)

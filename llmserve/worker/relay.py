@@ -16,6 +16,7 @@ import triton_python_backend_utils as triton
 
 from llmserve.backoff import Backoff
 from llmserve.logs import announce
+from llmserve.protocol.errors import ENGINE_STOPPED
 from llmserve.worker import wire
 from llmserve.worker.link import EngineLink, EngineNotLoaded
 from llmserve.worker.wire import Kind
@@ -84,7 +85,7 @@ class TritonPythonModel:
                 continue
             with self._lock:
                 if not self._running:
-                    _fail(sender, wire.ENGINE_STOPPED)
+                    _fail(sender, ENGINE_STOPPED)
                     continue
                 handle = next(self._handles)
                 self._senders[handle] = sender
@@ -139,7 +140,7 @@ class TritonPythonModel:
             self._running = False
         while self._senders:
             with contextlib.suppress(Exception):
-                _fail(self._senders.popitem()[1], wire.ENGINE_STOPPED)
+                _fail(self._senders.popitem()[1], ENGINE_STOPPED)
         self._engine.stop()
 
     def _send(self, kind: Kind, handle: int, payload: bytes) -> None:

@@ -8,8 +8,6 @@ import struct
 from enum import IntEnum
 from typing import NamedTuple
 
-from llmserve.protocol.errors import ENGINE_STOPPED as ENGINE_STOPPED
-
 REQUEST_TENSOR = "llmserve_request"
 RESPONSE_TENSOR = "llmserve_response"
 # Changing this parameter makes Triton replace a model's stubs.

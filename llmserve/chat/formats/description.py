@@ -8,9 +8,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from llmserve.chat.formats.patterns import squeezed
 from llmserve.constraints.constraint import Constraint
 
 NAME, KEY, LAST_KEY, ID, INDEX = "${name}", "${key}", "${last_key}", "${id}", "${index}"
+NOT_IN_KEY = r'\n"<>=,(){}'
+"""Neither the grammar nor the parser lets a key hold one of the characters in this regex class."""
 
 Patterns = tuple[str, ...]
 Start = Literal["start", "reasoning", "after_reasoning", "body", "content"]
@@ -110,10 +113,10 @@ class ReplyFormat:
 
     def start_after(self, prompt: str) -> Start:
         """Templates turn reasoning on by opening it in the prompt, and off by closing it."""
-        ending = "".join(prompt[-400:].split())
+        ending = squeezed(prompt[-400:])
 
         def ends_with(*patterns: str) -> bool:
-            return any(ending.endswith("".join(pattern.split())) for pattern in patterns)
+            return any(ending.endswith(squeezed(pattern)) for pattern in patterns)
 
         if ends_with(*self.content_open):
             return "content"

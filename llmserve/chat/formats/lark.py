@@ -7,12 +7,12 @@ text and the pattern that ends it form one lexeme, as does all the text between 
 import re
 from collections.abc import Iterable
 
-from llmserve.chat.formats.description import ID, INDEX, LAST_KEY
+from llmserve.chat.formats.description import ID, INDEX, LAST_KEY, NOT_IN_KEY
 from llmserve.chat.formats.patterns import PLACEHOLDER
 from llmserve.constraints.grammar import NO_FORCING, Tokens, literal, regex_rule
 
 ANYTHING = "(?s:.*)"
-KEY_CHARACTER = r'[^\n"<>=,(){}]'
+KEY_CHARACTER = f"[^{NOT_IN_KEY}]"
 
 _PLACEHOLDERS = {ID: "[A-Za-z0-9_-]{1,32}", INDEX: "[0-9]{1,4}", LAST_KEY: KEY_CHARACTER + "+"}
 
@@ -87,9 +87,7 @@ class Lark:
 
     def whole_markers(self, pattern: str, length: int) -> int:
         """Returns `length`, moved so that it cuts neither a special token nor a placeholder."""
-        for found in self._splitter.finditer(pattern):
-            length = found.end() if found.start() < length < found.end() else length
-        for found in PLACEHOLDER.finditer(pattern):
+        for found in (*self._splitter.finditer(pattern), *PLACEHOLDER.finditer(pattern)):
             length = found.end() if found.start() < length < found.end() else length
         return length
 

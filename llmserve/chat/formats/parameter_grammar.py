@@ -135,8 +135,8 @@ class ParameterGrammar:
         is_tagged = self._nested.kind == "tags"
         if not most:
             return '""' if is_tagged else '"[" "]"'
-        item = self._tagged(self._nested.item, literal(self._nested.item), items, False)
-        item = item if is_tagged else str(self._literal(items))
+        tag = self._nested.item
+        item = self._tagged(tag, literal(tag), items, False) if is_tagged else self._literal(items)
         bounds = f"{{{max(0, fewest - 1)},{most - 1 if most <= _MAX_COUNTED_ITEMS else ''}}}"
         rest = f"({'' if is_tagged else '/, ?/'} {item}){bounds}" if most > 1 else ""
         listed = f"({item} {rest}){'' if fewest else '?'}"
@@ -153,8 +153,6 @@ class ParameterGrammar:
         return listed if is_tagged else f'"{{" {listed} "}}"'
 
     def _tagged(self, key: str | None, key_rule: str, schema: ValueSchema, _: bool) -> str:
-        if self._nested.kind != "tags":
-            return ""
         lark, (before, _key, after) = self._lark, self._nested.open.partition(KEY)
         closer = self._nested.close.replace(KEY, key or LAST_KEY)
         ending = os.path.commonprefix([before, closer])  # noqa: RUF071

@@ -6,7 +6,7 @@ from typing import Any
 
 from llmserve.chat.conversation import Capabilities, Message, ToolCall, serialise
 from llmserve.chat.effort import EffortSettings
-from llmserve.chat.formats.patterns import Lexer, without_prefix
+from llmserve.chat.formats.patterns import Lexer, padding_of, without_prefix
 from llmserve.chat.renderer import Renderer
 from llmserve.chat.tools import NO_PARAMETERS, Tool
 from llmserve.tokenization.vocabulary import Vocabulary
@@ -85,7 +85,7 @@ class Samples:
             return None
         # The prompt may end with whitespace, which the model then does not write.
         rest = without_prefix(self._tails["high"] or "", self.header) or ""
-        return text.removeprefix(rest[: len(rest) - len(rest.lstrip())]) or None
+        return text.removeprefix(padding_of(rest)[0]) or None
 
     def has_end_token(self, text: str | None) -> bool:
         return any(token in (text or "") for token in self._end_tokens)

@@ -64,7 +64,7 @@ class StateTable:
 
 @lru_cache(256)
 def state_table(
-    reply: ReplyFormat, *, has_tools: bool, has_answer: bool, forbids_calls: bool = False
+    reply: ReplyFormat, *, has_tools: bool, has_answer: bool, forbids_calls: bool
 ) -> StateTable:
     return _Compiler(reply, has_tools, has_answer, forbids_calls).table()
 
@@ -143,7 +143,7 @@ class _Compiler:
         if parameters := calls.parameters:
             empty = self._fixed(parameters.empty, "after_call")
             self._add("named", [empty, *self._keys(_SPACE, parameters.before_key, parameters)])
-            follows = "|".join(f"(?:{each.pattern.pattern})" for each in exits)
+            follows = _any_of(exits)
             for value in parameters.values:
                 self._add_value(value, parameters, follows)
 
@@ -202,8 +202,7 @@ class _Compiler:
         transitions: list[Transition],
         otherwise: str = "error",
     ) -> None:
-        either = "|".join(f"(?:{each.pattern.pattern})" for each in transitions) or "(?!)"
-        pattern = regex.compile(either, regex.S)
+        pattern = regex.compile(_any_of(transitions) or "(?!)", regex.S)
         inert = frozenset(c for c in string.printable if not pattern.match(c, partial=True))
         self._states[name] = State(tuple(transitions), pattern, inert, otherwise)
 
@@ -211,6 +210,10 @@ class _Compiler:
 def _to(source: str, target: str, **details: Any) -> Transition:
     # Seeing one more character proves that no more padding, and no more of a name, is to come.
     return Transition(regex.compile(source + "(?=.)", regex.S), target, **details)
+
+
+def _any_of(transitions: Iterable[Transition]) -> str:
+    return "|".join(f"(?:{each.pattern.pattern})" for each in transitions)
 
 
 def _ending(source: str) -> Transition:

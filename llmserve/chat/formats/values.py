@@ -9,13 +9,13 @@ from typing import Any, Protocol
 import msgspec
 import regex
 
-from llmserve.chat.formats.description import KEY, NestedSyntax
+from llmserve.chat.formats.description import KEY, NOT_IN_KEY, NestedSyntax
 from llmserve.constraints.value_schema import ValueSchema
 from llmserve.protocol.errors import OutputRejected
 
 # A parser appends this to the end of a reply. It is a lone surrogate, so no model can write it.
 EOF = "\ud800"
-KEY_CHARACTER = rf'[^\n"<>=,(){{}}{EOF}]'
+KEY_CHARACTER = f"[^{NOT_IN_KEY}{EOF}]"
 ESCAPE = rf"\\(?:u[0-9a-fA-F]{{4}}|x[0-9a-fA-F]{{2}}|U00[01][0-9a-fA-F]{{5}}|[^uxU{EOF}])"
 
 _WORDS = {"True": "true", "False": "false", "None": "null", ",": ", ", ":": ": "}

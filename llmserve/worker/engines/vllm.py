@@ -19,11 +19,11 @@ from vllm.v1.engine.exceptions import EngineDeadError
 
 from llmserve.protocol.card import ALL_FEATURES
 from llmserve.protocol.delta import GRAMMAR_FAILED, Cancel, Delta, Emit, Logprobs, Prefill, failed
+from llmserve.protocol.errors import ENGINE_STOPPED
 from llmserve.protocol.tasks import Embed, Generate
 from llmserve.worker.checkpoint import CheckpointOptions, make_card
 from llmserve.worker.engines.base import Engine, start_generator
 from llmserve.worker.spec import MULTI_NODE_KEYS, LoadError, ModelSpec, with_guidance
-from llmserve.worker.wire import ENGINE_STOPPED
 
 # vLLM's default of 20 would limit the width of a beam search.
 _MAX_LOGPROBS = 160
