@@ -14,6 +14,7 @@ from llmserve.control.watchdog import Watchdog
 from llmserve.errors import RepositoryError
 from llmserve.logs import log
 from llmserve.repository.layout import family_of
+from llmserve.repository.rollout import LoadPlan
 from llmserve.triton.base import ModelVersion, Triton
 from llmserve.triton.errors import TritonError
 from llmserve.triton.launch import Launch
@@ -40,7 +41,7 @@ class Supervisor:
         self._loaded: set[ModelVersion] = set()
         self._loading: set[ModelVersion] = set()
         self._missing: set[ModelVersion] = set()
-        """These versions were loaded before a restart, and are not back yet."""
+        """These versions have been loaded, but no poll has seen them since Triton last started."""
         self._broken: set[str] = set()
         """These models have lost a stub, and have yet to be reloaded."""
         self._reloading: set[ModelVersion] = set()
@@ -62,6 +63,14 @@ class Supervisor:
                 self._repairs.clear()
             await self._restart(exit_error, backoff)
             restoring = asyncio.create_task(self._restore(backoff))
+
+    async def load(self, plan: LoadPlan) -> dict[str, str]:
+        """Loads a plan as `Loads.load_all` does, and restores it after even an immediate crash."""
+        errors = await self._loads.load_all(self._triton, plan)
+        with contextlib.suppress(TritonError):  # Triton has died, which fails the start.
+            rows = (row for row in await self._triton.index() if row.name in plan)
+            self._missing |= {ModelVersion(r.name, r.version) for r in rows if r.state == "READY"}
+        return errors
 
     def drain(self) -> Callable[[], bool]:
         """Tells Triton to finish its requests, and returns a function that says if it has."""

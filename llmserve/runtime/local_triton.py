@@ -22,7 +22,6 @@ from llmserve.repository.rollout import LoadPlan, plan_for
 from llmserve.runtime.listener import listen
 from llmserve.runtime.preflight import Preflight
 from llmserve.runtime.settings import TritonSettings
-from llmserve.triton.base import Triton
 from llmserve.triton.client import TritonClient
 from llmserve.triton.embedded import embed
 from llmserve.triton.installation import Installation
@@ -118,10 +117,10 @@ class LocalTriton:
             supervisor = Supervisor(client, process, launch, self.loads)
             yield Replica(LOCAL_REPLICA, client, metrics), supervisor
 
-    async def load(self, triton: Triton) -> dict[str, str]:
+    async def load(self, supervisor: Supervisor) -> dict[str, str]:
         """Loads the planned models, and returns the error of each one that is not served."""
         plan = self.plan if self.launch.explicit_control else {}
-        return self._unloadable | await self.loads.load_all(triton, plan)
+        return self._unloadable | await supervisor.load(plan)
 
 
 def engine_sources(launch: Launch) -> Callable[[], list[Source]]:

@@ -7,6 +7,7 @@ import socket
 from llmserve.api.health import create_health_app
 from llmserve.backends.recognition import generates_text, should_list_tensor_model
 from llmserve.backends.steps import StepBackend
+from llmserve.control.supervisor import Supervisor
 from llmserve.errors import UsageError, join_errors
 from llmserve.logs import announce, log
 from llmserve.metrics.sources import Scraper, Source
@@ -65,7 +66,7 @@ async def _serve(
             # It starts before the loads, because it is what ends one that hangs.
             supervising = asyncio.create_task(supervisor.run())
             try:
-                loaded = await _load(local, replica.triton)
+                loaded = await _load(local, supervisor, replica.triton)
                 is_loading = False
                 _say_ready(loaded, url_of(listener), ports)
                 await supervising
@@ -75,9 +76,9 @@ async def _serve(
                     await shutdown.wait_until(supervisor.drain())
 
 
-async def _load(local: LocalTriton, triton: Triton) -> set[str]:
+async def _load(local: LocalTriton, supervisor: Supervisor, triton: Triton) -> set[str]:
     """Returns the names of the models that have loaded, or raises if none of them can serve."""
-    errors = await local.load(triton)
+    errors = await local.load(supervisor)
     index = await triton.index()
     errors = load_failures(index) | errors
     if errors and not await _can_serve(triton):

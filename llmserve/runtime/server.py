@@ -10,6 +10,7 @@ from llmserve.control.discovery import ReplicaWatcher
 from llmserve.control.flags import Flags
 from llmserve.control.fleet import Fleet
 from llmserve.control.loads import Loads
+from llmserve.control.supervisor import Supervisor
 from llmserve.errors import UsageError, join_errors
 from llmserve.logs import announce, log
 from llmserve.packaging.options import PackageOptions
@@ -75,15 +76,18 @@ async def _serve(
         if supervisor:
             supervisor.on_dead_stub = fleet.replicas[LOCAL_REPLICA].fail
         with fleet.starting():
-            await (_load_local(local, fleet) if local else _load_remote(frontend, fleet))
+            if local and supervisor:
+                await _load_local(local, supervisor, fleet)
+            else:
+                await _load_remote(frontend, fleet)
         await workers.start(fleet.stored.unloadable)
         url = url_of(listener, "https" if settings.tls_cert else "http")
         announce(banner(url, fleet.registry.table, needs_key=bool(frontend.keys.api)))
         await supervising
 
 
-async def _load_local(local: LocalTriton, fleet: Fleet) -> None:
-    fleet.stored.unloadable = await local.load(fleet.replicas[LOCAL_REPLICA].replica.triton)
+async def _load_local(local: LocalTriton, supervisor: Supervisor, fleet: Fleet) -> None:
+    fleet.stored.unloadable = await local.load(supervisor)
     await fleet.refresh(local.loads.seconds)
     table = fleet.registry.table
     # In explicit mode the plan may be empty, and models may be loaded later.

@@ -17,6 +17,7 @@ from llmserve.control.fleet import Fleet
 from llmserve.control.loader import ModelLoader, Replica
 from llmserve.control.loads import Loads
 from llmserve.control.model_control import ModelControl
+from llmserve.control.supervisor import Supervisor
 from llmserve.repository import locking
 from llmserve.repository.profiles import Profiles
 from llmserve.repository.rollout import Rollout, read_rollout, update_rollout
@@ -126,6 +127,26 @@ async def test_the_versions_of_an_engine_load_one_at_a_time_on_a_gpu(tmp_path):
     write_versions(tmp_path, 'backend: "llmserve" version_policy { all {} }')
     await Loads(tmp_path, may_use_gpus=True).load(triton := FakeTriton(), "m", None)
     assert triton.history == [set(), {1}, {1, 2}, {1, 2, 3}]
+
+
+async def test_a_triton_that_dies_before_its_first_poll_gets_its_models_back(tmp_path):
+    async def restart():
+        process.exit_error = None
+        triton.history.append(set())
+
+    write_versions(tmp_path)
+    triton, process = FakeTriton(), SimpleNamespace(exit_error=TritonError("died"), restart=restart)
+    launch = Launch(tmp_path, tmp_path, tmp_path, explicit_control=True)
+    supervisor = Supervisor(triton, process, launch, Loads(tmp_path))
+    assert await supervisor.load({"m": [2]}) == {}
+    supervising = asyncio.create_task(supervisor.run())
+    try:
+        async with asyncio.timeout(10):
+            while len(triton.history) < 4:  # noqa: ASYNC110
+                await asyncio.sleep(0.05)
+    finally:
+        supervising.cancel()
+    assert triton.history == [set(), {2}, set(), {2}]
 
 
 async def mend(repository, rollout, tritons):
