@@ -74,13 +74,18 @@ class Loads:
         deadline = loop.time() + self.seconds
         try:
             while not reason:
-                if (await asyncio.wait([work], timeout=_POLL_SECONDS))[0]:
-                    return work.result()
+                has_ended = bool((await asyncio.wait([work], timeout=_POLL_SECONDS))[0])
+                failure = work.exception() if has_ended else None
+                if has_ended and not failure:
+                    return
+                # The watchdog may have seen the same reason first, and so made the load fail.
                 is_unloaded = await self.flags.is_raised("unload", family_of(name), *versions or ())
                 if is_unloaded or not is_wanted():
                     reason = "its load was called off"
                 elif loop.time() > deadline:
                     reason = f"its load took longer than --load-timeout, {self.seconds:g} s"
+                elif failure:
+                    raise failure
         finally:
             work.cancel()
         log.warning("%s: %s", name, reason)

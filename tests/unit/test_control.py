@@ -129,6 +129,18 @@ async def test_the_versions_of_an_engine_load_one_at_a_time_on_a_gpu(tmp_path):
     assert triton.history == [set(), {1}, {1, 2}, {1, 2, 3}]
 
 
+async def test_a_load_that_the_watchdog_ends_first_is_still_reported_as_called_off(tmp_path):
+    async def load(*_, **__):
+        (tmp_path / ".m.unload").touch()
+        raise TritonError("KeyboardInterrupt: <EMPTY MESSAGE>")
+
+    write_versions(tmp_path)
+    triton = FakeTriton()
+    triton.load = load
+    errors = await Loads(tmp_path, Flags([tmp_path])).load_all(triton, {"m": None})
+    assert errors == {"m": "its load was called off"}
+
+
 async def test_a_triton_that_dies_before_its_first_poll_gets_its_models_back(tmp_path):
     async def restart():
         process.exit_error = None
