@@ -46,7 +46,7 @@ _VALUES = {
     "metadata": {"a": "b"},
     **dict.fromkeys(["max_tokens", "max_completion_tokens", "max_output_tokens", "min_tokens"], 1),
     **dict.fromkeys(
-        ["n", "seed", "top_k", "top_logprobs", "dimensions", "best_of", "beam_width"], 2
+        ["n", "seed", "top_k", "top_logprobs", "dimensions", "best_of", "beam_width", "priority"], 2
     ),
     **dict.fromkeys(["stream", "echo", "ignore_eos", "store", "background"], True),
     **dict.fromkeys(["temperature", "top_p", "min_p", "length_penalty"], 0.5),

@@ -9,7 +9,7 @@ from llmserve.api.admin import admin_routes
 from llmserve.api.auth import AccessPolicy, ApiGroup, AuthMiddleware
 from llmserve.api.errors import ErrorBody
 from llmserve.api.handler import AppState, Endpoint
-from llmserve.api.health import READY_PATHS, create_health_app
+from llmserve.api.health import PROBE_PATHS, create_health_app
 from llmserve.api.http_protocol import HttpProtocol
 from llmserve.api.kserve.routes import KSERVE
 from llmserve.api.openai.routes import OPENAI
@@ -69,4 +69,4 @@ def _api_group(path: str) -> ApiGroup:
         return "metrics"
     if path.startswith("/admin"):
         return "model-repository"
-    return "health" if path in READY_PATHS else _protocol_of(path).api_group(path)
+    return "health" if path in PROBE_PATHS else _protocol_of(path).api_group(path)

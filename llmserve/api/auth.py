@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from llmserve.api.errors import ErrorBody, error_response
 from llmserve.api.headers import header
-from llmserve.api.health import LIVE_PATHS, READY_PATHS
+from llmserve.api.health import LIVE_PATHS, PROBE_PATHS
 from llmserve.api.page import page
 from llmserve.protocol.errors import Forbidden, Unauthorized
 
@@ -65,7 +65,7 @@ class AuthMiddleware:
         self._app, self._access = app, access
         self._api_group, self._error_body_for = api_group, error_body_for
         self._digests = [_digest(key.encode()) for key in (*access.keys, *access.admin_keys)]
-        self._public = {*LIVE_PATHS, *READY_PATHS, *(["/metrics"] if access.public_metrics else [])}
+        self._public = {*PROBE_PATHS, *(["/metrics"] if access.public_metrics else [])}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:

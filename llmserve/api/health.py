@@ -13,7 +13,9 @@ from llmserve.api.openai import errors as openai
 from llmserve.protocol.errors import InvalidRequest, ServingError, Unavailable
 
 LIVE_PATHS = ("/health/live", "/v2/health/live")
-READY_PATHS = ("/health/ready", "/v2/health/ready")
+# Probes that were written for `vllm serve` ask for the last two.
+READY_PATHS = ("/health/ready", "/v2/health/ready", "/health", "/ping")
+PROBE_PATHS = (*LIVE_PATHS, *READY_PATHS, "/version")
 _PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 
 
@@ -43,9 +45,16 @@ def create_health_app(
 
     @app.get("/health/ready")
     @app.get("/v2/health/ready")
+    @app.get("/health")
+    @app.get("/ping")
+    @app.post("/ping")
     async def ready() -> Response:
         await check_ready()
         return JSONResponse({"status": "ready"})
+
+    @app.get("/version")
+    async def version() -> Response:
+        return JSONResponse({"version": __version__})
 
     @app.exception_handler(ServingError)
     async def serving_error(request: Request, error: ServingError) -> Response:

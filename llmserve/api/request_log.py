@@ -15,14 +15,14 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from llmserve.api.auth import key_number
 from llmserve.api.headers import header
-from llmserve.api.health import LIVE_PATHS, READY_PATHS
+from llmserve.api.health import PROBE_PATHS
 from llmserve.api.tracing import Tracer
 from llmserve.logs import log
 from llmserve.protocol.tasks import Origin
 
 RECORD_KEY = "llmserve.record"
 _REQUEST_ID = re.compile(rb"[A-Za-z0-9_.:+=-]{1,128}")
-_PROBES = (*LIVE_PATHS, *READY_PATHS, "/metrics")
+_PROBES = (*PROBE_PATHS, "/metrics")
 _MAX_LOGGED_PATH, _MAX_LOGGED_BODY = 200, 16_384
 
 

@@ -52,6 +52,7 @@ class ChoiceDecoder:
         self, choice: int, task: Generate, config: DecoderConfig, events: list[Event]
     ) -> None:
         self.prompt_tokens = len(task.prompt)
+        self.cached_tokens: int | None = None
         self.tokens = self.reasoning_tokens = 0
         self.reason: FinishReason | None = None
         self.unverified: list[tuple[Verifier, str]] = []
@@ -78,6 +79,7 @@ class ChoiceDecoder:
             return
         if delta.prefill:
             self.prompt_tokens = delta.prefill.tokens
+            self.cached_tokens = delta.prefill.cached_tokens
         if self._echo_pending:
             self._echo_pending = False
             self._echo(delta.prefill.logprobs if delta.prefill else None)

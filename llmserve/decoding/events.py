@@ -54,6 +54,7 @@ class Usage:
     prompt_tokens: int
     completion_tokens: int
     reasoning_tokens: int = 0
+    cached_tokens: int | None = None
 
 
 @dataclass

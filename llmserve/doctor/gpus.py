@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from llmserve.doctor.findings import Finding
 from llmserve.errors import RepositoryError
+from llmserve.worker.placement import PARALLEL_SIZES
 
 _DEFAULT_FRACTION = 0.9
 
@@ -23,8 +24,7 @@ class Reservation(NamedTuple):
 
 
 def gpus_needed(arguments: Mapping[str, Any]) -> int:
-    kinds = ("tensor", "pipeline", "data")
-    return math.prod(int(_number(arguments, f"{kind}_parallel_size", 1, 1024)) for kind in kinds)
+    return math.prod(int(_number(arguments, key, 1, 1024)) for key in PARALLEL_SIZES)
 
 
 def memory_fraction(arguments: Mapping[str, Any], key: str) -> float:

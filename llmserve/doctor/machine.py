@@ -12,6 +12,7 @@ from typing import NamedTuple, Self
 
 from llmserve.repository.releases import RELEASES, Release, base_version, checked_release
 from llmserve.triton.installation import Installation
+from llmserve.worker.placement import visible_gpus
 from llmserve.worker.staging import RUNNERS
 
 _LOCATE = "import importlib.util as u, sys; print(u.find_spec(sys.argv[1]).origin)"
@@ -54,11 +55,11 @@ class Machine:
     @classmethod
     def detect(cls, triton: Installation | None) -> Self:
         if triton is None or triton.is_bundled:
-            return cls(visible_gpus(), backends=frozenset({"python", *RUNNERS}))
+            return cls(len(visible_gpus()), backends=frozenset({"python", *RUNNERS}))
         stock = triton.backends_dir / "vllm"
         python = shutil.which("python3")  # The Python backend's stub uses this one.
         return cls(
-            visible_gpus(),
+            len(visible_gpus()),
             os.environ.get("NVIDIA_TRITON_SERVER_VERSION"),
             locate(python, "vllm") if python and stock.is_dir() else None,
             locate(python, "tensorrt_llm") if python else None,
@@ -93,11 +94,3 @@ def locate(python: str, name: str) -> Package | None:
             if version := _VERSION.search(path.read_text("utf-8")):
                 return Package(version[1], folder.parent)
     return None
-
-
-def visible_gpus() -> int:
-    devices = len(list(Path("/dev").glob("nvidia[0-9]*")))
-    if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
-        return devices
-    named = sum(device.strip() not in ("", "-1") for device in listed.split(","))
-    return min(named, devices or named)  # Some hosts, such as WSL, show no devices.

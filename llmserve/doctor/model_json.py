@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,12 @@ from llmserve.doctor.arguments import refused_arguments, unknown_keys
 from llmserve.doctor.compatibility import check_vllm_backend
 from llmserve.doctor.findings import Finding, warning
 from llmserve.doctor.gpus import Reservation, check_gpu_count, gpus_needed, memory_fraction
-from llmserve.doctor.machine import Machine, Package, locate, visible_gpus
+from llmserve.doctor.machine import Machine, Package, locate
 from llmserve.doctor.text_config import check_own_parameters, check_scheduling
 from llmserve.errors import RepositoryError
 from llmserve.repository.reader import PLACEHOLDER, StoredModel, read_mapping, read_plain_utf8
-from llmserve.worker.spec import MULTI_NODE_KEYS, DuplicateKey, LoadError, ModelSpec
+from llmserve.worker.placement import Instance, is_multi_node, is_placed, visible_gpus
+from llmserve.worker.spec import DuplicateKey, LoadError, ModelSpec
 
 _DEFAULT_LORA_RANK = 16
 
@@ -85,7 +86,7 @@ def _on_the_fallback(spec: ModelSpec, machine: Machine, vllm: Package | None) ->
         return
     reason = "vLLM may find no device" if vllm else "vLLM is not installed"
     # More GPUs than there are here describe another machine, which may well have vLLM.
-    is_certain = not vllm and machine.gpus <= visible_gpus()
+    is_certain = not vllm and machine.gpus <= len(visible_gpus())
     for finding in refused_arguments(spec, "transformers", None):
         yield Finding(f"{reason} here, and {finding.message}", is_certain)
 
@@ -117,13 +118,28 @@ def _gpus(
     model: StoredModel, arguments: Mapping[str, Any], machine: Machine, *, is_stock: bool
 ) -> Iterator[Finding | Reservation]:
     needed, share = gpus_needed(arguments), memory_fraction(arguments, "gpu_memory_utilization")
-    if all(arguments.get(key) in (None, "mp", "uni", 1) for key in MULTI_NODE_KEYS):
+    if not is_multi_node(arguments):
         yield from check_gpu_count(needed, machine.gpus)
-    for group in model.config.instance_group or [ModelInstanceGroup(count=1)]:
-        placements: list[range] = [range(needed)]
-        if is_stock and group.kind == ModelInstanceGroup.KIND_GPU:
-            placements = [range(gpu, gpu + 1) for gpu in group.gpus or range(machine.gpus or 1)]
-            if needed > 1:
-                yield Finding("KIND_GPU is for one GPU: use KIND_MODEL in config.pbtxt")
-        for devices in placements * (group.count or 1):
-            yield Reservation(model.name, devices, share)
+    instances = list(_instances(model, machine))
+    if is_stock and needed > 1 and any(instance.gpu is not None for instance in instances):
+        yield Finding("KIND_GPU is for one GPU: use KIND_MODEL in config.pbtxt")
+    for instance in instances:
+        devices: Sequence[int]
+        if is_stock:
+            devices = range(needed) if instance.gpu is None else [instance.gpu]
+        else:
+            devices = instance.gpus(needed, machine.gpus) if is_placed(arguments) else range(needed)
+        yield Reservation(model.name, devices, share)
+
+
+def _instances(model: StoredModel, machine: Machine) -> Iterator[Instance]:
+    """Yields the instances that Triton would create."""
+    earlier = 0
+    for group in model.config.instance_group or [ModelInstanceGroup()]:
+        count = group.count or 1
+        if group.kind == ModelInstanceGroup.KIND_GPU:
+            gpus = group.gpus or range(machine.gpus or 1)
+            yield from [Instance(gpu=gpu) for gpu in gpus] * count
+        else:
+            yield from map(Instance, range(earlier, earlier + count))
+        earlier += count

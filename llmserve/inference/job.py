@@ -35,6 +35,8 @@ class GenerationOptions:
     top_logprobs_param: str = "logprobs"
     echo: bool = False
     format: OutputFormat | None = None
+    priority: int = 0
+    cache_salt: str | None = None
 
 
 @dataclass(frozen=True)
@@ -98,6 +100,8 @@ def prepare(
             prompt_logprobs=options.echo and options.logprobs is not None,
             images=prompt.images,
             fit_context=bool(prompt.images) and options.max_tokens is None,
+            priority=options.priority,
+            cache_salt=options.cache_salt,
             adapter=model.adapter,
             text=prompt.text,
             guide=guide,

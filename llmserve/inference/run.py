@@ -56,10 +56,13 @@ class Run:
     @property
     def usage(self) -> Usage:
         decoders = list(self._decoders.values())
+        firsts = decoders[:: self._job.n]  # A prompt counts once, however many choices it has.
+        cached = [first.cached_tokens for first in firsts if first.cached_tokens is not None]
         return Usage(
-            sum(decoder.prompt_tokens for decoder in decoders[:: self._job.n]),
+            sum(first.prompt_tokens for first in firsts),
             sum(decoder.tokens for decoder in decoders),
             sum(decoder.reasoning_tokens for decoder in decoders),
+            sum(cached) if cached else None,
         )
 
     def __aiter__(self) -> "Run":

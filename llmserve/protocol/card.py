@@ -86,6 +86,9 @@ class ModelCard(
     """A task may have this many `logprob_token_ids`. It is 0 if the engine takes none."""
     max_beam_width: int = 0
     """The backend can run a beam search of up to this width by itself."""
+    # These are not features, because an older frontend cannot read a card with an unknown feature.
+    takes_priority: bool = False
+    takes_cache_salt: bool = False
 
     @property
     def task_type(self) -> type[Task]:
@@ -98,6 +101,11 @@ def check_task(task: Generate, card: ModelCard, top_logprobs_param: str = "logpr
     if name := _unsupported_field(task, card):
         param = top_logprobs_param if name == "top_logprobs" else name
         raise Unsupported(param, f"the {card.engine} engine cannot honour it for this model")
+    if task.priority and not card.takes_priority:
+        reason = "it needs llmserve's vllm engine, with 'scheduling_policy' set to 'priority'"
+        raise Unsupported("priority", reason)
+    if task.cache_salt and not card.takes_cache_salt:
+        raise Unsupported("cache_salt", "it needs llmserve's vllm engine")
     if task.sampling.min_tokens > task.max_tokens:
         raise Unsupported("min_tokens", f"it is above the limit of {task.max_tokens} tokens")
     if task.is_constrained and (task.sampling.min_tokens or task.sampling.ignore_eos):

@@ -41,6 +41,8 @@ class Prefill(Struct, omit_defaults=True, rename={"logprobs": "scores"}):
     """There is one for each token but the first."""
     embedding: bytes | None = None
     """The values are little-endian float32."""
+    cached_tokens: int | None = None
+    """This many tokens came from the prefix cache. It is None if the engine does not say."""
 
 
 class TextChunk(Struct, array_like=True, gc=False):

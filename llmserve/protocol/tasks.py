@@ -86,6 +86,10 @@ class Generate(
     """Each image token in the prompt has one. Only the engine knows how far they expand."""
     fit_context: bool = False
     """If the images leave no room for `max_tokens`, the engine generates fewer tokens."""
+    priority: int = 0
+    """The engine schedules lower values first."""
+    cache_salt: str | None = None
+    """Only tasks with the same salt share the prefix cache."""
 
     # Only backends other than llmserve's own read the rest.
     text: str | None = None

@@ -4,6 +4,7 @@ import asyncio
 import os
 import socket
 import zlib
+from dataclasses import replace
 from pathlib import Path
 from typing import assert_never
 
@@ -25,6 +26,7 @@ from llmserve.worker.aborts import AbortForwarder
 from llmserve.worker.engines.base import Engine
 from llmserve.worker.engines.selection import load_engine
 from llmserve.worker.engines.stall import StallDetector
+from llmserve.worker.placement import Instance
 from llmserve.worker.spec import LoadError, ModelSpec
 from llmserve.worker.steps import StepMultiplexer
 from llmserve.worker.stock import StockCalls
@@ -59,7 +61,8 @@ async def run(launch: wire.Launch, relay: socket.socket) -> None:
 async def _load(launch: wire.Launch) -> Engine:
     try:
         spec = ModelSpec.read(launch.model, Path(launch.repository, launch.version))
-        return await load_engine(launch.parameters, spec)
+        instance = Instance(launch.position, launch.gpu)
+        return await load_engine(launch.parameters, replace(spec, instance=instance))
     except (LoadError, ModuleNotFoundError):
         raise
     except Exception as error:

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from llmserve.worker import wire
+from llmserve.worker.placement import Instance
 from llmserve.worker.wire import Kind
 
 PULSE_SUFFIX = ".pulse"
@@ -83,7 +84,9 @@ class EngineLink:
 
     def _start(self, args: dict[str, str], connection: socket.socket) -> "subprocess.Popen[bytes]":
         host = self._host
-        declared = json.loads(args["model_config"]).get("parameters", {})
+        config = json.loads(args["model_config"])
+        instance = Instance.from_triton(args, config)
+        declared = config.get("parameters", {})
         configured = {key: value["string_value"] for key, value in declared.items()}
         parameters = host["default_parameters"] | configured
         launch = wire.Launch(
@@ -91,6 +94,8 @@ class EngineLink:
             model=args["model_name"],
             version=args["model_version"],
             instance=args["model_instance_name"],
+            position=instance.position,
+            gpu=instance.gpu,
             repository=args["model_repository"],
             parameters=parameters,
             sockets_dir=host["sockets_dir"],

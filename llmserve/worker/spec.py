@@ -11,9 +11,9 @@ from typing import Any, Self, TypeVar
 import msgspec
 
 from llmserve.worker.engine_table import ENGINES
+from llmserve.worker.placement import Instance
 from llmserve.worker.wire import RESTARTS_PARAMETER
 
-MULTI_NODE_KEYS = ("nnodes", "distributed_executor_backend", "data_parallel_address")
 INERT_KEYS = ("disable_log_requests",)
 """NVIDIA's sample has this key, which vLLM has dropped. It never changed any output."""
 _PARAMETERS = ("engine", "engine_python")
@@ -37,6 +37,7 @@ class ModelSpec:
     arguments: dict[str, Any]
     adapters: dict[str, str] = field(default_factory=dict)
     """This maps each LoRA adapter in `multi_lora.json` to its folder or Hugging Face id."""
+    instance: Instance = field(default_factory=Instance)
 
     @classmethod
     def read(cls, name: str, folder: Path) -> Self:

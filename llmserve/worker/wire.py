@@ -25,6 +25,8 @@ class Launch(NamedTuple):
     model: str
     version: str
     instance: str
+    position: int
+    gpu: int | None
     repository: str
     parameters: dict[str, str]
     sockets_dir: str

@@ -7,6 +7,7 @@ import json
 import random
 
 import numpy as np
+import psutil
 import pytest
 import pytest_asyncio
 import tritonclient.grpc.aio as plain_client
@@ -22,7 +23,7 @@ from llmserve.triton.installation import install_bundled
 from llmserve.triton.launch import Launch
 from llmserve.triton.process import TritonProcess, scratch_dir
 from llmserve.worker.staging import stage_backends
-from tests.e2e.harness import MODEL, write_model
+from tests.e2e.harness import MODEL, alive, write_model
 from tests.replies import total
 
 TEXT = " ".join(f"é{number}" for number in range(40))
@@ -135,6 +136,14 @@ async def test_a_frontend_that_dies_takes_only_its_own_generations(triton):
         assert [generation.last.result().failure.kind for generation in lost] == ["unavailable"] * 3
         await staying.check()
         await triton.until("vllm:num_requests_running", 0)
+
+
+async def test_each_engine_is_told_which_instance_it_is(triton):
+    commands = [process.cmdline() for process in alive(psutil.Process().children(recursive=True))]
+    launches = [json.loads(command[-1]) for command in commands if "llmserve.worker" in command]
+    ours = [one for one in launches if one["repository"].startswith(str(triton.repository))]
+    found = sorted((launch["model"], launch["position"], launch["gpu"]) for launch in ours)
+    assert found == [("one", 0, None), ("two", 0, None), ("two", 1, None)]
 
 
 async def test_an_abort_finds_its_instance(triton):

@@ -14,10 +14,11 @@ import pytest
 
 from llmserve.protocol.tasks import Sampling
 from llmserve.repository.parser_names import VLLM_REASONING_PARSERS, VLLM_TOOL_CALL_PARSERS
+from llmserve.worker.placement import PARALLEL_SIZES
 
 ROOT = Path(__file__).parents[2]
 OLDEST, NEWEST = "0.27.1", "0.35.0"
-ENGINE = ast.parse((ROOT / "llmserve/worker/engines/vllm.py").read_text())
+ENGINE = ast.parse("".join(map(Path.read_text, ROOT.glob("llmserve/worker/engines/vllm*.py"))))
 IMPORTS = {
     alias.name: node.module
     for node in ast.walk(ENGINE)
@@ -27,7 +28,7 @@ IMPORTS = {
 # The engine uses these without importing them by name.
 MEMBERS = {
     ("vllm.v1.engine.async_llm", "AsyncLLM"): {
-        *("from_engine_args", "generate", "get_tokenizer", "errored", "shutdown"),
+        *("from_vllm_config", "generate", "get_tokenizer", "errored", "shutdown"),
         *("encode", "add_lora", "get_supported_tasks"),
     },
     ("vllm.config.model", "ModelConfig"): {
@@ -39,7 +40,11 @@ MEMBERS = {
         "structured_outputs_config",
         "enable_lora",
         "max_loras",
+        *("create_engine_config", "aggregate_engine_logging", "disable_log_stats"),
+        *PARALLEL_SIZES,
     },
+    ("vllm.config.scheduler", "SchedulerConfig"): {"policy"},
+    ("vllm.usage.usage_lib", "UsageContext"): {"OPENAI_API_SERVER"},
     ("vllm.outputs", "CompletionOutput"): {"token_ids", "logprobs", "finish_reason"},
     ("vllm.platforms.interface", "Platform"): {"is_unspecified", "is_cpu"},
     ("vllm.sampling_params", "RequestOutputKind"): {"DELTA"},

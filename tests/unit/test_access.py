@@ -3,6 +3,7 @@ from urllib.parse import quote
 
 import pytest
 
+import llmserve
 from llmserve.api.request_log import LogOptions
 from tests.replies import chat_reply, error_reply
 from tests.unit.conftest import Api
@@ -25,7 +26,10 @@ async def test_only_health_is_public(api):
     opened = {
         path for method, path in routes if (await api.request(method, path)).status_code != 401
     }
-    assert opened == {"/health/live", "/health/ready", "/v2/health/live", "/v2/health/ready"}
+    assert opened == {
+        *("/health/live", "/health/ready", "/v2/health/live", "/v2/health/ready"),
+        *("/health", "/ping", "/version"),
+    }
 
 
 @pytest.mark.parametrize(
@@ -85,7 +89,7 @@ async def test_an_error_has_the_format_of_its_paths_protocol(keys, path, error_t
         ("inference", {"/v1/completions", "/v2", "/v2/models/m/versions/1/infer"}),
         ("model-repository", {"/v1/models", "/v2/models/m/config", "/admin/models"}),
         ("metrics", {"/metrics", "/v2/models/stats", "/v2/models/m/stats"}),
-        ("health", {"/health/ready", "/v2/health/ready"}),
+        ("health", {"/health/ready", "/v2/health/ready", "/health", "/ping", "/version"}),
     ],
 )
 async def test_a_restriction_covers_its_group_in_every_protocol(group, paths):
@@ -106,10 +110,15 @@ async def test_metrics_can_be_made_public():
     assert (await api.get("/metrics")).status_code == 200
 
 
-async def test_readiness_follows_the_models(api):
-    assert (await api.get("/health/ready")).status_code == 200
+async def test_the_version(api):
+    assert (await api.get("/version")).json() == {"version": llmserve.__version__}
+
+
+@pytest.mark.parametrize("probe", ["GET /health/ready", "GET /health", "GET /ping", "POST /ping"])
+async def test_readiness_follows_the_models(api, probe):
+    assert (await api.request(*probe.split())).status_code == 200
     api.backend.healthy = False
-    error_reply(await api.get("/health/ready"), 503)
+    error_reply(await api.request(*probe.split()), 503)
     assert (await api.get("/health/live")).status_code == 200
 
 

@@ -191,6 +191,15 @@ def test_memory_fractions_add_up_on_each_gpu(write, errors):
     assert "GPU 0 add up to 1.1: a (0.6) + c (0.25) + c (0.25)" in found
 
 
+@pytest.mark.parametrize(
+    ("group", "shared"),
+    [("count: 2 kind: KIND_MODEL", 0), ("kind: KIND_GPU gpus: [0, 1]", 0), ("count: 4", 1)],
+)
+def test_instances_on_llmserves_backend_have_their_own_gpus(write, errors, group, shared):
+    write(config=f'{parameters(engine="vllm")}\nbackend: "llmserve" instance_group {{ {group} }}')
+    assert re.findall(r"GPU (\d) add up to 1.8", errors("--gpus", 2)) == ["0", "1"] * shared
+
+
 def test_an_engine_of_another_version(write, errors, source, tmp_path, tmp_path_factory):
     engine = layout.write_engine(tmp_path_factory.mktemp("e") / "engine", "1.1.0")
     write(config=parameters(gpt_model_type="inflight", gpt_model_path=engine))

@@ -142,6 +142,8 @@ def _check_beam_fields(body: CompletionBody, width: int) -> None:
         value, no_ops = getattr(body, name), _BEAM_NO_OP_VALUES.get(name)
         is_no_op = value in no_ops if no_ops else not value
         if not is_no_op or name == "logprobs":
+            if name in ("priority", "cache_salt"):
+                raise Unsupported(name, "it cannot be combined with 'beam_width'")
             raise Unsupported(name, "a beam search ranks whole replies by their raw probability")
     if body.n > width:
         raise Unsupported("n", "it is above 'beam_width'")

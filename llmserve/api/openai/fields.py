@@ -17,6 +17,8 @@ def _in_range(name: str) -> Any:
 
 Probability = Annotated[float, _in_range("top_p")]
 Temperature = Annotated[float, _in_range("temperature")]
+Priority = Annotated[Integer, Field(ge=-(2**63), lt=2**63)]
+CacheSalt = Annotated[str, Field(min_length=1, max_length=1024)]
 _Stop = Annotated[str, Field(max_length=1024)]
 # More entries than this crash vLLM's GPU worker, which checks too late.
 _Biases = Annotated[dict[str, Annotated[float, Field(ge=-100, le=100)]], Field(max_length=1024)]
@@ -61,6 +63,8 @@ class GenerationBody(ConstrainedBody):
     repetition_penalty: Annotated[float, _in_range("repetition_penalty")] | None = None
     min_tokens: Annotated[Integer, Field(ge=0)] | None = None
     ignore_eos: bool | None = None
+    priority: Priority = 0
+    cache_salt: CacheSalt | None = None
 
     @field_validator("logit_bias")
     @classmethod
@@ -76,5 +80,11 @@ class GenerationBody(ConstrainedBody):
             sampling["logit_bias"] = {int(t): bias for t, bias in self.logit_bias.items()} or None
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
         return GenerationOptions(
-            sampling, self.n, stops=list(filter(None, stops)), format=self.format(), **route_options
+            sampling,
+            self.n,
+            stops=list(filter(None, stops)),
+            format=self.format(),
+            priority=self.priority,
+            cache_salt=self.cache_salt,
+            **route_options,
         )

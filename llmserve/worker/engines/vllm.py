@@ -1,14 +1,13 @@
 """Runs a model on vLLM's `AsyncLLM`, in the releases that llmserve's `vllm` extra allows."""
 
 import contextlib
-import dataclasses
+import hashlib
 import itertools
-import os
 from collections.abc import AsyncGenerator, Mapping
+from functools import partial
 from typing import Any
 
 import msgspec
-from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.inputs import tokens_input
 from vllm.lora.request import LoRARequest
 from vllm.platforms import current_platform
@@ -23,10 +22,14 @@ from llmserve.protocol.errors import ENGINE_STOPPED
 from llmserve.protocol.tasks import Embed, Generate
 from llmserve.worker.checkpoint import CheckpointOptions, make_card
 from llmserve.worker.engines.base import Engine, start_generator
-from llmserve.worker.spec import MULTI_NODE_KEYS, LoadError, ModelSpec, with_guidance
+from llmserve.worker.engines.vllm_config import (
+    MAX_LOGPROBS,
+    USAGE_CONTEXT,
+    configure,
+    engine_arguments,
+)
+from llmserve.worker.spec import LoadError, ModelSpec
 
-# vLLM's default of 20 would limit the width of a beam search.
-_MAX_LOGPROBS = 160
 _MAX_INLINE_GRAMMAR = 64 * 2**10
 
 
@@ -35,24 +38,16 @@ def finds_device() -> bool:
 
 
 async def load(spec: ModelSpec) -> Engine:
-    types = {field.name: field.type for field in dataclasses.fields(AsyncEngineArgs)}
-    spec.refuse_unknown("vllm", list(types))
+    arguments = engine_arguments(spec)
     if not finds_device():
         raise LoadError("vLLM finds no device that it was built for: try --engine transformers")
-    # A forked worker would inherit the relay's socket, and hide this process's death from it.
-    os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
-    if spec.arguments.keys().isdisjoint(MULTI_NODE_KEYS):  # Its workers can stay on loopback.
-        os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    arguments = AsyncEngineArgs(
-        **with_guidance({"max_logprobs": _MAX_LOGPROBS} | spec.with_types(types)),
-        enable_lora=bool(spec.adapters),
+    llm = AsyncLLM.from_vllm_config(
+        configure(spec, arguments),
+        usage_context=USAGE_CONTEXT,
+        enable_log_requests=arguments.enable_log_requests,
+        aggregate_engine_logging=arguments.aggregate_engine_logging,
+        disable_log_stats=arguments.disable_log_stats,
     )
-    if spec.adapters and current_platform.is_cpu():
-        # In a mixed batch, its CPU kernels apply the last slot's adapter to requests that have
-        # none (seen in 0.32). So that slot must stay empty.
-        arguments.max_loras = max(arguments.max_loras, len(spec.adapters) + 1)
-    llm = AsyncLLM.from_engine_args(arguments)
     tasks = await llm.get_supported_tasks()
     if "generate" not in tasks and "embed" not in tasks:
         raise LoadError("this model neither generates nor embeds text")
@@ -89,8 +84,11 @@ class VllmEngine:
             features=ALL_FEATURES - {"prompt_logprobs"} if adapters else ALL_FEATURES,
             adapters=tuple(adapters),
             embedding_size=config.embedding_size if embeds else None,
-            max_logprobs=config.max_logprobs if config.max_logprobs >= 0 else _MAX_LOGPROBS,
+            max_logprobs=config.max_logprobs if config.max_logprobs >= 0 else MAX_LOGPROBS,
             on_gpu=not current_platform.is_cpu(),
+            takes_cache_salt=True,
+            # Under any other policy, vLLM ignores a request's priority.
+            takes_priority=llm.vllm_config.scheduler_config.policy == "priority",
         )
         self._keys = map(str, itertools.count())
 
@@ -105,10 +103,7 @@ class VllmEngine:
         self._llm.shutdown()
 
     async def _deltas(self, task: Generate | Embed) -> AsyncGenerator[Delta]:
-        prompt, origin = tokens_input(task.prompt), task.origin
-        if isinstance(task, Generate) and len(task.grammar or "") > _MAX_INLINE_GRAMMAR:
-            # vLLM checks a grammar on the event loop, unless its prompt is still to be processed.
-            prompt = {"prompt_token_ids": task.prompt}
+        origin = task.origin
         key = f"{origin.request_id}/{next(self._keys)}"
         trace = {"traceparent": origin.traceparent} if origin.traceparent else None
         adapter = self._adapters[task.adapter] if task.adapter else None
@@ -116,12 +111,15 @@ class VllmEngine:
             if isinstance(task, Embed):
                 run, parameters = self._llm.encode, PoolingParams(task="embed")
             else:
-                run, parameters = self._llm.generate, self._parameters(task)
-            outputs = run(prompt, parameters, key, lora_request=adapter, trace_headers=trace)
+                run = partial(self._llm.generate, priority=task.priority)
+                parameters = self._parameters(task)
+            outputs = run(_prompt(task), parameters, key, lora_request=adapter, trace_headers=trace)
             # vLLM aborts a request whose generator is closed.
             async with contextlib.aclosing(outputs):
+                is_first = True
                 async for output in outputs:
-                    yield _delta(output, task)
+                    yield _delta(output, task, is_first)
+                    is_first = False
         except EngineDeadError:
             yield failed("unavailable", ENGINE_STOPPED)
         except Exception as error:
@@ -145,7 +143,19 @@ class VllmEngine:
         )
 
 
-def _delta(output: Any, task: Generate | Embed) -> Delta:
+def _prompt(task: Generate | Embed) -> Any:
+    prompt = tokens_input(task.prompt)
+    if isinstance(task, Generate):
+        if len(task.grammar or "") > _MAX_INLINE_GRAMMAR:
+            # vLLM checks a grammar on the event loop, unless its prompt is still to be processed.
+            prompt = {"prompt_token_ids": task.prompt}
+        if task.cache_salt:
+            # An external KV cache may put the salt in a key or a path, so it gets only a digest.
+            prompt["cache_salt"] = hashlib.sha256(task.cache_salt.encode()).hexdigest()
+    return prompt
+
+
+def _delta(output: Any, task: Generate | Embed, is_first: bool) -> Delta:
     if isinstance(task, Embed):
         vector = output.outputs.data.float().cpu().numpy().astype("<f4").tobytes()
         return Delta([], "stop", prefill=Prefill(len(task.prompt), embedding=vector))
@@ -161,9 +171,11 @@ def _delta(output: Any, task: Generate | Embed) -> Delta:
         delta.logprobs = [Logprobs(found[delta.tokens[0]].logprob, asked)]
     elif task.logprobs is not None:
         delta.logprobs = _logprobs(delta.tokens, new.logprobs, task.logprobs)
-        if output.prompt_logprobs:
-            logprobs = _logprobs(task.prompt[1:], output.prompt_logprobs[1:], task.logprobs)
-            delta.prefill = Prefill(len(task.prompt), logprobs)
+    if is_first:
+        delta.prefill = Prefill(len(task.prompt), cached_tokens=output.num_cached_tokens)
+        if output.prompt_logprobs and task.logprobs is not None:
+            scored = output.prompt_logprobs[1:]
+            delta.prefill.logprobs = _logprobs(task.prompt[1:], scored, task.logprobs)
     return delta
 
 

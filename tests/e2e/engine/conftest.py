@@ -45,7 +45,8 @@ def package(engine, pytestconfig):
 def server(engine, package, tmp_path_factory):
     """Serves the chat model `m` and the embedding model `minilm`."""
     repository = tmp_path_factory.mktemp("repository")
-    package(repository / "m", MODEL, max_num_seqs=MAX_NUM_SEQS, max_model_len=2048)
+    policy = {"scheduling_policy": "priority"} if engine == "vllm" else {}
+    package(repository / "m", MODEL, max_num_seqs=MAX_NUM_SEQS, max_model_len=2048, **policy)
     rows = [f"{text},item {text},{name}\n" for name, ids in CATALOGUE.items() for text in ids]
     (repository / "m/1/catalog").write_text("semantic_id,item_id,partition\n" + "".join(rows))
     package(repository / "minilm", EMBEDDER)

@@ -1,6 +1,7 @@
 import contextlib
 import json
 import socket
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -9,7 +10,7 @@ import pytest
 from tests.compatibility import untrue_cells
 from tests.e2e.engine.conftest import MAX_NUM_SEQS
 from tests.e2e.harness import KEY, chat_body, eventually
-from tests.replies import assert_valid_exposition, chat_reply, total
+from tests.replies import assert_valid_exposition, chat_reply, error_reply, total
 
 ENDLESS = {"max_tokens": 1900, "ignore_eos": True}
 CORE_FAMILIES = {
@@ -63,6 +64,23 @@ def test_a_disconnect_removes_a_queued_request(server):
             wait_for_load(server, running=MAX_NUM_SEQS, waiting=1)
         wait_for_load(server, running=MAX_NUM_SEQS, waiting=0)
     assert_engine_falls_idle(server)
+
+
+def test_a_request_with_a_lower_priority_value_passes_the_queue(server, engine):
+    if engine != "vllm":
+        assert error_reply(server.chat(priority=-1), 400).param == "priority"
+        return
+    with ThreadPoolExecutor(1) as pool, contextlib.ExitStack() as others:
+        others.enter_context(abandoned_chat(server, n=MAX_NUM_SEQS - 1, **ENDLESS))
+        with abandoned_chat(server, **ENDLESS):
+            wait_for_load(server, running=MAX_NUM_SEQS, waiting=0)
+            others.enter_context(abandoned_chat(server, **ENDLESS))
+            wait_for_load(server, running=MAX_NUM_SEQS, waiting=1)
+            urgent = pool.submit(server.chat, priority=-1, max_tokens=1)
+            wait_for_load(server, running=MAX_NUM_SEQS, waiting=2)
+        chat_reply(urgent.result())
+        wait_for_load(server, running=MAX_NUM_SEQS, waiting=0)  # No other request has finished.
+    wait_for_load(server, running=0, waiting=0)
 
 
 def assert_engine_falls_idle(server):

@@ -5,7 +5,14 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field
 
 from llmserve.api.encoding import Encoder
-from llmserve.api.openai.fields import IGNORED_FIELDS, Effort, Probability, Temperature
+from llmserve.api.openai.fields import (
+    IGNORED_FIELDS,
+    CacheSalt,
+    Effort,
+    Priority,
+    Probability,
+    Temperature,
+)
 from llmserve.api.openai.formats import JsonObjectFormat, JsonSchema, TextFormat
 from llmserve.api.openai.messages import MAX_MESSAGES
 from llmserve.api.openai.responses.encoder import ResponseEncoder
@@ -70,6 +77,8 @@ class ResponsesBody(ModelBody):
     reasoning: Reasoning = Reasoning()
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     metadata: dict[str, Any] = Field(default_factory=dict)
+    priority: Priority = 0
+    cache_salt: CacheSalt | None = None
 
     def prepare(self, model: TextModel) -> tuple[Job, Encoder]:
         functions = list(flattened(self.tools))
@@ -88,6 +97,8 @@ class ResponsesBody(ModelBody):
             max_tokens=self.max_output_tokens,
             max_tokens_param="max_output_tokens",
             format=self.text.format.read("text.format"),
+            priority=self.priority,
+            cache_salt=self.cache_salt,
         )
         job = prepare_chat(model, chat, options)
         call_names = {tool.name: fields for tool, fields in functions}

@@ -10,11 +10,13 @@ import itertools
 import math
 from collections.abc import AsyncGenerator, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import psutil
 import torch
+from msgspec.structs import replace
 from transformers import AutoModelForCausalLM, GenerationConfig
 from transformers.generation.configuration_utils import ContinuousBatchingConfig
 from transformers.generation.continuous_batching import cb_logits_processors as processors
@@ -38,10 +40,13 @@ _SPARE_CACHE_TOKENS = 4096
 Step = list[tuple[str, Delta]]
 
 
-class _Sequence(NamedTuple):
+@dataclass
+class _Sequence:
     sampler: Sampler
     adapter: str | None
     deltas: asyncio.Queue[Delta]
+    cached_tokens: int | None = None
+    """This is set when the sequence first joins a batch."""
 
 
 class BatchingEngine:
@@ -96,9 +101,9 @@ class BatchingEngine:
         self._manager.stop(block=False, hard_stop=True)
 
     async def _deltas(self, task: Generate) -> AsyncGenerator[Delta]:
+        prefill = Prefill(len(task.prompt))
         if task.prompt_logprobs:
-            scoring = self._scorer_thread.submit(self._score, task)
-            yield Delta([], prefill=await asyncio.wrap_future(scoring))
+            prefill = await asyncio.wrap_future(self._scorer_thread.submit(self._score, task))
         key = next(self._keys)
         # A large grammar takes seconds to compile, which must not stop the batch or the heartbeats.
         build = partial(Sampler, task, self._vocabulary)
@@ -113,6 +118,9 @@ class BatchingEngine:
                 max_new_tokens=task.max_tokens,
                 eos_token_id=[] if task.sampling.ignore_eos else self.card.end_tokens,
             )
+            delta = await sequence.deltas.get()
+            delta.prefill = replace(prefill, cached_tokens=sequence.cached_tokens)
+            yield delta
             while not delta.is_last:
                 delta = await sequence.deltas.get()
                 yield delta
@@ -132,7 +140,7 @@ class BatchingEngine:
 
 
 class _Hooks(processors.ContinuousBatchingLogitsProcessorList):
-    """Selects adapters here, where transformers shows a batch's requests before it runs them."""
+    """Selects adapters and counts cache hits, as transformers shows it each batch in advance."""
 
     def __init__(
         self, live: dict[str, _Sequence], adapters: Adapters, report: Callable[[Step], None]
@@ -145,8 +153,14 @@ class _Hooks(processors.ContinuousBatchingLogitsProcessorList):
     def prepare_tensor_args(
         self, requests_in_batch: list[Any], arg_storage: torch.Tensor
     ) -> torch.Tensor:
-        runs = ((self._live.get(r.state.request_id), r.query_length) for r in requests_in_batch)
-        self._adapters.select((seq.adapter if seq else None, length) for seq, length in runs)
+        runs = []
+        for request in requests_in_batch:
+            sequence = self._live.get(request.state.request_id)
+            runs.append((sequence.adapter if sequence else None, request.query_length))
+            if sequence and sequence.cached_tokens is None:
+                # The position is already past the tokens that this step will compute.
+                sequence.cached_tokens = request.state.position_offset - request.query_length
+        self._adapters.select(runs)
         return super().prepare_tensor_args(requests_in_batch, arg_storage)
 
 

@@ -65,6 +65,7 @@ class VisionEngine:
                 prefill = await self._in_thread(score_prompt, self._model, prompt, task.logprobs)
             else:
                 prefill = Prefill(len(prompt))
+            prefill.cached_tokens = 0  # This engine has no prefix cache.
             yield Delta([], prefill=prefill)
 
             limit = min(task.max_tokens, room)

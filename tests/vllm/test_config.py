@@ -1,0 +1,93 @@
+"""Compares the engine that llmserve configures with that of `vllm serve`, on real vLLM."""
+
+import json
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.e2e.engine.conftest import EMBEDDER, VLLM_ENVIRONMENT
+from tests.e2e.harness import MODEL
+
+NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 4}
+ARGUMENTS = {
+    "defaults": {"model": MODEL},
+    "embedding": {"model": EMBEDDER},
+    "tuned": {
+        "model": MODEL,
+        "max_model_len": 1024,
+        "max_num_batched_tokens": 512,
+        "tensor_parallel_size": 3,
+        "scheduling_policy": "priority",
+        "speculative_config": NGRAM,
+        "aggregate_engine_logging": True,
+    },
+}
+# docs/serving.md gives the reason for each.
+DELIBERATE = {
+    "model_config.max_logprobs": "160",
+    "structured_outputs_config.backend": "'guidance'",
+}
+GPUS = {"CUDA_VISIBLE_DEVICES": "GPU-a,GPU-b,GPU-c,GPU-d,GPU-e,GPU-f"}
+PLACEMENTS = {
+    "first": ({}, [0, None], GPUS["CUDA_VISIBLE_DEVICES"]),
+    "second": ({}, [1, None], "GPU-b"),
+    "KIND_GPU": ({}, [0, 2], "GPU-c"),
+    "parallel": ({"tensor_parallel_size": "3"}, [1, None], "GPU-d,GPU-e,GPU-f"),
+}
+
+
+def compared(arguments, h100):
+    flags = ["--served-model-name", "m"]
+    for name, value in arguments.items():
+        flags.append(f"--{name.replace('_', '-')}")
+        if value is not True:
+            flags.append(value if isinstance(value, str) else json.dumps(value))
+    return {"arguments": arguments | {"served_model_name": ["m"]}, "flags": flags, "h100": h100}
+
+
+@pytest.fixture(scope="module")
+def resolved(pytestconfig):
+    cases = {
+        f"{name} on {device}": compared(arguments, device == "H100")
+        for name, arguments in ARGUMENTS.items()
+        for device in ("CPU", "H100")
+    }
+    for name, (arguments, instance, _) in PLACEMENTS.items():
+        arguments = {"model": MODEL} | arguments
+        cases[name] = {"arguments": arguments, "instance": instance, "environment": GPUS}
+    run = subprocess.run(
+        [pytestconfig.getoption("engine_python"), "-m", "tests.vllm.resolve"],
+        input=json.dumps(cases),
+        stdout=subprocess.PIPE,
+        text=True,
+        check=True,
+        cwd=Path(__file__).parents[2],
+        env=os.environ | VLLM_ENVIRONMENT,
+    )
+    return json.loads(run.stdout.splitlines()[-1])
+
+
+@pytest.mark.parametrize("device", ["CPU", "H100"])
+@pytest.mark.parametrize("name", ARGUMENTS)
+def test_the_configuration_is_that_of_vllm_serve(resolved, name, device):
+    ours, theirs = (resolved[f"{name} on {device}"][side] for side in ("ours", "theirs"))
+    assert len(theirs) > 300
+    differing = {key: ours.get(key) for key in ours | theirs if ours.get(key) != theirs.get(key)}
+    del differing["instance_id"]  # It is the time of day.
+    del differing["AsyncLLM.client_addresses"]  # Here None and {} both mean that there are none.
+    copies = re.compile(r"speculative_config\.(draft|target)_(?=model_config)")
+    assert {(copies.sub("", key), value) for key, value in differing.items()} == DELIBERATE.items()
+
+
+def test_an_h100_gets_its_full_batch(resolved):
+    ours = resolved["defaults on H100"]["ours"]
+    assert ours["scheduler_config.max_num_seqs"] == "1024"
+    assert ours["scheduler_config.max_num_batched_tokens"] == "8192"
+
+
+@pytest.mark.parametrize("name", PLACEMENTS)
+def test_an_instance_sees_its_own_gpus(resolved, name):
+    assert resolved[name]["gpus"] == PLACEMENTS[name][-1]
