@@ -127,9 +127,16 @@ def _gpus(
         devices: Sequence[int]
         if is_stock:
             devices = range(needed) if instance.gpu is None else [instance.gpu]
+        elif is_placed(arguments):
+            devices = instance.gpus(needed, machine.gpus)
         else:
-            devices = instance.gpus(needed, machine.gpus) if is_placed(arguments) else range(needed)
+            devices = _device_ids(arguments) or range(needed)
         yield Reservation(model.name, devices, share)
+
+
+def _device_ids(arguments: Mapping[str, Any]) -> list[int]:
+    listed = arguments.get("device_ids")
+    return [gpu for gpu in listed if isinstance(gpu, int)] if isinstance(listed, list) else []
 
 
 def _instances(model: StoredModel, machine: Machine) -> Iterator[Instance]:
@@ -137,7 +144,8 @@ def _instances(model: StoredModel, machine: Machine) -> Iterator[Instance]:
     earlier = 0
     for group in model.config.instance_group or [ModelInstanceGroup()]:
         count = group.count or 1
-        if group.kind == ModelInstanceGroup.KIND_GPU:
+        is_auto = group.kind == ModelInstanceGroup.KIND_AUTO
+        if group.kind == ModelInstanceGroup.KIND_GPU or (is_auto and machine.gpus):
             gpus = group.gpus or range(machine.gpus or 1)
             yield from [Instance(gpu=gpu) for gpu in gpus] * count
         else:

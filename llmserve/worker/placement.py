@@ -31,10 +31,10 @@ class Instance(NamedTuple):
     def gpus(self, needed: int, visible: int) -> range:
         """Divides the GPUs into sets of `needed`, which instances share once all are taken."""
         if self.gpu is None:
-            number = self.position
-        else:
-            number, visible = self.gpu // needed, max(visible, self.gpu + 1)
-        first = number % max(1, visible // needed) * needed
+            first = self.position % max(1, visible // needed) * needed
+        else:  # A GPU that is left over after the last whole set joins those just before it.
+            last_start = max(visible, self.gpu + 1, needed) - needed
+            first = min(self.gpu // needed * needed, last_start)
         return range(first, first + needed)
 
 
@@ -44,7 +44,8 @@ def is_multi_node(arguments: Mapping[str, Any]) -> bool:
 
 def is_placed(arguments: Mapping[str, Any]) -> bool:
     """Returns whether llmserve picks the engine's GPUs, which `model.json` may leave to vLLM."""
-    return not (is_multi_node(arguments) or arguments.get("device_ids"))
+    uses_ray = arguments.get("data_parallel_backend") == "ray"
+    return not (is_multi_node(arguments) or uses_ray or arguments.get("device_ids"))
 
 
 def visible_gpus() -> list[str]:
@@ -53,4 +54,6 @@ def visible_gpus() -> list[str]:
     if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
         return [str(number) for number in range(devices)]
     named = [name for name in map(str.strip, listed.split(",")) if name not in ("", "-1")]
-    return named[: devices or None]  # Some hosts, such as WSL, show no devices.
+    if not devices or listed.startswith("MIG-"):  # /dev shows neither WSL's GPUs nor MIG's slices.
+        return named
+    return named[:devices]

@@ -46,7 +46,7 @@ MEMBERS = {
     ("vllm.config.scheduler", "SchedulerConfig"): {"policy"},
     ("vllm.usage.usage_lib", "UsageContext"): {"OPENAI_API_SERVER"},
     ("vllm.outputs", "CompletionOutput"): {"token_ids", "logprobs", "finish_reason"},
-    ("vllm.platforms.interface", "Platform"): {"is_unspecified", "is_cpu"},
+    ("vllm.platforms.interface", "Platform"): {"is_unspecified", "is_cpu", "is_rocm"},
     ("vllm.sampling_params", "RequestOutputKind"): {"DELTA"},
 }
 

@@ -193,11 +193,26 @@ def test_memory_fractions_add_up_on_each_gpu(write, errors):
 
 @pytest.mark.parametrize(
     ("group", "shared"),
-    [("count: 2 kind: KIND_MODEL", 0), ("kind: KIND_GPU gpus: [0, 1]", 0), ("count: 4", 1)],
+    [
+        ("count: 2 kind: KIND_MODEL", []),
+        ("count: 3 kind: KIND_MODEL", ["0"]),
+        ("kind: KIND_GPU gpus: [0, 1]", []),
+        ("count: 2", ["0", "1"]),  # Without a kind, Triton makes that many on every GPU.
+        ("count: 2 gpus: [1]", ["1"]),
+    ],
 )
 def test_instances_on_llmserves_backend_have_their_own_gpus(write, errors, group, shared):
     write(config=f'{parameters(engine="vllm")}\nbackend: "llmserve" instance_group {{ {group} }}')
-    assert re.findall(r"GPU (\d) add up to 1.8", errors("--gpus", 2)) == ["0", "1"] * shared
+    assert re.findall(r"GPU (\d) add up to 1.8", errors("--gpus", 2)) == shared
+
+
+def test_device_ids_decide_which_models_share_a_gpu(write, errors):
+    config = STOCK.replace("vllm", "llmserve") + parameters(engine="vllm")
+    write("a", config, device_ids=[0])
+    write("b", config, device_ids=[1])
+    assert errors("--gpus", 2) == ""
+    write("c", config, device_ids=[1])
+    assert "GPU 1 add up to 1.8: b (0.9) + c (0.9)" in errors("--gpus", 2)
 
 
 def test_an_engine_of_another_version(write, errors, source, tmp_path, tmp_path_factory):

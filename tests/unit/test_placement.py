@@ -14,6 +14,8 @@ from llmserve.worker.placement import Instance, is_placed, visible_gpus
         ([Instance(0), Instance(1)], 1, 0, [[0], [0]]),
         ([Instance(gpu=1), Instance(gpu=3)], 1, 4, [[1], [3]]),
         ([Instance(gpu=1), Instance(gpu=2)], 2, 4, [[0, 1], [2, 3]]),
+        ([Instance(gpu=2)], 2, 3, [[1, 2]]),
+        ([Instance(gpu=0)], 2, 0, [[0, 1]]),
         ([Instance(gpu=1)], 1, 0, [[1]]),  # Triton has seen a GPU that /dev does not show.
     ],
 )
@@ -40,6 +42,7 @@ def test_gpus_that_model_json_chooses_are_left_to_vllm():
     assert is_placed({"distributed_executor_backend": "mp", "nnodes": 1})
     for arguments in {"device_ids": [1]}, {"nnodes": 2}, {"distributed_executor_backend": "ray"}:
         assert not is_placed(arguments)
+    assert not is_placed({"data_parallel_backend": "ray"})
 
 
 @pytest.mark.parametrize(
@@ -50,7 +53,8 @@ def test_gpus_that_model_json_chooses_are_left_to_vllm():
         (2, "", []),
         (2, "-1", []),
         (0, "GPU-a", ["GPU-a"]),
-        (1, "MIG-a,MIG-b", ["MIG-a"]),
+        (1, "0,1", ["0"]),
+        (1, "MIG-a,MIG-b", ["MIG-a", "MIG-b"]),
     ],
 )
 def test_visible_gpus(monkeypatch, tmp_path, devices, listed, expected):

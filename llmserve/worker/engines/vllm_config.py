@@ -40,7 +40,8 @@ def configure(spec: ModelSpec, arguments: AsyncEngineArgs) -> VllmConfig:
     if spec.arguments.keys().isdisjoint(MULTI_NODE_KEYS):  # Its workers can stay on loopback.
         os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    if is_placed(spec.arguments):
+    # On ROCm, vLLM refuses to start if CUDA_VISIBLE_DEVICES differs from HIP_VISIBLE_DEVICES.
+    if is_placed(spec.arguments) and not current_platform.is_rocm():
         _show_own_gpus(spec, math.prod(getattr(arguments, key) for key in PARALLEL_SIZES))
     return arguments.create_engine_config(USAGE_CONTEXT)
 
