@@ -13,9 +13,8 @@ from llmserve.api.openai import errors as openai
 from llmserve.protocol.errors import InvalidRequest, ServingError, Unavailable
 
 LIVE_PATHS = ("/health/live", "/v2/health/live")
-# Probes that were written for `vllm serve` ask for the last two.
-READY_PATHS = ("/health/ready", "/v2/health/ready", "/health", "/ping")
-PROBE_PATHS = (*LIVE_PATHS, *READY_PATHS, "/version")
+# Probes that were written for `vllm serve` ask for the last three.
+PROBE_PATHS = (*LIVE_PATHS, "/health/ready", "/v2/health/ready", "/health", "/ping", "/version")
 _PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 
 

@@ -74,9 +74,9 @@ class Loads:
         deadline = loop.time() + self.seconds
         try:
             while not reason:
-                has_ended = bool((await asyncio.wait([work], timeout=_POLL_SECONDS))[0])
-                failure = work.exception() if has_ended else None
-                if has_ended and not failure:
+                await asyncio.wait([work], timeout=_POLL_SECONDS)
+                failure = work.exception() if work.done() else None
+                if work.done() and not failure:
                     return
                 # The watchdog may have seen the same reason first, and so made the load fail.
                 is_unloaded = await self.flags.is_raised("unload", family_of(name), *versions or ())
