@@ -32,6 +32,11 @@ Feature = Literal[
 ALL_FEATURES: frozenset[Feature] = frozenset(get_args(Feature))
 SAMPLING_FEATURES = ALL_FEATURES.intersection(Sampling.__struct_fields__)
 
+# These fields of `Generate` are vLLM's additions to OpenAI's API. They are not features, because a
+# frontend of release 0.1 cannot read a card that has a feature unknown to it.
+TOKEN_FILTERS = frozenset({"stop_token_ids", "allowed_token_ids", "bad_words"})
+EXTENSIONS = TOKEN_FILTERS | {"priority", "cache_salt"}
+
 _NEUTRAL = Sampling()
 
 
@@ -86,9 +91,8 @@ class ModelCard(
     """A task may have this many `logprob_token_ids`. It is 0 if the engine takes none."""
     max_beam_width: int = 0
     """The backend can run a beam search of up to this width by itself."""
-    # These are not features, because an older frontend cannot read a card with an unknown feature.
-    takes_priority: bool = False
-    takes_cache_salt: bool = False
+    extensions: frozenset[str] = frozenset()
+    """The engine honours these of `EXTENSIONS`. A frontend skips any that it does not know."""
 
     @property
     def task_type(self) -> type[Task]:
@@ -101,11 +105,12 @@ def check_task(task: Generate, card: ModelCard, top_logprobs_param: str = "logpr
     if name := _unsupported_field(task, card):
         param = top_logprobs_param if name == "top_logprobs" else name
         raise Unsupported(param, f"the {card.engine} engine cannot honour it for this model")
-    if task.priority and not card.takes_priority:
+    if task.priority and "priority" not in card.extensions:
         reason = "it needs llmserve's vllm engine, with 'scheduling_policy' set to 'priority'"
         raise Unsupported("priority", reason)
-    if task.cache_salt and not card.takes_cache_salt:
-        raise Unsupported("cache_salt", "it needs llmserve's vllm engine")
+    for name in sorted(EXTENSIONS - card.extensions):
+        if getattr(task, name):
+            raise Unsupported(name, f"the {card.engine} engine cannot honour it for this model")
     if task.sampling.min_tokens > task.max_tokens:
         raise Unsupported("min_tokens", f"it is above the limit of {task.max_tokens} tokens")
     if task.is_constrained and (task.sampling.min_tokens or task.sampling.ignore_eos):

@@ -90,6 +90,12 @@ class Generate(
     """The engine schedules lower values first."""
     cache_salt: str | None = None
     """Only tasks with the same salt share the prefix cache."""
+    stop_token_ids: tuple[int, ...] = ()
+    """These end the sequence as an end token does, and do so even with `ignore_eos`."""
+    allowed_token_ids: tuple[int, ...] = ()
+    """If there are any, only these tokens are sampled."""
+    bad_words: tuple[tuple[int, ...], ...] = ()
+    """A token is not sampled if the generated tokens would then end in one of these."""
 
     # Only backends other than llmserve's own read the rest.
     text: str | None = None
@@ -101,6 +107,10 @@ class Generate(
     @property
     def is_constrained(self) -> bool:
         return bool(self.grammar or self.guide)
+
+    def stop_tokens(self, end_tokens: list[int]) -> list[int]:
+        """Returns the tokens that end this sequence, given the model's end tokens."""
+        return [*self.stop_token_ids, *(() if self.sampling.ignore_eos else end_tokens)]
 
 
 class Embed(_Task, frozen=True):

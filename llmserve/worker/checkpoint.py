@@ -85,7 +85,7 @@ def make_card(
             {name: text for name, text in special.items() if isinstance(text, str)},
             templates.get("default"),
             templates.get("tool_use"),
-            tokenizer.response_template,
+            getattr(tokenizer, "response_template", None),  # transformers 4 has none.
         ),
         **fields,
     )

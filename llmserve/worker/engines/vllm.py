@@ -16,7 +16,7 @@ from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOu
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
 
-from llmserve.protocol.card import ALL_FEATURES
+from llmserve.protocol.card import ALL_FEATURES, EXTENSIONS
 from llmserve.protocol.delta import GRAMMAR_FAILED, Cancel, Delta, Emit, Logprobs, Prefill, failed
 from llmserve.protocol.errors import ENGINE_STOPPED
 from llmserve.protocol.tasks import Embed, Generate
@@ -70,6 +70,8 @@ class VllmEngine:
         generation_config = config.try_get_generation_config()
         if config.generation_config == "vllm":  # The operator wants no defaults from the model.
             generation_config = {"eos_token_id": generation_config.get("eos_token_id")}
+        # Under any other policy, vLLM ignores a request's priority.
+        has_priority = llm.vllm_config.scheduler_config.policy == "priority"
         self.card = make_card(
             CheckpointOptions(
                 model=config.model, revision=config.revision, served_model_name=names
@@ -86,9 +88,7 @@ class VllmEngine:
             embedding_size=config.embedding_size if embeds else None,
             max_logprobs=config.max_logprobs if config.max_logprobs >= 0 else MAX_LOGPROBS,
             on_gpu=not current_platform.is_cpu(),
-            takes_cache_salt=True,
-            # Under any other policy, vLLM ignores a request's priority.
-            takes_priority=llm.vllm_config.scheduler_config.policy == "priority",
+            extensions=EXTENSIONS if has_priority else EXTENSIONS - {"priority"},
         )
         self._keys = map(str, itertools.count())
 
@@ -133,7 +133,10 @@ class VllmEngine:
         return SamplingParams(
             **msgspec.structs.asdict(sampling) | greedy,
             max_tokens=task.max_tokens,
-            stop_token_ids=None if sampling.ignore_eos else self.card.end_tokens,
+            stop_token_ids=task.stop_tokens(self.card.end_tokens),
+            allowed_token_ids=list(task.allowed_token_ids) or None,
+            # Given the words as text, vLLM often fails to ban them after a space.
+            _bad_words_token_ids=list(map(list, task.bad_words)) or None,
             logprobs=task.logprobs,
             logprob_token_ids=task.logprob_token_ids,
             prompt_logprobs=task.logprobs if task.prompt_logprobs else None,

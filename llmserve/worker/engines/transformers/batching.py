@@ -116,7 +116,7 @@ class BatchingEngine:
                 task.prompt,
                 request_id=key,
                 max_new_tokens=task.max_tokens,
-                eos_token_id=[] if task.sampling.ignore_eos else self.card.end_tokens,
+                eos_token_id=task.stop_tokens(self.card.end_tokens),
             )
             delta = await sequence.deltas.get()
             delta.prefill = replace(prefill, cached_tokens=sequence.cached_tokens)

@@ -5,7 +5,7 @@ from typing import Any, Literal
 import transformers  # Its classes import torch, which `llmserve doctor` must not load.
 from msgspec import field
 
-from llmserve.protocol.card import ALL_FEATURES, ModelCard
+from llmserve.protocol.card import ALL_FEATURES, TOKEN_FILTERS, ModelCard
 from llmserve.worker.checkpoint import CheckpointOptions, Positive, make_card
 from llmserve.worker.spec import LoadError
 
@@ -48,5 +48,6 @@ class Options(CheckpointOptions):
             context_length=length,
             vocab_size=config.vocab_size,
             features=ALL_FEATURES,
+            extensions=TOKEN_FILTERS,
             **fields,
         )

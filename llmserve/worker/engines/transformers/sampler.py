@@ -21,9 +21,10 @@ class Sampler:
 
     def __init__(self, task: Generate, vocabulary: Vocabulary) -> None:
         self._task = task
-        self._end_tokens = vocabulary.end_tokens
+        self._end_tokens = [*vocabulary.end_tokens, *task.stop_token_ids]
+        self._stop_tokens = task.stop_tokens(vocabulary.end_tokens)
         self._generated: Counter[int] = Counter()
-        self._length = 0
+        self._tokens: list[int] = []
         self._matcher = matcher_for(task.grammar, vocabulary) if task.grammar else None
         self._random = torch.Generator()
         if task.sampling.seed is None:
@@ -34,8 +35,7 @@ class Sampler:
     def next(self, logits: torch.Tensor) -> Delta:
         sampling = self._task.sampling
         scores = self._penalise(logits.clone())
-        if self._length < sampling.min_tokens:
-            scores[self._end_tokens] = _NEVER
+        self._filter(scores)
         if matcher := self._matcher:
             allowed = torch.frombuffer(bytearray(matcher.compute_logit_bias()), dtype=torch.uint8)
             scores[allowed[: len(scores)] == 0] = _NEVER
@@ -47,17 +47,28 @@ class Sampler:
         if matcher and (matcher.is_error() or not matcher.consume_token(token)):
             return failed("invalid", GRAMMAR_FAILED)
 
-        self._length += 1
+        self._tokens.append(token)
         self._generated[token] += 1
         delta = Delta([token])
         top, ids = self._task.logprobs, self._task.logprob_token_ids
         if ids or top is not None:
             delta.logprobs = [score(logits, token, top or 0, ids)]
-        if token in self._end_tokens and not sampling.ignore_eos:
+        if token in self._stop_tokens:
             delta.finish = "stop"
-        elif self._length == self._task.max_tokens:
+        elif len(self._tokens) == self._task.max_tokens:
             delta.finish = "length"
         return delta
+
+    def _filter(self, scores: torch.Tensor) -> None:
+        task = self._task
+        if allowed := list(task.allowed_token_ids):
+            kept = scores[allowed]
+            scores.fill_(_NEVER)[allowed] = kept
+        for *start, last in task.bad_words:
+            if not start or self._tokens[-len(start) :] == start:
+                scores[last] = _NEVER
+        if len(self._tokens) < task.sampling.min_tokens:
+            scores[self._end_tokens] = _NEVER
 
     def _penalise(self, scores: torch.Tensor) -> torch.Tensor:
         sampling = self._task.sampling
