@@ -18,6 +18,7 @@ _MINIMAL = {
     "responses": {"input": "Hi", "max_output_tokens": 2},
     "embeddings": {"input": "Hi"},
 }
+_LONGER = {"completions": {"prompt": "1 2 3 4"}, "embeddings": {"input": "1 2 3 4"}}
 _TOOLS = {
     "chat": [{"type": "function", "function": {"name": "f"}}],
     "responses": [{"type": "function", "name": "f"}],
@@ -30,6 +31,14 @@ _VALUES = {
     },
     "logit_bias": {"5": 1},
     "stop": "e",
+    "stop_token_ids": [5],
+    "allowed_token_ids": [5],
+    "bad_words": ["x"],
+    "skip_special_tokens": False,
+    "include_stop_str_in_output": True,
+    "return_token_ids": True,
+    "prompt_logprobs": 1,
+    "truncate_prompt_tokens": 3,
     "response_format": json_schema({"const": "long enough to be cut"}),
     "structured_outputs": {"regex": "x{99}"},
     "guided_json": {"const": "long enough to be cut"},
@@ -68,11 +77,15 @@ class Cell(NamedTuple):
             "stream_options": {"stream": True},
             "top_logprobs": {"logprobs": True} if self.route == "chat" else {},
             "length_penalty": {"beam_width": 2, "max_tokens": 4},
+            "skip_special_tokens": {"max_tokens": 9, "include_stop_str_in_output": True},
+            "include_stop_str_in_output": {"stop": "e"},
+            "truncate_prompt_tokens": _LONGER.get(self.route, {}),
             "max_completion_tokens": {"max_tokens": None},
             "tool_choice": {"tools": _TOOLS.get(self.route)},
             "parallel_tool_calls": {"tools": _TOOLS.get(self.route)},
         }.get(self.field, {})
         route_values = {"model": model, "tools": _TOOLS.get(self.route), "logprobs": True}
+        route_values["add_special_tokens"] = self.route == "chat"
         if self.route == "completions":
             route_values["logprobs"] = 1
         return base, base | {self.field: (_VALUES | route_values).get(self.field, "x")}

@@ -34,17 +34,22 @@ class InferenceRoute(Generic[_Body]):
     """Sends the reply. If the model fails first, it is called again with another model."""
 
     async def answer(self, handler: RequestHandler, raw: bytes) -> None:
+        registry = handler.state.registry
         ignore_unknown = handler.state.body_options.ignore_unknown_fields
-        read = partial(parse, raw, self.body_type, ignore_unknown=ignore_unknown)
+        read = partial(
+            parse,
+            raw,
+            self.body_type,
+            ignore_unknown=ignore_unknown,
+            default_model=registry.only_model,
+        )
         body = read() if len(raw) <= _MAX_INLINE_PARSE_BYTES else await asyncio.to_thread(read)
 
         async def attempt(model: TextModel) -> None:
             handler.headers["x-model-version"] = str(model.version)
             await self.handle(handler, body, model)
 
-        await run_with_retries(
-            handler.state.registry, body.model, attempt, handler.is_streaming, handler.meter
-        )
+        await run_with_retries(registry, body.model, attempt, handler.is_streaming, handler.meter)
 
 
 class GenerationRequest(Protocol):

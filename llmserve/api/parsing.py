@@ -1,6 +1,7 @@
 """Parses a JSON request body into its pydantic type, with errors that name the field."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from typing import Annotated, Any, ClassVar, TypeVar
@@ -105,7 +106,13 @@ def unsupported(reason: str) -> PydanticCustomError:
     return PydanticCustomError("unsupported", "{reason}", {"reason": reason})
 
 
-def parse(body: bytes, body_type: type[_Body], *, ignore_unknown: bool) -> _Body:
+def parse(
+    body: bytes,
+    body_type: type[_Body],
+    *,
+    ignore_unknown: bool,
+    default_model: Callable[[], str | None] | None = None,
+) -> _Body:
     check_structure(body)
     try:
         data = _decode(body)
@@ -113,6 +120,8 @@ def parse(body: bytes, body_type: type[_Body], *, ignore_unknown: bool) -> _Body
         raise InvalidRequest(f"The request body is not valid JSON: {error}") from error
     if not isinstance(data, dict):
         raise InvalidRequest("The request body must be a JSON object.")
+    if default_model and data.get("model") is None:
+        data["model"] = default_model()
     try:
         return body_type.model_validate(data, extra="ignore" if ignore_unknown else None)
     except ValidationError as error:

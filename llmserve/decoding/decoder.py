@@ -10,11 +10,14 @@ from llmserve.chat.formats.description import OutputSpec
 from llmserve.chat.formats.parser import ReplyParser
 from llmserve.constraints.verifier import Verifier
 from llmserve.decoding.events import (
+    MIN_LOGPROB,
     CallDelta,
     CallStart,
     Event,
     Finish,
     FinishReason,
+    OutputTokens,
+    PromptTokens,
     Reasoning,
     Text,
     TokenLogprob,
@@ -25,9 +28,6 @@ from llmserve.protocol.tasks import Generate
 from llmserve.tokenization.detokenizer import Detokenizer
 from llmserve.tokenization.stops import StopFilter
 from llmserve.tokenization.vocabulary import Vocabulary
-
-# JSON has no -Infinity. This is the floor that OpenAI uses.
-_MIN_LOGPROB = -9999.0
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,13 @@ class DecoderConfig:
     """An engine generates at least one token, so for `max_tokens: 0` that token is dropped."""
     max_tool_bytes: int | None = None
     """A reply that may call tools is truncated after this many bytes."""
+    top_logprobs: int | None = None
+    """If this is set, each token's text has its log probability and this many alternatives."""
+    skip_special_tokens: bool = True
+    include_stop: bool = False
+    reports_tokens: bool = False
+    scores_end_token: bool = False
+    """Clients that get the token ids pair them with the log probabilities, to the last one."""
 
 
 class ChoiceDecoder:
@@ -60,11 +67,15 @@ class ChoiceDecoder:
         self._choice, self._task, self._config, self._events = choice, task, config, events
         self._output = output = config.output
         self._parser = ReplyParser(output, self)
-        self._detokenizer = Detokenizer(config.vocabulary, self._parser.markers)
+        self._detokenizer = Detokenizer(
+            config.vocabulary, self._parser.markers, skips_special=config.skip_special_tokens
+        )
         self._bytes_left = (output.tools and config.max_tool_bytes) or sys.maxsize
-        self._stops = StopFilter(config.stops)
-        self._has_fast_path = task.logprobs is None and not (config.stops or config.max_tool_bytes)
-        self._echo_pending = bool(config.echoes)
+        self._stops = StopFilter(config.stops, include_stop=config.include_stop)
+        self._has_fast_path = task.logprobs is None and not (
+            config.stops or config.max_tool_bytes or config.reports_tokens
+        )
+        self._has_started = False
         self._text: list[str] = []
         self._calls: list[tuple[str, list[str]]] = []
 
@@ -80,22 +91,16 @@ class ChoiceDecoder:
         if delta.prefill:
             self.prompt_tokens = delta.prefill.tokens
             self.cached_tokens = delta.prefill.cached_tokens
-        if self._echo_pending:
-            self._echo_pending = False
-            self._echo(delta.prefill.logprobs if delta.prefill else None)
+        if not self._has_started:
+            self._start(delta.prefill.logprobs if delta.prefill else None)
         if self._config.prompt_only:
             self._finish("length")
             return
         if delta.chunk:
             self._parse_chunk(delta.chunk)
         for position, token in enumerate(delta.tokens):
-            self.tokens += 1
-            if delta.finish == "stop" and position == len(delta.tokens) - 1:
-                break  # The end token is counted, but is not part of the reply.
-            start = len(self._events)
-            self._parse(self._detokenizer.feed(token))
-            if delta.logprobs:
-                self._attach_logprob(self._token_logprob(token, delta.logprobs[position]), start)
+            is_end = delta.finish == "stop" and position == len(delta.tokens) - 1
+            self._feed_token(token, delta.logprobs[position] if delta.logprobs else None, is_end)
             if self._stops.stopped:
                 break
         if self._stops.stopped:
@@ -108,6 +113,30 @@ class ChoiceDecoder:
         """Lets go of the prompt, since the decoder and its parser refer to each other."""
         del self._task, self._config
 
+    def _start(self, logprobs: list[Logprobs] | None) -> None:
+        self._has_started = True
+        if self._config.reports_tokens:
+            prompt = PromptTokens(self._choice, self.prompt_tokens, self._task.prompt, logprobs)
+            self._events.append(prompt)
+        if self._config.echoes:
+            self._echo(None if self._config.top_logprobs is None else logprobs)
+
+    def _feed_token(self, token: int, logprobs: Logprobs | None, is_end: bool) -> None:
+        config = self._config
+        self._count(1, [token])
+        start = len(self._events)
+        # An end token is counted, but its text would break a constraint or a call.
+        has_text = not is_end or (config.include_stop and not (self._output.answer or self._calls))
+        if has_text:
+            self._parse(self._detokenizer.feed(token))
+        if logprobs and config.top_logprobs is not None and (has_text or config.scores_end_token):
+            self._attach_logprob(self._token_logprob(token, logprobs), start)
+
+    def _count(self, count: int, ids: list[int]) -> None:
+        self.tokens += count
+        if self._config.reports_tokens:
+            self._events.append(OutputTokens(self._choice, self.tokens, ids))
+
     def _parse_chunk(self, chunk: TextChunk) -> None:
         text = chunk.text
         if self._task.special_tokens:
@@ -116,7 +145,7 @@ class ChoiceDecoder:
         slices = max(1, chunk.tokens) if self._config.stops or self._output.may_reason else 1
         for start, end in pairwise(len(text) * index // slices for index in range(slices + 1)):
             if not self._stops.stopped:
-                self.tokens += chunk.tokens // slices
+                self._count(chunk.tokens // slices, [])
                 self._parse(text[start:end])
 
     def _parse(self, text: str) -> None:
@@ -209,5 +238,6 @@ class ChoiceDecoder:
 
     def _token_logprob(self, token: int, logprobs: Logprobs) -> TokenLogprob:
         piece = self._config.vocabulary.piece
-        top_logprobs = [(piece(other), max(_MIN_LOGPROB, p)) for other, p in logprobs.top_logprobs]
-        return TokenLogprob(piece(token), max(_MIN_LOGPROB, logprobs.logprob), top_logprobs)
+        others = logprobs.top_logprobs[: self._config.top_logprobs]
+        top_logprobs = [(piece(other), max(MIN_LOGPROB, logprob)) for other, logprob in others]
+        return TokenLogprob(piece(token), max(MIN_LOGPROB, logprobs.logprob), top_logprobs)

@@ -6,6 +6,11 @@ from typing import Literal
 
 from msgspec import Struct
 
+from llmserve.protocol.delta import Logprobs
+
+# JSON has no -Infinity. This is the floor that OpenAI uses.
+MIN_LOGPROB = -9999.0
+
 FinishReason = Literal["stop", "length", "tool_calls"]
 
 
@@ -46,7 +51,26 @@ class Finish(Struct):
     reason: FinishReason
 
 
-Event = Text | Reasoning | CallStart | CallDelta | Finish
+class PromptTokens(Struct):
+    """If a request asks about its tokens, this is each choice's first event."""
+
+    choice: int
+    count: int
+    """Unlike `ids`, this includes the tokens of images."""
+    ids: list[int]
+    logprobs: list[Logprobs] | None
+
+
+class OutputTokens(Struct, gc=False):
+    """If a request asks about its tokens, this comes before the events that these tokens cause."""
+
+    choice: int
+    total: int
+    ids: list[int]
+    """A backend that answers in text gives none."""
+
+
+Event = Text | Reasoning | CallStart | CallDelta | Finish | PromptTokens | OutputTokens
 
 
 @dataclass

@@ -17,6 +17,7 @@ from llmserve.inference.job import (
     require_generation,
     without_calls,
 )
+from llmserve.inference.prompts import with_tokens
 from llmserve.protocol.errors import InvalidRequest, Unsupported
 from llmserve.routing.text_model import TextModel
 
@@ -40,6 +41,11 @@ def prepare_chat(model: TextModel, chat: Chat, options: GenerationOptions) -> Jo
     answer = constraint_for(model, options.format) if options.format else None
     tools = {tool.name: constraint_for(model, tool.arguments) for tool in chat.use.allowed}
     prompt = encode_chat(model, chat, options.format)
+    if options.add_special_tokens:
+        tokens = model.vocabulary.with_special_tokens(prompt.tokens)
+        prompt = with_tokens(model, prompt, tokens, "add_special_tokens")
+    if (keep := options.tokens_to_keep(model)) and keep < len(prompt.tokens):
+        prompt = with_tokens(model, prompt, prompt.tokens[-keep:], "truncate_prompt_tokens")
     reasoning_required = chat.effort not in (None, "none") or chat.template_variables.get(
         "enable_thinking"
     )

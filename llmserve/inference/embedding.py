@@ -9,7 +9,7 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from llmserve.inference.job import check_token_ids
+from llmserve.inference.prompts import check_token_ids
 from llmserve.protocol.delta import Cancel, Delta, error_for
 from llmserve.protocol.errors import ContextExceeded, InvalidRequest, too_long
 from llmserve.protocol.tasks import Embed, Origin
@@ -20,7 +20,12 @@ _IN_FLIGHT, _IN_FLIGHT_ON_GPU = (64, 4096), (512, 65_536)
 
 
 def prepare_embedding(
-    model: TextModel, inputs: Sequence[str | list[int]], dimensions: int | None
+    model: TextModel,
+    inputs: Sequence[str | list[int]],
+    dimensions: int | None,
+    *,
+    truncate: int | None = None,
+    add_special_tokens: bool = True,
 ) -> list[Embed]:
     size, context = model.card.embedding_size, model.card.context_length
     if size is None:
@@ -28,12 +33,17 @@ def prepare_embedding(
     if dimensions and dimensions > size:
         message = f"'dimensions' is {dimensions}, but this model has only {size}."
         raise InvalidRequest(message, param="dimensions")
-    tasks = []
+    keep, tasks = context if truncate == -1 else truncate, []
     for index, given in enumerate(inputs):
         param = f"input[{index}]" if len(inputs) > 1 else "input"
         if not given:
             raise InvalidRequest(f"'{param}' is empty.", param=param)
-        tokens = model.vocabulary.encode_raw(given) if isinstance(given, str) else given
+        if isinstance(given, list):
+            tokens = given[:keep]
+        elif keep:
+            tokens = model.vocabulary.encode_truncated(given, keep, "right", add_special_tokens)
+        else:
+            tokens = model.vocabulary.encode_raw(given, add_special_tokens=add_special_tokens)
         check_token_ids(model, tokens, param)
         if not 0 < len(tokens) <= context:
             message = too_long(context, f"'{param}' came to {len(tokens)} tokens")

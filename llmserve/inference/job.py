@@ -12,7 +12,9 @@ from llmserve.chat.guide import build_guide
 from llmserve.chat.template import Prompt
 from llmserve.constraints.constraint import Constraint, OutputFormat
 from llmserve.decoding.decoder import DecoderConfig
-from llmserve.protocol.card import check_task
+from llmserve.inference.prompts import check_token_ids, encode_prompt
+from llmserve.inference.token_filters import TokenFilters
+from llmserve.protocol.card import check_task, grammar_conflict
 from llmserve.protocol.errors import ContextExceeded, InvalidRequest, Unsupported
 from llmserve.protocol.tasks import Generate, Guide
 from llmserve.routing.text_model import TextModel
@@ -37,6 +39,24 @@ class GenerationOptions:
     format: OutputFormat | None = None
     priority: int = 0
     cache_salt: str | None = None
+    filters: TokenFilters = field(default_factory=TokenFilters)
+    prompt_logprobs: int | None = None
+    truncate_prompt_tokens: int | None = None
+    add_special_tokens: bool | None = None
+    """By default a raw prompt gets them, and a chat has those that its template writes."""
+    skip_special_tokens: bool = True
+    include_stop: bool = False
+    return_token_ids: bool = False
+    reports_tokens: bool = False
+    """If this is set, the events include `PromptTokens` and `OutputTokens`."""
+
+    def tokens_to_keep(self, model: TextModel) -> int | None:
+        """Returns `truncate_prompt_tokens`, where -1 means as many as leave room for the reply."""
+        if self.truncate_prompt_tokens != -1:
+            return self.truncate_prompt_tokens
+        default = model.prompt_options.default_max_tokens or self.default_max_tokens
+        reply = default if self.max_tokens is None else self.max_tokens
+        return max(1, model.card.context_length - (reply or 1))
 
 
 @dataclass(frozen=True)
@@ -63,14 +83,15 @@ def prepare_completion(
         asked = f"{len(prompts)} prompts times n={options.n}"
         raise InvalidRequest(f"{asked} is above the limit of {_MAX_SEQUENCES}.", param="prompt")
     output = OutputSpec(answer=constraint_for(model, options.format) if options.format else None)
-    job = prepare(
-        model, (encode_prompt(model, prompt) for prompt in prompts), "prompt", options, output
-    )
+    keep, special = options.tokens_to_keep(model), options.add_special_tokens is not False
+    encoded = (encode_prompt(model, p, add_special_tokens=special, keep_last=keep) for p in prompts)
+    job = prepare(model, encoded, "prompt", options, output)
     if not options.echo:
         return job
-    texts = [
-        prompt if isinstance(prompt, str) else model.vocabulary.decode(prompt) for prompt in prompts
-    ]
+    texts = []
+    for prompt, task in zip(prompts, job.tasks[:: options.n], strict=True):
+        echoed = task.prompt if len(task.prompt) == keep else prompt  # It may have been truncated.
+        texts.append(echoed if isinstance(echoed, str) else model.vocabulary.decode(echoed))
     echoes = [text for text in texts for _ in range(options.n)]
     return replace(job, decoding=replace(job.decoding, echoes=echoes))
 
@@ -88,16 +109,21 @@ def prepare(
     if output.is_constrained and options.echo:
         raise Unsupported("echo", "the prompt would break the reply's constraint")
     special_tokens = _has_special_markers(model, output)
+    filters = options.filters.task_fields(model, sampling)
+    # An engine gives the prompt and the reply the same number of alternatives.
+    alternatives = [n for n in (options.logprobs, options.prompt_logprobs) if n is not None]
+    is_echo_scored = options.echo and options.logprobs is not None
     tasks = []
     for prompt in prompts:
         check_token_ids(model, prompt.tokens, param)
+        _check_token_level_options(model, prompt, options)
         task = Generate(
             prompt.tokens,
             max(1, token_limit(model, len(prompt.tokens), param, options)),
             sampling,
             grammar,
-            options.logprobs,
-            prompt_logprobs=options.echo and options.logprobs is not None,
+            max(alternatives, default=None),
+            prompt_logprobs=is_echo_scored or options.prompt_logprobs is not None,
             images=prompt.images,
             fit_context=bool(prompt.images) and options.max_tokens is None,
             priority=options.priority,
@@ -106,6 +132,7 @@ def prepare(
             text=prompt.text,
             guide=guide,
             special_tokens=special_tokens,
+            **filters,
         )
         check_task(task, model.card, options.top_logprobs_param)
         tasks += [reseeded(task, choice) for choice in range(options.n)]
@@ -115,14 +142,37 @@ def prepare(
         options.stops,
         prompt_only=options.max_tokens == 0,
         max_tool_bytes=model.prompt_options.max_tool_call_parse_bytes,
+        top_logprobs=options.logprobs,
+        skip_special_tokens=options.skip_special_tokens,
+        include_stop=options.include_stop,
+        reports_tokens=options.reports_tokens,
+        scores_end_token=options.return_token_ids,
     )
     return Job(model, tasks, options.n, decoding)
 
 
+def _check_token_level_options(
+    model: TextModel, prompt: Prompt, options: GenerationOptions
+) -> None:
+    if options.prompt_logprobs is not None and "prompt_logprobs" not in model.card.features:
+        reason = f"the {model.card.engine} engine cannot honour it for this model"
+        raise Unsupported("prompt_logprobs", reason)
+    if model.card.text_input and (options.return_token_ids or not options.skip_special_tokens):
+        param = "return_token_ids" if options.return_token_ids else "skip_special_tokens"
+        raise Unsupported(param, "this backend answers in text, not in tokens")
+    if prompt.images:
+        for param, is_set in (
+            ("return_token_ids", options.return_token_ids),
+            ("prompt_logprobs", options.prompt_logprobs is not None),
+            ("truncate_prompt_tokens", options.truncate_prompt_tokens),
+        ):
+            if is_set:
+                raise Unsupported(param, "only the engine knows which tokens an image takes")
+
+
 def without_calls(job: Job) -> Job:
     """Adds a grammar that allows any reply but a tool call, if the tasks can take a grammar."""
-    sampling = job.tasks[0].sampling
-    if "grammar" not in job.model.card.features or sampling.min_tokens or sampling.ignore_eos:
+    if "grammar" not in job.model.card.features or grammar_conflict(job.tasks[0]):
         return job
     grammar = job.model.grammar(job.decoding.output)
     return replace(job, tasks=[msgspec.structs.replace(t, grammar=grammar) for t in job.tasks])
@@ -148,16 +198,6 @@ def constraint_for(model: TextModel, output_format: OutputFormat) -> Constraint:
     elif model.card.features.isdisjoint({"grammar", "guide"}):
         raise _unenforceable(model, output_format.param)
     return model.compile(output_format)
-
-
-def check_token_ids(model: TextModel, tokens: list[int], param: str) -> None:
-    size = model.vocabulary.size
-    if tokens and not 0 <= min(tokens) <= max(tokens) < size:
-        outside = next(token for token in tokens if not 0 <= token < size)
-        message = (
-            f"'{param}' has the token id {outside}, but this model's run from 0 to {size - 1}."
-        )
-        raise InvalidRequest(message, param=param)
 
 
 def _enforcement(
@@ -195,24 +235,6 @@ def _has_special_markers(model: TextModel, output: OutputSpec) -> bool:
         param, marks = ("tools", "a call") if for_calls else ("reasoning_effort", "reasoning")
         raise Unsupported(param, f"this backend leaves out the special tokens that mark {marks}")
     return True
-
-
-def encode_prompt(model: TextModel, prompt: str | list[int]) -> Prompt:
-    vocabulary, text_input = model.vocabulary, model.card.text_input
-    if not text_input:
-        text, tokens = None, vocabulary.encode_raw(prompt) if isinstance(prompt, str) else prompt
-    elif isinstance(prompt, str):
-        text, tokens = vocabulary.to_text_input(prompt, text_input, raw=True)
-    else:
-        check_token_ids(model, prompt, "prompt")
-        text, tokens = vocabulary.to_text_input(vocabulary.decode(prompt), text_input)
-        if tokens != prompt:
-            raise Unsupported("prompt", "this backend takes text, and no text gives these ids")
-    if tokens:
-        return Prompt(tokens, text=text)
-    if vocabulary.bos is None:
-        raise InvalidRequest("The prompt is empty.", param="prompt")
-    return encode_prompt(model, [vocabulary.bos])
 
 
 def token_limit(

@@ -113,10 +113,21 @@ def check_task(task: Generate, card: ModelCard, top_logprobs_param: str = "logpr
             raise Unsupported(name, f"the {card.engine} engine cannot honour it for this model")
     if task.sampling.min_tokens > task.max_tokens:
         raise Unsupported("min_tokens", f"it is above the limit of {task.max_tokens} tokens")
-    if task.is_constrained and (task.sampling.min_tokens or task.sampling.ignore_eos):
+    if task.is_constrained and (conflict := grammar_conflict(task)):
+        raise conflict
+
+
+def grammar_conflict(task: Generate) -> Unsupported | None:
+    """Returns the error for a field of the task that cannot go with a grammar, if it has one."""
+    if task.sampling.min_tokens or task.sampling.ignore_eos:
         param = "min_tokens" if task.sampling.min_tokens else "ignore_eos"
-        reason = "with a constraint or tools, the grammar decides where a reply ends"
-        raise Unsupported(param, reason)
+        return Unsupported(
+            param, "with a constraint or tools, the grammar decides where a reply ends"
+        )
+    if task.allowed_token_ids:
+        reason = "with a constraint or tools, the grammar decides which tokens are allowed"
+        return Unsupported("allowed_token_ids", reason)
+    return None
 
 
 def _unsupported_field(task: Generate, card: ModelCard) -> str | None:

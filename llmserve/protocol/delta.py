@@ -17,11 +17,13 @@ GRAMMAR_FAILED = (
 )
 
 
-class Logprobs(Struct, array_like=True, gc=False):
+class Logprobs(Struct, array_like=True, omit_defaults=True, gc=False):
     """Holds the model's log probabilities at one position, before temperature and penalties."""
 
     logprob: float
     top_logprobs: list[tuple[int, float]]
+    rank: int | None = None
+    """The likeliest token has rank 1. Engines need to give this only for a prompt's tokens."""
 
 
 FailureKind = Literal["invalid", "too_long", "failed", "unavailable"]

@@ -31,6 +31,12 @@ class ModelRegistry:
             raise InvalidRequest(message, param="model")
         raise self._missing(name, self.table.listed)
 
+    def only_model(self) -> str | None:
+        """Returns the model that a request need not name, because the server has no other."""
+        if len(self.table.text) != 1 or self.table.unavailable:
+            return None
+        return next((name for name, model in self.table.listed.items() if not model.adapter), None)
+
     def kserve_route(self, name: str) -> Route[TensorModel]:
         if route := self.table.kserve.get(self.family_of(name) or name):
             return route

@@ -9,9 +9,11 @@ from llmserve.tokenization.vocabulary import Vocabulary
 class Detokenizer:
     """Returns only whole characters, and skips special tokens other than a parser's `markers`."""
 
-    def __init__(self, vocabulary: Vocabulary, markers: Iterable[str] = ()) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, markers: Iterable[str] = (), *, skips_special: bool = True
+    ) -> None:
         self._piece = vocabulary.piece
-        self._skipped = vocabulary.skipped_tokens
+        self._skipped = vocabulary.skipped_tokens if skips_special else frozenset()
         if kept := vocabulary.special_token_ids(markers):
             self._skipped -= kept
         self._partial = b""

@@ -1,4 +1,4 @@
-"""Finds stop strings in streamed text, and keeps them out of the output."""
+"""Finds stop strings in streamed text, and ends the output there."""
 
 from collections.abc import Sequence
 
@@ -6,9 +6,10 @@ from collections.abc import Sequence
 class StopFilter:
     """Passes text through, holding back any tail that could still grow into a stop string."""
 
-    def __init__(self, stops: Sequence[str]) -> None:
+    def __init__(self, stops: Sequence[str], *, include_stop: bool = False) -> None:
         self.stopped = False
         self._stops = stops
+        self._include_stop = include_stop
         self._buffer = ""
         self._matched = [0] * len(stops)
         """The buffer ends with this many of each stop's first characters."""
@@ -23,7 +24,8 @@ class StopFilter:
         if found:
             self.stopped = True
             self._buffer = ""
-            return text[: min(found)[1]]
+            end, start = min(found)
+            return text[: end if self._include_stop else start]
         # A match can start no earlier than the last one did, which keeps the work linear.
         self._matched = [
             _partial_match(text, stop, held - matched)

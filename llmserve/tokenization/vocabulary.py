@@ -6,13 +6,13 @@ import re
 import secrets
 from collections.abc import Collection, Iterable
 from functools import cached_property, partial
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from llguidance import LLTokenizer
 from tokenizers import Tokenizer
 
 from llmserve.protocol.card import ModelCard, TextInput
-from llmserve.protocol.errors import ContextExceeded
+from llmserve.protocol.errors import ContextExceeded, InvalidRequest
 from llmserve.tokenization.added_tokens import AddedTokens
 from llmserve.tokenization.turn_cache import TurnCache
 
@@ -22,12 +22,14 @@ _ESCAPE = secrets.token_hex(12)
 # `protect` puts this inside a control token's text. `escape` then skips the token and removes this.
 _PROTECT = secrets.token_hex(12)
 _MAX_UNCHECKED_CHARS, _SLICE_CHARS = 2**18, 2**15
+_CUT_MARGIN = 100  # Within this many tokens of a cut, a text may be encoded differently.
 
 
 class Vocabulary:
     def __init__(self, card: ModelCard) -> None:
         self.size = card.vocab_size
         self._context_length = card.context_length
+        self._unchecked_chars = max(_MAX_UNCHECKED_CHARS, 4 * card.context_length)
         self.end_tokens = card.end_tokens
         self._tokenizer = Tokenizer.from_str(card.tokenizer.json)
         self._tokenizer.no_padding()
@@ -59,7 +61,7 @@ class Vocabulary:
 
     def check_length(self, text: str) -> None:
         """Counts a huge text in slices to refuse it: encoding takes about 200 bytes a character."""
-        if len(text) <= max(_MAX_UNCHECKED_CHARS, 4 * self._context_length):
+        if len(text) <= self._unchecked_chars:
             return
         tokens = 0
         for start in range(0, len(text), _SLICE_CHARS):
@@ -108,6 +110,26 @@ class Vocabulary:
         if add_special_tokens and tokens[:2] == [self.bos, self.bos] and self._adds_bos:
             return tokens[1:]
         return tokens
+
+    def encode_truncated(
+        self, text: str, limit: int, side: Literal["left", "right"], add_special_tokens: bool
+    ) -> list[int]:
+        """Encodes a raw prompt, and drops tokens at `side`. The added special tokens stay."""
+        if (room := limit - add_special_tokens * sum(map(len, self._affixes))) < 1:
+            message = f"{limit} tokens leave no room beside the tokenizer's special tokens."
+            raise InvalidRequest(message, param="truncate_prompt_tokens")
+        size = self._unchecked_chars
+        part = text[-size:] if side == "left" else text[:size]
+        tokens = self.encode_raw(part, add_special_tokens=False)
+        if len(part) < len(text) and len(tokens) < room + _CUT_MARGIN:
+            tokens = self.encode_raw(text, add_special_tokens=False)
+        tokens = tokens[-room:] if side == "left" else tokens[:room]
+        return self.with_special_tokens(tokens) if add_special_tokens else tokens
+
+    def with_special_tokens(self, tokens: list[int]) -> list[int]:
+        """Adds what the tokenizer puts around a text, but never a second BOS."""
+        before, after = self._affixes
+        return (tokens if tokens[:1] == before == [self.bos] else before + tokens) + after
 
     def encode_batch(self, texts: list[str]) -> list[list[int]]:
         """Encodes texts as a model would write them, with no BOS."""
@@ -198,6 +220,13 @@ class Vocabulary:
     def _tokenizer_for(self, text: str) -> Tokenizer:
         self.check_length(text)
         return self._unescaping_tokenizer if _ESCAPE in text else self._tokenizer
+
+    @cached_property
+    def _affixes(self) -> tuple[list[int], list[int]]:
+        """Holds the special tokens that the tokenizer puts before a text, and after it."""
+        encoding = self._tokenizer.encode("a")
+        own = [at for at, sequence in enumerate(encoding.sequence_ids) if sequence is not None]
+        return encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]
 
     @cached_property
     def _adds_bos(self) -> bool:

@@ -30,7 +30,6 @@ def with_image(url):
 @pytest.mark.parametrize(
     ("fields", "param"),
     [
-        ({"model": None}, "model"),
         ({"messages": None}, "messages"),
         ({"messages": []}, "messages"),
         ({"messages": ["Hi"]}, "messages[0]"),

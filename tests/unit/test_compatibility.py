@@ -11,6 +11,7 @@ from llmserve.api.openai.chat import ChatBody
 from llmserve.api.openai.completions import CompletionBody
 from llmserve.api.openai.embeddings import EmbeddingBody
 from llmserve.api.openai.responses.request import ResponsesBody
+from llmserve.protocol.card import TOKEN_FILTERS
 from tests.compatibility import CELLS, PATHS
 from tests.formats.corpus import card_for
 from tests.formats.families import source_of
@@ -34,8 +35,9 @@ def test_every_field_has_one_row(route, body_type, sdk_type):
 
 
 async def test_each_field_takes_effect_is_ignored_or_is_refused_as_listed():
-    # Gemma 4 reasons only when it is asked to.
-    generator = Api(card_for(source_of("Gemma 4"), max_logprobs=9))
+    # Gemma 4 reasons only when it is asked to. Without its BOS, `add_special_tokens` adds one.
+    source = re.sub(r"{{-? bos_token -?}}", "", source_of("Gemma 4"))
+    generator = Api(card_for(source, max_logprobs=9, extensions=TOKEN_FILTERS))
     embedder = Api(toy_card(embedding_size=3))
 
     async def effect(api, route, body):

@@ -16,6 +16,8 @@ from llmserve.decoding.events import (
     Choice,
     Event,
     Finish,
+    OutputTokens,
+    PromptTokens,
     Reasoning,
     Text,
     TokenLogprob,
@@ -26,8 +28,10 @@ from llmserve.inference.chat import Chat, prepare_chat
 from llmserve.inference.job import Job
 from llmserve.protocol.errors import InvalidRequest
 from llmserve.routing.text_model import TextModel
+from llmserve.tokenization.vocabulary import Vocabulary
 
 _PLACEHOLDER = "____"
+_ROLE = {"role": "assistant", "content": ""}
 # Clients know reasoning by DeepSeek's name for it, or by vLLM's and OpenRouter's.
 _TEXT_FIELDS: dict[str | int, tuple[str, ...]] = {
     "content": ("content",),
@@ -38,7 +42,14 @@ _TokenLimit = Annotated[Integer, Field(ge=1)]
 
 class ChatBody(GenerationBody):
     ignored_fields: ClassVar = IGNORED_FIELDS | {"prediction"}
-    no_op_values: ClassVar = {
+    no_op_values: ClassVar = GenerationBody.no_op_values | {
+        "add_generation_prompt": (True,),
+        "continue_final_message": (False,),
+        "echo": (False,),
+        "include_reasoning": (True,),
+        "length_penalty": (1,),
+        "return_assistant_tokens_mask": (False,),
+        "return_prompt_text": (False,),
         "modalities": (["text"],),
         "store": (False,),
         "verbosity": ("medium",),
@@ -75,16 +86,18 @@ class ChatBody(GenerationBody):
             template_variables=self.chat_template_kwargs,
             effort=self.reasoning_effort,
         )
-        return prepare_chat(model, chat, options), ChatEncoder(self)
+        return prepare_chat(model, chat, options), ChatEncoder(self, model.vocabulary)
 
 
 class ChatEncoder(ChunkEncoder):
-    def __init__(self, body: ChatBody) -> None:
+    is_prompt_in_choice = False
+
+    def __init__(self, body: ChatBody, vocabulary: Vocabulary) -> None:
         self._body = body
         self._templates: dict[tuple[int, str | int], list[bytes]] = {}
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
         extra = {"usage": None} if body.stream_options.include_usage else {}
-        super().__init__(body, "chatcmpl-", kind, **extra)
+        super().__init__(body, vocabulary, "chatcmpl-", kind, **extra)
 
     def full_reply(self, events: list[Event], usage: Usage) -> dict[str, Any]:
         choices = [
@@ -96,11 +109,12 @@ class ChatEncoder(ChunkEncoder):
             }
             for index, choice in enumerate(fold(events))
         ]
-        return self.with_usage(choices, usage)
+        return self.reply(choices, events, usage)
 
     def start(self) -> bytes:
-        role = {"role": "assistant", "content": ""}
-        return b"".join(self._delta(index, role) for index in range(self._body.n))
+        if self.details:  # Each choice's first chunk has to wait for its prompt's details.
+            return b""
+        return b"".join(self._delta(index, _ROLE) for index in range(self._body.n))
 
     def event(self, event: Event) -> bytes:
         match event:
@@ -118,15 +132,19 @@ class ChatEncoder(ChunkEncoder):
                 return self._delta(event.choice, {"tool_calls": [call]})
             case Finish():
                 return self._delta(event.choice, {}, reason=event.reason)
+            case PromptTokens() | OutputTokens():
+                assert self.details
+                self.details.add(event)
+                return self._delta(event.choice, _ROLE) if isinstance(event, PromptTokens) else b""
             case _:
                 assert_never(event)
 
     def _text_delta(self, index: int, target: str | int, text: str) -> bytes:
         """Encodes more text for a field or a call's index. The rest of the chunk is cached."""
         if not (template := self._templates.get((index, target))):
-            call = {"index": target, "function": {"arguments": _PLACEHOLDER}}
-            fields = _TEXT_FIELDS.get(target)
-            delta = dict.fromkeys(fields, _PLACEHOLDER) if fields else {"tool_calls": [call]}
+            if self.details:  # These differ in each chunk.
+                return self._delta(index, _with_text(target, text))
+            delta = _with_text(target, _PLACEHOLDER)
             template = self._delta(index, delta).rsplit(encode_json(_PLACEHOLDER), len(delta))
             self._templates[index, target] = template
         return encode_json(text).join(template)
@@ -134,6 +152,12 @@ class ChatEncoder(ChunkEncoder):
     def _delta(self, index: int, delta: Any, logprobs: Any = None, reason: Any = None) -> bytes:
         choice = {"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": reason}
         return self.chunk(choice)
+
+
+def _with_text(target: str | int, text: str) -> dict[str, Any]:
+    if fields := _TEXT_FIELDS.get(target):
+        return dict.fromkeys(fields, text)
+    return {"tool_calls": [{"index": target, "function": {"arguments": text}}]}
 
 
 def _message(choice: Choice) -> dict[str, Any]:

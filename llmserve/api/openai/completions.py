@@ -13,13 +13,24 @@ from llmserve.api.openai.chunks import ChunkEncoder, token_text
 from llmserve.api.openai.fields import GenerationBody, Prompts, StreamOptions, as_batch
 from llmserve.api.openai.formats import TextFormat
 from llmserve.api.parsing import Integer
-from llmserve.decoding.events import Event, Finish, Text, TokenLogprob, Usage, fold
+from llmserve.decoding.events import (
+    Event,
+    Finish,
+    OutputTokens,
+    PromptTokens,
+    Text,
+    TokenLogprob,
+    Usage,
+    fold,
+)
 from llmserve.inference.job import GenerationOptions, Job, prepare_completion
 from llmserve.protocol.errors import Unsupported
+from llmserve.protocol.tasks import Sampling
 from llmserve.retrieval.beam_runner import MAX_BEAM_WIDTH, BeamRun, check_width
 from llmserve.retrieval.beam_search import Search
 from llmserve.routing.text_model import TextModel
 from llmserve.tokenization.detokenizer import Detokenizer
+from llmserve.tokenization.vocabulary import Vocabulary
 
 _DEFAULT_MAX_TOKENS = 16
 _BEAM_FIELDS = {"model", "prompt", "max_tokens", "n", "beam_width", "length_penalty", "seed"}
@@ -29,13 +40,17 @@ _BEAM_NO_OP_VALUES: dict[str, tuple[object, ...]] = {
     "top_p": (1,),
     "repetition_penalty": (1,),
     "top_k": (0, -1),
+    "logprobs": (),
+    "prompt_logprobs": (),
+    "add_special_tokens": (True,),
+    "skip_special_tokens": (True,),
     "response_format": (TextFormat(type="text"),),
     "stream_options": (StreamOptions(),),
 }
 
 
 class CompletionBody(GenerationBody):
-    no_op_values: ClassVar = {"best_of": (1,), "suffix": ("",)}
+    no_op_values: ClassVar = GenerationBody.no_op_values | {"best_of": (1,), "suffix": ("",)}
 
     prompt: Prompts
     max_tokens: Annotated[Integer, Field(ge=0)] | None = None
@@ -53,7 +68,8 @@ class CompletionBody(GenerationBody):
             logprobs=self.logprobs,
             echo=self.echo,
         )
-        return prepare_completion(model, as_batch(self.prompt), options), CompletionEncoder(self)
+        job = prepare_completion(model, as_batch(self.prompt), options)
+        return job, CompletionEncoder(self, model.vocabulary)
 
 
 async def complete(handler: RequestHandler, body: CompletionBody, model: TextModel) -> None:
@@ -61,17 +77,19 @@ async def complete(handler: RequestHandler, body: CompletionBody, model: TextMod
 
 
 class CompletionEncoder(ChunkEncoder):
-    def __init__(self, body: CompletionBody) -> None:
+    is_prompt_in_choice = True
+
+    def __init__(self, body: CompletionBody, vocabulary: Vocabulary) -> None:
         self._has_logprobs = body.logprobs is not None
         self._characters: Counter[int] = Counter()
-        super().__init__(body, "cmpl-", "text_completion")
+        super().__init__(body, vocabulary, "cmpl-", "text_completion")
 
     def full_reply(self, events: list[Event], usage: Usage) -> dict[str, Any]:
         choices = [
             self._choice(index, choice.text, choice.logprobs, choice.reason)
             for index, choice in enumerate(fold(events))
         ]
-        return self.with_usage(choices, usage)
+        return self.reply(choices, events, usage)
 
     def start(self) -> bytes:
         return b""
@@ -79,6 +97,9 @@ class CompletionEncoder(ChunkEncoder):
     def event(self, event: Event) -> bytes:
         if isinstance(event, Finish):
             return self.chunk(self._choice(event.choice, "", [], event.reason))
+        if self.details and isinstance(event, PromptTokens | OutputTokens):
+            self.details.add(event)
+            return b""
         assert isinstance(event, Text), "a completion has neither reasoning nor tool calls"
         return self.chunk(self._choice(event.choice, event.text, event.logprobs or [], None))
 
@@ -131,7 +152,7 @@ async def _beam_search(handler: RequestHandler, body: CompletionBody, model: Tex
             events.append(Finish(len(scores), "stop" if beam.tokens[-1] in ends else "length"))
             scores.append(beam.score)
             usage.completion_tokens += len(beam.tokens)
-    reply = CompletionEncoder(body).full_reply(events, usage)
+    reply = CompletionEncoder(body, model.vocabulary).full_reply(events, usage)
     for choice, score in zip(reply["choices"], scores, strict=True):
         choice["score"] = score
     await handler.send_json(reply)
@@ -140,11 +161,12 @@ async def _beam_search(handler: RequestHandler, body: CompletionBody, model: Tex
 def _check_beam_fields(body: CompletionBody, width: int) -> None:
     for name in sorted(body.model_fields_set - _BEAM_FIELDS):
         value, no_ops = getattr(body, name), _BEAM_NO_OP_VALUES.get(name)
-        is_no_op = value in no_ops if no_ops else not value
-        if not is_no_op or name == "logprobs":
-            if name in ("priority", "cache_salt"):
-                raise Unsupported(name, "it cannot be combined with 'beam_width'")
-            raise Unsupported(name, "a beam search ranks whole replies by their raw probability")
+        if value if no_ops is None else value not in no_ops:
+            if name in Sampling.__struct_fields__:
+                raise Unsupported(
+                    name, "a beam search ranks whole replies by their raw probability"
+                )
+            raise Unsupported(name, "it cannot be combined with 'beam_width'")
     if body.n > width:
         raise Unsupported("n", "it is above 'beam_width'")
     if body.max_tokens == 0:

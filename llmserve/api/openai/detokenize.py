@@ -7,7 +7,7 @@ from pydantic import Field
 
 from llmserve.api.handler import RequestHandler
 from llmserve.api.parsing import ModelBody
-from llmserve.inference.job import check_token_ids
+from llmserve.inference.prompts import check_token_ids
 from llmserve.routing.text_model import TextModel
 
 

@@ -12,7 +12,7 @@ from pydantic import Field
 
 from llmserve.api.encoding import encode_json
 from llmserve.api.handler import RequestHandler
-from llmserve.api.openai.fields import IGNORED_FIELDS, Prompts, as_batch
+from llmserve.api.openai.fields import IGNORED_FIELDS, Prompts, Truncation, as_batch
 from llmserve.api.parsing import Integer, ModelBody
 from llmserve.inference.embedding import batch_width, embed, prepare_embedding
 from llmserve.protocol.errors import InvalidRequest
@@ -24,17 +24,31 @@ _MAX_INPUTS = 2048
 
 class EmbeddingBody(ModelBody):
     ignored_fields: ClassVar = IGNORED_FIELDS
+    no_op_values: ClassVar = {
+        "embed_dtype": ("float32",),
+        "endianness": ("native", "little"),
+        "priority": (0,),
+        "truncation_side": ("right",),
+    }
 
     input: Prompts
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Annotated[Integer, Field(ge=1)] | None = None
+    truncate_prompt_tokens: Truncation | None = None
+    add_special_tokens: bool = True
 
     def prepare(self, model: TextModel) -> list[Embed]:
         inputs = as_batch(self.input)
         if len(inputs) > _MAX_INPUTS:
             message = f"'input' has {len(inputs)} items, above the limit of {_MAX_INPUTS}."
             raise InvalidRequest(message, param="input")
-        return prepare_embedding(model, inputs, self.dimensions)
+        return prepare_embedding(
+            model,
+            inputs,
+            self.dimensions,
+            truncate=self.truncate_prompt_tokens,
+            add_special_tokens=self.add_special_tokens,
+        )
 
     def encode(self, vector: NDArray[np.float32]) -> object:
         if self.encoding_format == "float":

@@ -2,11 +2,18 @@
 
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, field_validator
+from pydantic import AfterValidator, Field, field_validator
 
 from llmserve.api.openai.formats import ConstrainedBody
 from llmserve.api.parsing import Integer, RequestObject
 from llmserve.inference.job import GenerationOptions
+from llmserve.inference.token_filters import (
+    MAX_ALLOWED_TOKENS,
+    MAX_BAD_WORDS,
+    MAX_STOP_TOKENS,
+    TokenFilters,
+)
+from llmserve.protocol.errors import Unsupported
 from llmserve.protocol.tasks import SAMPLING_RANGES, Sampling
 
 
@@ -15,6 +22,13 @@ def _in_range(name: str) -> Any:
     return Field(ge=low, le=high)
 
 
+def _not_zero(count: int) -> int:
+    if count == 0:
+        raise ValueError("expected a number of tokens, or -1 for as many as fit")
+    return count
+
+
+Truncation = Annotated[Integer, Field(ge=-1), AfterValidator(_not_zero)]
 Probability = Annotated[float, _in_range("top_p")]
 Temperature = Annotated[float, _in_range("temperature")]
 Priority = Annotated[Integer, Field(ge=-(2**63), lt=2**63)]
@@ -30,6 +44,16 @@ Prompts = str | _Tokens | Annotated[list[str], _NON_EMPTY] | Annotated[list[_Tok
 # These are OpenAI's bookkeeping fields, and its hints about cost or speed.
 _CACHE_HINTS = {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
 IGNORED_FIELDS = frozenset({"metadata", "safety_identifier", "service_tier", "user", *_CACHE_HINTS})
+# Clients that are generated from vLLM's schema send its fields with their default values.
+VLLM_DEFAULTS: dict[str, tuple[Any, ...]] = {
+    "mm_payload": ("tensors",),
+    "return_token_offsets": (False,),
+    "return_tokens_as_token_ids": (False,),
+    "return_weight_versions": (False,),
+    "routed_experts_prompt_start": (0,),
+    "spaces_between_special_tokens": (True, False),  # vLLM's own fast tokenizers add none either.
+    "use_beam_search": (False,),
+}
 
 
 def as_batch(prompts: Any) -> list[str | list[int]]:
@@ -41,10 +65,12 @@ class StreamOptions(RequestObject):
     no_op_values: ClassVar = {"include_obfuscation": (False,)}
 
     include_usage: bool = False
+    continuous_usage_stats: bool = False
 
 
 class GenerationBody(ConstrainedBody):
     ignored_fields: ClassVar = IGNORED_FIELDS
+    no_op_values: ClassVar = VLLM_DEFAULTS | {"truncation_side": ("left",)}
 
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -65,6 +91,26 @@ class GenerationBody(ConstrainedBody):
     ignore_eos: bool | None = None
     priority: Priority = 0
     cache_salt: CacheSalt | None = None
+    stop_token_ids: Annotated[list[Integer], Field(max_length=MAX_STOP_TOKENS)] | None = None
+    allowed_token_ids: (
+        Annotated[list[Integer], Field(min_length=1, max_length=MAX_ALLOWED_TOKENS)] | None
+    ) = None
+    bad_words: Annotated[list[_Stop], Field(max_length=MAX_BAD_WORDS)] | None = None
+    skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
+    add_special_tokens: bool | None = None
+    truncate_prompt_tokens: Truncation | None = None
+    prompt_logprobs: Annotated[Integer, Field(ge=0, le=20)] | None = None
+    return_token_ids: bool = False
+
+    @property
+    def has_continuous_usage(self) -> bool:
+        return self.stream and self.stream_options.continuous_usage_stats
+
+    @property
+    def reports_tokens(self) -> bool:
+        is_scored = self.prompt_logprobs is not None
+        return self.return_token_ids or is_scored or self.has_continuous_usage
 
     @field_validator("logit_bias")
     @classmethod
@@ -74,6 +120,8 @@ class GenerationBody(ConstrainedBody):
         return bias
 
     def options(self, **route_options: Any) -> GenerationOptions:
+        if self.stream and self.prompt_logprobs is not None:
+            raise Unsupported("prompt_logprobs", "it cannot be combined with 'stream'")
         names = self.model_fields_set.intersection(Sampling.__struct_fields__)
         sampling = {name: getattr(self, name) for name in names}
         if self.logit_bias is not None:
@@ -86,5 +134,15 @@ class GenerationBody(ConstrainedBody):
             format=self.format(),
             priority=self.priority,
             cache_salt=self.cache_salt,
+            filters=TokenFilters(
+                self.stop_token_ids or (), self.allowed_token_ids or (), self.bad_words or ()
+            ),
+            prompt_logprobs=self.prompt_logprobs,
+            truncate_prompt_tokens=self.truncate_prompt_tokens,
+            add_special_tokens=self.add_special_tokens,
+            skip_special_tokens=self.skip_special_tokens,
+            include_stop=self.include_stop_str_in_output,
+            return_token_ids=self.return_token_ids,
+            reports_tokens=self.reports_tokens,
             **route_options,
         )

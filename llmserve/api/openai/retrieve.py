@@ -12,7 +12,7 @@ from llmserve.api.openai.chunks import usage_body
 from llmserve.api.openai.fields import IGNORED_FIELDS, Temperature
 from llmserve.api.parsing import Integer, ModelBody
 from llmserve.decoding.events import Usage
-from llmserve.inference.job import encode_prompt
+from llmserve.inference.prompts import encode_prompt
 from llmserve.protocol.errors import ContextExceeded, InvalidRequest, Unsupported, too_long
 from llmserve.retrieval.beam_runner import MAX_BEAM_WIDTH, check_width
 from llmserve.retrieval.beam_search import Search

@@ -1,5 +1,9 @@
 """Lists the routes of OpenAI's protocol. To add one, write its module and add a line here."""
 
+from fastapi import FastAPI
+
+from llmserve.api.auth import AccessPolicy
+from llmserve.api.handler import AppState
 from llmserve.api.http_protocol import HttpProtocol
 from llmserve.api.inference import InferenceRoute, generate
 from llmserve.api.openai.chat import ChatBody
@@ -11,6 +15,7 @@ from llmserve.api.openai.models import add_model_routes
 from llmserve.api.openai.responses.request import ResponsesBody
 from llmserve.api.openai.retrieve import RetrieveBody, retrieve
 from llmserve.api.openai.tokenize import TokenizeBody, tokenize
+from llmserve.api.openai.tokenizer_info import add_tokenizer_info
 
 ROUTES = (
     InferenceRoute("/v1/chat/completions", "chat", ChatBody, generate),
@@ -22,10 +27,16 @@ ROUTES = (
     InferenceRoute("/detokenize", "detokenize", DetokenizeBody, detokenize),
 )
 
+
+def _add_other_routes(app: FastAPI, state: AppState, _: AccessPolicy) -> None:
+    add_model_routes(app, state.registry)
+    add_tokenizer_info(app, state.registry)
+
+
 OPENAI = HttpProtocol(
     prefix="",
     error_body=error_body,
     routes=ROUTES,
-    add_other_routes=lambda app, state, _: add_model_routes(app, state.registry),
+    add_other_routes=_add_other_routes,
     api_group=lambda path: "model-repository" if path.startswith("/v1/models") else "inference",
 )

@@ -15,7 +15,11 @@ from llmserve.routing.text_model import TextModel
 
 
 class TokenizeBody(ModelBody):
-    no_op_values: ClassVar = {"add_generation_prompt": (True,), "return_token_strs": (False,)}
+    no_op_values: ClassVar = {
+        "add_generation_prompt": (True,),
+        "continue_final_message": (False,),
+        "return_token_strs": (False,),
+    }
 
     prompt: str | None = None
     add_special_tokens: bool | None = None

@@ -185,7 +185,8 @@ def _delta(output: Any, task: Generate | Embed, is_first: bool) -> Delta:
 def _logprobs(tokens: list[int], positions: list[dict[int, Any]], top: int) -> list[Logprobs]:
     def convert(token: int, found: dict[int, Any]) -> Logprobs:
         ranked = sorted(found.items(), key=lambda item: item[1].rank)[:top]
-        return Logprobs(found[token].logprob, [(other, entry.logprob) for other, entry in ranked])
+        others = [(other, entry.logprob) for other, entry in ranked]
+        return Logprobs(found[token].logprob, others, found[token].rank)
 
     return [convert(*position) for position in zip(tokens, positions, strict=True)]
 

@@ -7,7 +7,17 @@ from typing import Any, assert_never
 
 from llmserve.api.encoding import new_id, sse
 from llmserve.api.openai.errors import error_body
-from llmserve.decoding.events import CallDelta, CallStart, Event, Finish, Reasoning, Text, Usage
+from llmserve.decoding.events import (
+    CallDelta,
+    CallStart,
+    Event,
+    Finish,
+    OutputTokens,
+    PromptTokens,
+    Reasoning,
+    Text,
+    Usage,
+)
 from llmserve.protocol.errors import ServingError
 
 _Json = dict[str, Any]
@@ -55,6 +65,8 @@ class ResponseEncoder:
                 self._response["status"] = status
                 # Even a reply with nothing in it is a message.
                 return (b"" if self._items else self._continue("message")) + self._end_item(status)
+            case PromptTokens() | OutputTokens():
+                return b""
             case _:
                 assert_never(event)
 

@@ -7,6 +7,7 @@ from pydantic import Field
 from llmserve.api.encoding import Encoder
 from llmserve.api.openai.fields import (
     IGNORED_FIELDS,
+    VLLM_DEFAULTS,
     CacheSalt,
     Effort,
     Priority,
@@ -55,7 +56,14 @@ class Reasoning(RequestObject):
 class ResponsesBody(ModelBody):
     # `max_tool_calls` limits hosted tools, which never run.
     ignored_fields: ClassVar = IGNORED_FIELDS - {"metadata"} | {"max_tool_calls"}
-    no_op_values: ClassVar = {
+    no_op_values: ClassVar = VLLM_DEFAULTS | {
+        "enable_response_messages": (False,),
+        "ignore_eos": (False,),
+        "include_reasoning": (True,),
+        "include_stop_str_in_output": (False,),
+        "skip_special_tokens": (True,),
+        "stop": ([],),
+        "stop_token_ids": ([],),
         "background": (False,),
         "store": (False,),
         "truncation": ("disabled",),

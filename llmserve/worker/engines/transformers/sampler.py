@@ -101,7 +101,9 @@ def score_prompt(model: Any, prompt: list[int], alternatives: int) -> Prefill:
         output = model(input_ids=torch.tensor([window[:-1]]), past_key_values=cache, use_cache=True)
         cache = output.past_key_values
         positions = zip(output.logits[0], window[1:], strict=True)
-        scores += [score(logits, token, alternatives) for logits, token in positions]
+        for logits, token in positions:
+            scores.append(score(logits, token, alternatives))
+            scores[-1].rank = int((logits >= logits[token]).sum())
     return Prefill(len(prompt), scores)
 
 
