@@ -8,6 +8,7 @@ from pathlib import Path
 from benchmarks import (
     engines,
     isolation,
+    masks,
     operations,
     prompts,
     requests,
@@ -27,6 +28,7 @@ _BENCHMARKS = {
     "scraping": requests.scraping,
     "conversation": prompts.conversation,
     "formats": prompts.formats,
+    "masks": masks.masks,
     "memory": requests.memory,
     "help": requests.help_text,
     "faults": operations.faults,

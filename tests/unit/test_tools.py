@@ -48,6 +48,21 @@ async def test_the_call_that_the_generic_prompt_shows_can_be_copied(kind):
     api = Api(toy_card(tokenizer=byte_tokenizer(**{kind: ["<tool_call>", "</tool_call>"]})))
     await api.chat(tools=[WEATHER])
     assert api.allows(api.backend.vocabulary.escape("Wait. " + hermes(OSLO)))
+    assert not api.allows(api.backend.vocabulary.escape("Wait. " + hermes(("unknown", "{}"))))
+
+
+async def test_under_auto_only_a_markers_token_starts_the_grammar_but_any_call_is_verified():
+    api = Api(qwen3("special"))
+    spelled = api.backend.vocabulary.escape
+    api.backend.replies = [spelled("Wait.\n" + hermes(OSLO))]
+    reply = chat_reply(await api.chat(tools=[WEATHER]))
+    assert calls_in(reply.choices[0].message) == [OSLO]
+
+    invalid = "Wait.\n" + hermes(("weather", '{"city": "Rome"}'))
+    assert (api.allows(invalid), api.allows(spelled(invalid))) == (False, True)
+    for wrong in (invalid, "Wait.\n" + hermes(("unknown", "{}"))):
+        api.backend.replies = [spelled(wrong)]
+        error_reply(await api.chat(tools=[WEATHER]), 422)
 
 
 @pytest.mark.parametrize(

@@ -161,7 +161,7 @@ def _generic(text: ReplyFormat, samples: Samples, reason: str | None) -> FormatC
         calls = replace(calls, first=(text.content_open[0] + calls.first[0],))
     reply = replace(text, calls=calls, foreign_markers=foreign)
     warning = reason and f"its template has tools, but it gets the generic format: {reason}"
-    return FormatChoice(reply, "generic", warning=warning)
+    return FormatChoice(replace(reply, spells_calls=True), "generic", warning=warning)
 
 
 def _start_alike(named: CallFormat, choice: FormatChoice) -> bool:

@@ -103,6 +103,8 @@ class ReplyFormat:
     """The tokenizer has a single token for each of these parts of the patterns."""
     special_tokens: frozenset[str] = frozenset()
     """These are among `tokens`, and are never a part of a reply's text."""
+    spells_calls: bool = False
+    """The prompt shows a call's markers as plain text, even if there are tokens for them."""
 
     def patterns(self) -> Iterator[str]:
         yield from (*self.content_open, *self.content_close, *self.foreign_markers)

@@ -40,6 +40,8 @@ class _Writer:
         self._lexer = lexer_for(output.format.tokens)
         self._end_tokens = vocabulary.end_tokens
         self._calls = output.format.calls if output.tools else None
+        is_optional = bool(output.tools) and not (output.answer or output.call_required)
+        self._token_only = is_optional and not output.format.spells_calls
         self._arguments = self._argument_rules(self._calls) if self._calls else {}
 
     def grammar(self) -> str:
@@ -59,7 +61,7 @@ class _Writer:
         if not (reasoning and self._output.may_reason):
             return padding if start == "after_reasoning" else ""
         close = reasoning.close.strip()
-        text = f"{self._text_until(lark.text([self._trigger(close)]), close)} {padding}"
+        text = f"{self._text_until(self._text([self._trigger(close)]), close)} {padding}"
         if start == "reasoning":
             return text
         opened = self._fixed(_padded(reasoning.open.rstrip()))
@@ -80,7 +82,7 @@ class _Writer:
         starts += filter(None, map(self._lexer.trigger, heads))
         if reply.reasoning and self._output.start == "start" and not opens:
             starts += map(self._trigger, (reply.reasoning.open, reply.reasoning.close))
-        text = lark.text(map(self._trigger, [*follow, *reply.content_close]), starts)
+        text = self._text(map(self._trigger, [*follow, *reply.content_close]), starts)
         endings = [text, *(self._text_until(text, close) for close in reply.content_close)]
         if calls and follow:
             first = self._call(follow, lambda pattern: self._text_until(text, pattern.lstrip()))
@@ -95,7 +97,7 @@ class _Writer:
         if calls.then_text is not None and not self._output.answer:
             closes = [*self._format.content_close, *(() if calls.then_text else calls.last)]
             closes = [close for close in closes if close.strip()]
-            text = lark.text(filter(None, map(self._lexer.trigger, [*calls.first, *closes])))
+            text = self._text(filter(None, map(self._lexer.trigger, [*calls.first, *closes])))
             closed = (self._text_until(text, close) for close in closes)
             endings.append(f"{lark.fixed(calls.then_text)} {either([text, *closed])}")
         return lark.rule(f"{more} {either(endings)}")
@@ -126,9 +128,20 @@ class _Writer:
             length = 0
         return f"{self._lark.fixed(pattern[:length])} {self._lark.fixed(pattern[length:])}"
 
+    def _text(self, triggers: Iterable[str], not_starting: Iterable[str] = ()) -> str:
+        """Matches free text that does not spell out one of the `triggers`.
+
+        After a trigger's first character, such as `<`, llguidance must try every token against that
+        rule, at a hundred times a mask's usual cost. So where calls are optional, a trigger that is
+        a special token is left out. A call that spells it out is still parsed and verified.
+        """
+        has_token = self._lark.has_special_token
+        spelled = [text for text in triggers if not (self._token_only and has_token(text))]
+        return self._lark.text(spelled, not_starting)
+
     def _text_until(self, text: str, pattern: str) -> str:
         length = self._lark.whole_markers(pattern, len(self._trigger(pattern)))
-        return self._lark.until(text, pattern, length)
+        return self._lark.until(text, pattern, length, token_only=self._token_only)
 
     def _trigger(self, pattern: str, name: str = "") -> str:
         return self._lexer.trigger(pattern) or pattern.replace(NAME, name).rstrip()

@@ -71,19 +71,28 @@ class Lark:
         bans = (f" & ~{regex_rule(start + ANYTHING)}" for start in dict.fromkeys(banned))
         return self.lexeme(regexes + "".join(bans))
 
-    def until(self, text: str, pattern: str, length: int, *, lazy: bool = False) -> str:
-        """Matches `text` and then a pattern, whose first `length` characters `text` cannot hold."""
+    def until(
+        self, text: str, pattern: str, length: int, *, lazy: bool = False, token_only: bool = False
+    ) -> str:
+        """Matches `text` and then a pattern, whose first `length` characters `text` cannot hold.
+
+        With `token_only`, a special token among them cannot be spelled out with other tokens.
+        """
         head, rest = pattern[:length], self.fixed(pattern[length:])
-        as_text = self.lexeme(f"{text} {regex_rule(as_regex(head, is_loose=True))}")
-        if lazy:  # The end of `head` may look like its start, which would keep the lexeme going.
-            as_text = self.rule(as_text, attribute="[lazy]")
         before, *marked = self._splitter.split(head, 1)
-        if not marked:
-            return f"{as_text} {rest}"
-        start = self.lexeme(f"{text} {regex_rule(as_regex(before))}") if before else text
-        return (
-            f"({start} <[{self._special[marked[0]]}]> {self.fixed(marked[1])} | {as_text}) {rest}"
-        )
+        ways = []
+        if marked:
+            start = self.lexeme(f"{text} {regex_rule(as_regex(before))}") if before else text
+            ways.append(f"{start} <[{self._special[marked[0]]}]> {self.fixed(marked[1])}")
+        if not (marked and token_only):
+            as_text = self.lexeme(f"{text} {regex_rule(as_regex(head, is_loose=True))}")
+            # The end of `head` may look like its start, which would keep the lexeme going.
+            ways.append(self.rule(as_text, attribute="[lazy]") if lazy else as_text)
+        # Every tool's call shares this rule, so the mask's cost does not grow with their number.
+        return f"{self.rule(either(ways))} {rest}"
+
+    def has_special_token(self, pattern: str) -> bool:
+        return bool(self._splitter.search(pattern))
 
     def whole_markers(self, pattern: str, length: int) -> int:
         """Returns `length`, moved so that it cuts neither a special token nor a placeholder."""
