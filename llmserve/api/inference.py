@@ -8,6 +8,7 @@ from typing import Generic, Protocol, TypeVar
 
 from llmserve.api.encoding import Encoder
 from llmserve.api.handler import RequestHandler
+from llmserve.api.media import Media
 from llmserve.api.parsing import ModelBody, parse
 from llmserve.constraints.compiler import LimitExceeded
 from llmserve.constraints.compiler_pool import SLOW, NotCached, from_cache, with_compiler
@@ -34,19 +35,23 @@ class InferenceRoute(Generic[_Body]):
     """Sends the reply. If the model fails first, it is called again with another model."""
 
     async def answer(self, handler: RequestHandler, raw: bytes) -> None:
-        registry = handler.state.registry
-        ignore_unknown = handler.state.body_options.ignore_unknown_fields
+        registry, options = handler.state.registry, handler.state.body_options
+        media = Media(options.allowed_media_domains)
         read = partial(
             parse,
             raw,
             self.body_type,
-            ignore_unknown=ignore_unknown,
+            ignore_unknown=options.ignore_unknown_fields,
+            media=media,
             default_model=registry.only_model,
         )
         body = read() if len(raw) <= _MAX_INLINE_PARSE_BYTES else await asyncio.to_thread(read)
 
         async def attempt(model: TextModel) -> None:
             handler.headers["x-model-version"] = str(model.version)
+            if media.unfetched and model.card.takes_images:
+                room = options.max_body_bytes - len(raw)
+                await media.fetch(room, lambda size: handler.slot.hold_body(len(raw) + size))
             await self.handle(handler, body, model)
 
         await run_with_retries(registry, body.model, attempt, handler.is_streaming, handler.meter)

@@ -1,7 +1,7 @@
 """Parses a JSON request body into its pydantic type, with errors that name the field."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cache
 from typing import Annotated, Any, ClassVar, TypeVar
@@ -11,6 +11,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, mode
 from pydantic_core import PydanticCustomError, ValidationError
 
 from llmserve.api.body import check_structure
+from llmserve.api.media import Media
 from llmserve.api.validation_errors import explain
 from llmserve.protocol.errors import InvalidRequest
 from llmserve.protocol.surrogates import without_lone_surrogates
@@ -32,6 +33,7 @@ Integer = Annotated[
 class BodyOptions:
     ignore_unknown_fields: bool = False
     max_body_bytes: int = 64 * 2**20
+    allowed_media_domains: Collection[str] = ()
 
 
 class RequestObject(BaseModel):
@@ -112,6 +114,7 @@ def parse(
     *,
     ignore_unknown: bool,
     default_model: Callable[[], str | None] | None = None,
+    media: Media | None = None,
 ) -> _Body:
     check_structure(body)
     try:
@@ -123,7 +126,9 @@ def parse(
     if default_model and data.get("model") is None:
         data["model"] = default_model()
     try:
-        return body_type.model_validate(data, extra="ignore" if ignore_unknown else None)
+        return body_type.model_validate(
+            data, extra="ignore" if ignore_unknown else None, context=media
+        )
     except ValidationError as error:
         if (count := error.error_count()) > _MAX_ERRORS_TO_EXPLAIN:
             raise InvalidRequest(f"The request body has {count} validation errors.") from error

@@ -10,6 +10,7 @@ from typing import Any
 from llmserve.chat.conversation import Capabilities, Message, ToolCall, serialise
 from llmserve.chat.renderer import Renderer
 from llmserve.chat.tools import Tool
+from llmserve.protocol.tasks import Image
 
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
 _TOOL = Tool("probe_tool", "A tool.", json.dumps(_PARAMETERS), False, "")
@@ -53,6 +54,20 @@ class Prober:
             required_tool_fields=tuple(filter(self._requires, ("description", "parameters"))),
         )
         return self._with_reasoning(self._with_tool_history(supports), reasoning_on)
+
+    def with_images(self, supports: Capabilities) -> Capabilities:
+        def shows(*messages: Message) -> bool:
+            def prompt(count: int) -> str:
+                last = replace(messages[-1], images=((0, Image(b"")),) * count)
+                conversation = serialise([*messages[:-1], last], supports)
+                return self._renderer.attempt(conversation, self._variables) or ""
+
+            # A template that expects text prints a list of parts as it is, or as JSON.
+            has_part = re.search("""["']type["']: ?["']image["']""", with_one := prompt(1))
+            return len(with_one) > len(prompt(0)) and not has_part
+
+        in_results = supports.tool_history and shows(*_loop("1"))
+        return replace(supports, images=shows(_ASK), result_images=in_results)
 
     def renders(
         self, supports: Capabilities, *messages: Message, variables: Mapping[str, Any] = {}

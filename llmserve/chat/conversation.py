@@ -62,6 +62,10 @@ class Capabilities:
     """The prompt asks for a reply even if the last calls had text. Gemma 4's ends the turn."""
     parallel_calls: bool = False
     tool_role: bool = False
+    images: bool = False
+    """An image part in a user's message is rendered as the model's placeholder."""
+    result_images: bool = False
+    """So is an image part in a tool's result."""
     call_ids: Literal["any", "short", "named"] = "short"
     """Mistral's templates need nine letters and digits, and Kimi's read a call's name there."""
     arguments_as_text: bool = False

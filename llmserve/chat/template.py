@@ -19,6 +19,7 @@ from llmserve.chat.formats.description import OutputSpec, ReplyFormat, Start
 from llmserve.chat.formats.history import with_tools_as_text, write_calls
 from llmserve.chat.formats.parser import ParsedReply
 from llmserve.chat.formats.samples import Samples
+from llmserve.chat.images import with_placeholders, with_result_images_from_user
 from llmserve.chat.pairing import in_call_order
 from llmserve.chat.renderer import Conversation, Renderer
 from llmserve.chat.tools import Tool, render_instructions
@@ -57,7 +58,11 @@ class ChatTemplate:
         self.format = self.choice.format
         if self.choice.is_generic:  # The template would teach a format that cannot be read.
             supports = replace(supports, tools=False, tool_history=False, tool_role=False)
-        self._supports = supports
+        self._supports = self._prober.with_images(supports) if card.takes_images else supports
+        self._placeholders = [
+            vocabulary.protect(text, vocabulary.added_tokens_in(text))
+            for text in card.image_placeholders
+        ]
         # A model that gets the generic format may know that format's markers as something else.
         generic = self.choice.is_generic and self.format.calls
         taught = "".join(generic.patterns()) if generic else ""
@@ -100,7 +105,8 @@ class ChatTemplate:
             extra["tools"] = definitions
         elif tools:
             messages = with_instructions(messages, self._instructions(tools))
-        turns = self._adapted(messages, extra)
+        images = tuple(image for message in messages for _, image in message.images)
+        turns = self._adapted(self._with_images_shown(messages) if images else messages, extra)
         escape = self._vocabulary.escape_all
         conversation, extra = escape(serialise(turns, supports)), escape(extra)
         try:
@@ -108,7 +114,6 @@ class ChatTemplate:
         except Exception as error:  # A template is a program, and can raise anything.
             message = f"The model's chat template refused these messages: {unescape(str(error))}"
             raise InvalidRequest(message, param=param) from error
-        images = tuple(image for turn in turns for _, image in turn.images)
         start = self.format.start_after(text)
         if not self._text_input:
             return Prompt(self._vocabulary.encode_rendered(text), images, start)
@@ -127,6 +132,11 @@ class ChatTemplate:
         required = self._supports.required_tool_fields
         simpler = {"tools": [tool.simplified().serialise(required) for tool in tools]}
         return self._renderer.render(conversation, variables | self._vocabulary.escape_all(simpler))
+
+    def _with_images_shown(self, messages: Sequence[Message]) -> Sequence[Message]:
+        if self._placeholders and not self._supports.images:
+            return with_placeholders(messages, self._placeholders)
+        return messages if self._supports.result_images else with_result_images_from_user(messages)
 
     def _adapted(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> list[Message]:
         """Returns the messages as they are if the template can show them so, or else rewritten."""

@@ -19,9 +19,8 @@ from llmserve.inference.job import (
 )
 from llmserve.inference.prompts import with_tokens
 from llmserve.protocol.errors import InvalidRequest, Unsupported
+from llmserve.protocol.tasks import MAX_IMAGES
 from llmserve.routing.text_model import TextModel
-
-_MAX_IMAGES = 16
 
 
 @dataclass(frozen=True)
@@ -71,8 +70,8 @@ def encode_chat(model: TextModel, chat: Chat, output_format: OutputFormat | None
     if images and not model.card.takes_images:
         reason = f"{model.name!r} cannot read images on the {model.card.engine} engine"
         raise Unsupported(chat.param, reason)
-    if images > _MAX_IMAGES:
-        message = f"'{chat.param}' has {images} images, above the limit of {_MAX_IMAGES}."
+    if images > (limit := len(model.card.image_placeholders) or MAX_IMAGES):
+        message = f"'{chat.param}' has {images} images, above the limit of {limit}."
         raise InvalidRequest(message, param=chat.param)
     messages = chat.messages
     has_schema = (

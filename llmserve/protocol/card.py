@@ -93,6 +93,8 @@ class ModelCard(
     """The backend can run a beam search of up to this width by itself."""
     extensions: frozenset[str] = frozenset()
     """The engine honours these of `EXTENSIONS`. A frontend skips any that it does not know."""
+    image_placeholders: tuple[str, ...] = ()
+    """There is one for each image that a task may have, for a template that writes none itself."""
 
     @property
     def task_type(self) -> type[Task]:

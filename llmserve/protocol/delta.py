@@ -80,6 +80,11 @@ def failed(kind: FailureKind, message: str, param: str | None = None) -> Delta:
     return Delta([], failure=Failure(kind, message, param))
 
 
+def refused(error: errors.InvalidRequest, param: str) -> Delta:
+    kind: FailureKind = "too_long" if isinstance(error, errors.ContextExceeded) else "invalid"
+    return failed(kind, error.message, param)
+
+
 _ERRORS = {
     "invalid": errors.InvalidRequest,
     "too_long": errors.ContextExceeded,

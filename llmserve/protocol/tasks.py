@@ -7,6 +7,8 @@ from msgspec import Struct
 # Below this, dividing logits by the temperature overflows; the limit is greedy decoding anyway.
 _LOWEST_TEMPERATURE = 1e-5
 
+MAX_IMAGES = 16
+
 # A client may set each of these within its range, and a model's files may give it a default.
 SAMPLING_RANGES = {
     "temperature": (0, 2),

@@ -76,7 +76,11 @@ class Frontend:
         metrics.watch_load(lambda: admission.running, lambda: admission.queued)
         metrics.model_states = fleet.registry.states
         own_socket = self.scratch / f"worker{self.worker}.prom"
-        body_options = BodyOptions(settings.ignore_unknown_fields, settings.http_max_input_size)
+        body_options = BodyOptions(
+            settings.ignore_unknown_fields,
+            settings.http_max_input_size,
+            settings.allowed_media_domains,
+        )
         engines: Callable[[], list[Source]] = engine_sources(self.launch) if self.launch else list
         tracer = Tracer(settings.otlp_endpoint) if settings.otlp_endpoint else None
         scraper = Scraper(lambda: [*self._sources(fleet, own_socket, engines())], metrics.expose)

@@ -81,6 +81,12 @@ def _origin(given: str) -> str:
     return given.removesuffix("/")
 
 
+def _media_host(given: str) -> str:
+    if not re.fullmatch(r"([a-z0-9_.-]+|\[[0-9a-f:.]+\])(:[0-9]{1,5})?", host := given.lower()):
+        raise ValueError("expected a host's exact name, such as images.example.com or store:9000")
+    return host
+
+
 _Port = Annotated[int, Field(ge=0, le=65535)]
 _FixedPort = Annotated[int, Field(ge=1, le=65535)]
 _Count = Annotated[int, Field(ge=0)]
@@ -93,6 +99,7 @@ _Interpreter = Annotated[Path, AfterValidator(interpreter_at)]
 _GrpcAddresses = Annotated[Names, AfterValidator(lambda urls: list(map(_grpc_address, urls)))]
 _MetricsUrls = Annotated[Names, AfterValidator(lambda urls: list(map(metrics_url, urls)))]
 _Origins = Annotated[Names, AfterValidator(lambda origins: list(map(_origin, origins)))]
+_MediaHosts = Annotated[Names, AfterValidator(lambda hosts: list(map(_media_host, hosts)))]
 _Keys = Annotated[Names, Field(repr=False)]
 _Profiles = Annotated[dict[str, Profile], BeforeValidator(json_or_text)]
 _HeaderName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]+$")]
@@ -277,6 +284,8 @@ class Settings(TritonSettings):
     """Serve /metrics without a key."""
     cors_origin: Annotated[_Origins, Setting(Section.ACCESS, "ORIGIN")] = []
     """Let web pages from this origin call the API. * allows every origin."""
+    allowed_media_domains: Annotated[_MediaHosts, Setting(Section.ACCESS, "HOST")] = []
+    """Fetch images from this host, or HOST:PORT. Without any, images must be data URLs."""
     openai_restricted_api: Annotated[
         _Restrictions, Setting(Section.ACCESS, "APIS KEY VALUE", refuses_empty=True)
     ] = []

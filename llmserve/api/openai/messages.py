@@ -1,13 +1,12 @@
-"""Reads the messages of a chat request. Images must be data URLs: nothing is ever fetched."""
+"""Reads the messages of a chat request."""
 
-import base64
-import re
 from collections.abc import Sequence
 from itertools import groupby
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field, Tag, WithJsonSchema, model_validator
+from pydantic import Field, PlainValidator, Tag, ValidationInfo, WithJsonSchema, model_validator
 
+from llmserve.api.media import ImageSource, Media, NotAllowed
 from llmserve.api.openai.thinking import ThinkingPart, WithThinking, split_thinking
 from llmserve.api.parsing import OpenObject, RequestObject, by_type, unsupported
 from llmserve.chat.conversation import Message, Role, ToolCall
@@ -18,22 +17,20 @@ MAX_MESSAGES = 10_000
 # Other servers size an image by these fields.
 IMAGE_OPTIONS = frozenset({"min_pixels", "max_pixels", "resized_height", "resized_width"})
 
-_MAX_IMAGE_BYTES = 20 * 2**20
-_DATA_URL = re.compile(r"data:[^,]{0,100};base64,", re.IGNORECASE)
 
-
-def _decode_image(url: Any) -> bytes:
+def _image_source(url: Any, info: ValidationInfo) -> ImageSource:
     if not isinstance(url, str):
         raise ValueError("expected a string")
-    if not (header := _DATA_URL.match(url)):
-        raise unsupported("URLs are not fetched; send the image as a base64 data URL")
-    data = base64.b64decode("".join(url[header.end() :].split()), validate=True)
-    if len(data) > _MAX_IMAGE_BYTES:
-        raise ValueError(f"the image is above the limit of {_MAX_IMAGE_BYTES} bytes")
-    return data
+    media: Media = info.context or Media()
+    try:
+        return media.add(url)
+    except NotAllowed as error:
+        raise unsupported(str(error)) from error
 
 
-DataUrl = Annotated[bytes, BeforeValidator(_decode_image), WithJsonSchema({"type": "string"})]
+ImageAddress = Annotated[
+    ImageSource, PlainValidator(_image_source), WithJsonSchema({"type": "string"})
+]
 Detail = Literal["auto", "low", "high", "original"]
 
 
@@ -63,7 +60,7 @@ class RefusalPart(OpenObject):
 class ImageUrl(OpenObject):
     unimplemented_fields: ClassVar = IMAGE_OPTIONS
 
-    url: DataUrl
+    url: ImageAddress
     detail: Detail = "auto"
 
 
@@ -75,7 +72,7 @@ class ImagePart(OpenObject):
 
     @property
     def image(self) -> Image:
-        return Image(self.image_url.url, self.image_url.detail == "low")
+        return Image(self.image_url.url.data, self.image_url.detail == "low")
 
 
 class UnreadablePart(RequestObject):
@@ -89,6 +86,7 @@ class UnreadablePart(RequestObject):
 
 _Content = str | list[Annotated[TextPart | RefusalPart, Field(discriminator="type")]]
 _ReplyPart = Annotated[TextPart | RefusalPart | ThinkingPart, Field(discriminator="type")]
+_ResultPart = Annotated[TextPart | RefusalPart | ImagePart, Field(discriminator="type")]
 _UserPart = Annotated[TextPart | ImagePart | UnreadablePart, Field(discriminator="type")]
 
 
@@ -183,7 +181,7 @@ class AssistantMessage(BaseMessage, WithThinking):
 
 class ToolMessage(BaseMessage):
     role: Literal["tool"]
-    content: _Content = ""
+    content: str | list[_ResultPart] = ""
     tool_call_id: str
     name: str | None = None
 

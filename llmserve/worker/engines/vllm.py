@@ -17,8 +17,17 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
 
 from llmserve.protocol.card import ALL_FEATURES, EXTENSIONS
-from llmserve.protocol.delta import GRAMMAR_FAILED, Cancel, Delta, Emit, Logprobs, Prefill, failed
-from llmserve.protocol.errors import ENGINE_STOPPED
+from llmserve.protocol.delta import (
+    GRAMMAR_FAILED,
+    Cancel,
+    Delta,
+    Emit,
+    Logprobs,
+    Prefill,
+    failed,
+    refused,
+)
+from llmserve.protocol.errors import ENGINE_STOPPED, InvalidRequest
 from llmserve.protocol.tasks import Embed, Generate
 from llmserve.worker.checkpoint import CheckpointOptions, make_card
 from llmserve.worker.engines.base import Engine, start_generator
@@ -28,6 +37,8 @@ from llmserve.worker.engines.vllm_config import (
     configure,
     engine_arguments,
 )
+from llmserve.worker.engines.vllm_images import ImageInput
+from llmserve.worker.images import fitted
 from llmserve.worker.spec import LoadError, ModelSpec
 
 _MAX_INLINE_GRAMMAR = 64 * 2**10
@@ -66,6 +77,7 @@ class VllmEngine:
     ) -> None:
         self._llm = llm
         self._adapters = adapters
+        self._images = ImageInput(llm)
         config = llm.model_config
         generation_config = config.try_get_generation_config()
         if config.generation_config == "vllm":  # The operator wants no defaults from the model.
@@ -85,6 +97,8 @@ class VllmEngine:
             # With LoRA on, scoring a prompt beside any other request crashes vLLM (seen in 0.32).
             features=ALL_FEATURES - {"prompt_logprobs"} if adapters else ALL_FEATURES,
             adapters=tuple(adapters),
+            takes_images=bool(self._images.placeholders),
+            image_placeholders=self._images.placeholders,
             embedding_size=config.embedding_size if embeds else None,
             max_logprobs=config.max_logprobs if config.max_logprobs >= 0 else MAX_LOGPROBS,
             on_gpu=not current_platform.is_cpu(),
@@ -110,22 +124,41 @@ class VllmEngine:
         try:
             if isinstance(task, Embed):
                 run, parameters = self._llm.encode, PoolingParams(task="embed")
+                prompt = tokens_input(task.prompt)
             else:
+                prompt = await self._prompt(task)
+                if task.images:
+                    task = fitted(task, len(prompt["prompt_token_ids"]), self.card.context_length)
                 run = partial(self._llm.generate, priority=task.priority)
                 parameters = self._parameters(task)
-            outputs = run(_prompt(task), parameters, key, lora_request=adapter, trace_headers=trace)
+            outputs = run(prompt, parameters, key, lora_request=adapter, trace_headers=trace)
             # vLLM aborts a request whose generator is closed.
             async with contextlib.aclosing(outputs):
                 is_first = True
                 async for output in outputs:
                     yield _delta(output, task, is_first)
                     is_first = False
+        except InvalidRequest as error:
+            yield refused(error, "messages")
         except EngineDeadError:
             yield failed("unavailable", ENGINE_STOPPED)
         except Exception as error:
             if not _is_client_error(error):
                 raise
             yield failed("invalid", f"vLLM refused the request: {error}")
+
+    async def _prompt(self, task: Generate) -> Any:
+        if task.images:
+            prompt = await self._images.expand(task)
+        elif len(task.grammar or "") > _MAX_INLINE_GRAMMAR:
+            # vLLM checks a grammar on the event loop, unless its prompt is still to be processed.
+            prompt = {"prompt_token_ids": task.prompt}
+        else:
+            prompt = tokens_input(task.prompt)
+        if task.cache_salt:
+            # An external KV cache may put the salt in a key or a path, so it gets only a digest.
+            prompt["cache_salt"] = hashlib.sha256(task.cache_salt.encode()).hexdigest()
+        return prompt
 
     def _parameters(self, task: Generate) -> SamplingParams:
         sampling = task.sampling
@@ -146,18 +179,6 @@ class VllmEngine:
         )
 
 
-def _prompt(task: Generate | Embed) -> Any:
-    prompt = tokens_input(task.prompt)
-    if isinstance(task, Generate):
-        if len(task.grammar or "") > _MAX_INLINE_GRAMMAR:
-            # vLLM checks a grammar on the event loop, unless its prompt is still to be processed.
-            prompt = {"prompt_token_ids": task.prompt}
-        if task.cache_salt:
-            # An external KV cache may put the salt in a key or a path, so it gets only a digest.
-            prompt["cache_salt"] = hashlib.sha256(task.cache_salt.encode()).hexdigest()
-    return prompt
-
-
 def _delta(output: Any, task: Generate | Embed, is_first: bool) -> Delta:
     if isinstance(task, Embed):
         vector = output.outputs.data.float().cpu().numpy().astype("<f4").tobytes()
@@ -175,7 +196,9 @@ def _delta(output: Any, task: Generate | Embed, is_first: bool) -> Delta:
     elif task.logprobs is not None:
         delta.logprobs = _logprobs(delta.tokens, new.logprobs, task.logprobs)
     if is_first:
-        delta.prefill = Prefill(len(task.prompt), cached_tokens=output.num_cached_tokens)
+        delta.prefill = Prefill(
+            len(output.prompt_token_ids), cached_tokens=output.num_cached_tokens
+        )
         if output.prompt_logprobs and task.logprobs is not None:
             scored = output.prompt_logprobs[1:]
             delta.prefill.logprobs = _logprobs(task.prompt[1:], scored, task.logprobs)

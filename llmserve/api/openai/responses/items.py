@@ -9,8 +9,8 @@ from pydantic import Field, Tag, model_validator
 from llmserve.api.openai.messages import (
     IMAGE_OPTIONS,
     BaseMessage,
-    DataUrl,
     Detail,
+    ImageAddress,
     RefusalPart,
     UnreadablePart,
     message_of,
@@ -31,12 +31,12 @@ class ImagePart(OpenObject):
     unimplemented_fields: ClassVar = IMAGE_OPTIONS | {"file_id"}
 
     type: Literal["input_image"]
-    image_url: DataUrl
+    image_url: ImageAddress
     detail: Detail = "auto"
 
     @property
     def image(self) -> Image:
-        return Image(self.image_url, self.detail == "low")
+        return Image(self.image_url.data, self.detail == "low")
 
 
 _Part = Annotated[TextPart | RefusalPart | ImagePart | UnreadablePart, Field(discriminator="type")]
@@ -121,8 +121,10 @@ def conversation(items: Sequence[InputItem]) -> list[Message]:
                 messages.append(replace(turn, tool_calls=(*turn.tool_calls, call)))
             case FunctionOutputItem():
                 messages.append(message_of("tool", item.output, tool_call_id=item.call_id))
-        if messages and messages[-1].images and messages[-1].role != "user":
-            raise Unsupported(f"input[{index}]", "only a user's message can hold an image")
+        if messages and messages[-1].images and messages[-1].role not in ("user", "tool"):
+            raise Unsupported(
+                f"input[{index}]", "only a user's message or a call's output can hold an image"
+            )
     return messages
 
 

@@ -1,29 +1,23 @@
 """Runs image models without batching, since continuous batching takes only token ids."""
 
 import asyncio
-import io
 from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-import msgspec
-import PIL.Image
-import PIL.ImageOps
 import torch
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
-from llmserve.protocol.delta import Cancel, Delta, Emit, Prefill, failed
-from llmserve.protocol.errors import InvalidRequest, too_long
+from llmserve.protocol.delta import Cancel, Delta, Emit, Prefill, refused
+from llmserve.protocol.errors import InvalidRequest
 from llmserve.protocol.tasks import Generate, Image
 from llmserve.tokenization.vocabulary import Vocabulary
 from llmserve.worker.engines.base import start_generator
 from llmserve.worker.engines.transformers.options import Options
 from llmserve.worker.engines.transformers.sampler import Sampler, score_prompt
+from llmserve.worker.images import decode, fitted
 
 ARCHITECTURES = ("idefics3",)  # SmolVLM has this architecture.
-
-_FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
-_MAX_PIXELS = 32 * 10**6
 
 _Result = TypeVar("_Result")
 
@@ -52,14 +46,9 @@ class VisionEngine:
         async with self._slots:
             try:
                 prompt, pixels = await self._in_thread(self._expand, task)
+                task = fitted(task, len(prompt), self.card.context_length)
             except InvalidRequest as error:
-                yield failed("invalid", str(error), "messages")
-                return
-            room = self.card.context_length - len(prompt)
-            if room < (1 if task.fit_context else task.max_tokens):
-                asked = "" if task.fit_context else f", and you asked for {task.max_tokens} more"
-                size = f"with their images your messages came to {len(prompt)} tokens{asked}"
-                yield failed("too_long", too_long(self.card.context_length, size), "messages")
+                yield refused(error, "messages")
                 return
             if task.prompt_logprobs:
                 prefill = await self._in_thread(score_prompt, self._model, prompt, task.logprobs)
@@ -68,9 +57,7 @@ class VisionEngine:
             prefill.cached_tokens = 0  # This engine has no prefix cache.
             yield Delta([], prefill=prefill)
 
-            limit = min(task.max_tokens, room)
-            limited = msgspec.structs.replace(task, max_tokens=limit)
-            sampler = await asyncio.to_thread(Sampler, limited, self._vocabulary)
+            sampler = await asyncio.to_thread(Sampler, task, self._vocabulary)
             delta, cache = await self._in_thread(self._step, sampler, prompt, pixels)
             yield delta
             while not delta.is_last:
@@ -99,7 +86,7 @@ class VisionEngine:
     def _process(self, image: Image, number: int) -> Any:
         return self._processor(
             text=str(self._processor.image_token),
-            images=[_decode(image.data, number)],
+            images=[decode(image.data, number)],
             add_special_tokens=False,
             return_tensors="pt",
             **({"do_image_splitting": False} if image.low_detail else {}),
@@ -114,17 +101,3 @@ class VisionEngine:
         )
         delta = sampler.next(output.logits[0, -1].float())
         return delta, {"past_key_values": output.past_key_values}
-
-
-def _decode(data: bytes, number: int) -> PIL.Image.Image:
-    too_large = InvalidRequest(f"Image {number} is above the limit of {_MAX_PIXELS} pixels.")
-    try:
-        image = PIL.Image.open(io.BytesIO(data), formats=_FORMATS)  # Reads only the header.
-        if image.width * image.height > _MAX_PIXELS:
-            raise too_large
-        return PIL.ImageOps.exif_transpose(image).convert("RGBA")
-    except PIL.Image.DecompressionBombError as error:
-        raise too_large from error
-    except (OSError, ValueError, SyntaxError) as error:
-        message = f"Image {number} is not a whole PNG, JPEG, WebP or GIF file."
-        raise InvalidRequest(message) from error
