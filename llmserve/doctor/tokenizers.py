@@ -9,7 +9,7 @@ from llmserve.errors import RepositoryError
 from llmserve.repository.profile import Profile
 from llmserve.repository.source import file_of, json_of, read_tokenizer, resolve_source
 
-_CONVERTIBLE = ("tokenizer.model", "vocab.json", "vocab.txt", "tekken.json")
+_CONVERTIBLE = ("tokenizer.model", "vocab.json", "vocab.txt", "tekken.json", "tiktoken.model")
 
 
 def check_tokenizer(profile: Profile, *, ask_hub: bool) -> Iterator[Finding]:
@@ -30,7 +30,13 @@ def check_tokenizer(profile: Profile, *, ask_hub: bool) -> Iterator[Finding]:
     find = functools.partial(file_of, source, revision=revision)
     if not (definition := find("tokenizer.json")):
         advice = "add the model's own, or name another source with --tokenizer"
-        yield Finding(f"{source} has no tokenizer.json: {advice}", not any(map(find, _CONVERTIBLE)))
+        if other := next(filter(find, _CONVERTIBLE), None):
+            yield warning(
+                f"{source} has no tokenizer.json, so its {other} is converted at load:"
+                f" if that fails, {advice}"
+            )
+        else:
+            yield Finding(f"{source} has no tokenizer.json: {advice}")
         return
     read_tokenizer(definition)
     if not (

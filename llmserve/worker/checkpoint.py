@@ -11,15 +11,12 @@ from transformers.utils.hub import cached_file
 
 from llmserve.protocol.card import ModelCard, TokenizerCard
 from llmserve.protocol.tasks import SAMPLING_RANGES, Sampling
+from llmserve.worker.fast_tokenizer import TOKENIZER_ADVICE, as_fast
 from llmserve.worker.spec import LoadError
 
 Positive = Annotated[int, msgspec.Meta(gt=0)]
 
 _IF_PRESENT: dict[str, Any] = {"_raise_exceptions_for_missing_entries": False}
-_TOKENIZER_ADVICE = (
-    "name a folder or Hugging Face id that has the model's tokenizer.json with --tokenizer, or as"
-    " 'tokenizer' in model.json; for a Mistral model on vLLM, also set 'tokenizer_mode' to 'hf'"
-)
 
 
 class CheckpointOptions(msgspec.Struct, kw_only=True):
@@ -33,15 +30,19 @@ class CheckpointOptions(msgspec.Struct, kw_only=True):
     max_model_len: Positive | None = None
 
     def load_tokenizer(self, loader: Any, **kwargs: Any) -> Any:
-        revision = self.tokenizer_revision or (None if self.tokenizer else self.revision)
-        source = self.tokenizer or self.model
+        source, revision = self._tokenizer_source()
         try:
             return loader.from_pretrained(source, revision=revision, **kwargs)
         except (ImportError, KeyError, ValueError) as error:
-            if cached_file(source, "tokenizer.json", revision=revision, **_IF_PRESENT):
+            if self.tokenizer_file("tokenizer.json"):
                 raise
             message = f"{source} has no tokenizer.json, and its other files cannot be converted"
-            raise LoadError(f"{message}: {_TOKENIZER_ADVICE}") from error
+            raise LoadError(f"{message}: {TOKENIZER_ADVICE}") from error
+
+    def tokenizer_file(self, name: str) -> str | None:
+        """Returns the path of one of the tokenizer's files, or None if it is missing."""
+        source, revision = self._tokenizer_source()
+        return cached_file(source, name, revision=revision, **_IF_PRESENT)
 
     def read_json(self, name: str) -> Any:
         """Returns one of the checkpoint's JSON files, or an empty dict if it is missing."""
@@ -66,15 +67,16 @@ class CheckpointOptions(msgspec.Struct, kw_only=True):
             raise LoadError("config.json gives no context length: set max_model_len")
         return length
 
+    def _tokenizer_source(self) -> tuple[str, str | None]:
+        revision = self.tokenizer_revision or (None if self.tokenizer else self.revision)
+        return self.tokenizer or self.model, revision
+
 
 def make_card(
     files: CheckpointOptions, tokenizer: Any, generation_config: Mapping[str, Any], **fields: Any
 ) -> ModelCard:
     """Returns a card with these `fields`, and those that the tokenizer and the config decide."""
-    if not hasattr(tokenizer, "backend_tokenizer"):
-        raise LoadError(
-            f"the model's tokenizer is not in Hugging Face's format: {_TOKENIZER_ADVICE}"
-        )
+    tokenizer = as_fast(tokenizer, files.tokenizer_file)
     templates = files.chat_templates(tokenizer)
     special = tokenizer.special_tokens_map
     return ModelCard(

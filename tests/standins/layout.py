@@ -1,9 +1,11 @@
 """Writes the stand-ins to disk: a Triton that has their backends, and their models."""
 
+import base64
 import json
 import os
 import shlex
 import shutil
+import sys
 from pathlib import Path
 
 import prometheus_client
@@ -38,8 +40,9 @@ _LLM_API = """!text_input:STRING:-1 streaming:BOOL stop:BOOL sampling_param_max_
     sampling_param_top_k:INT32 sampling_param_best_of:INT32 sampling_param_temperature:FP32
     sampling_param_top_p:FP32 sampling_param_frequency_penalty:FP32 sampling_param_seed:UINT64
     sampling_param_presence_penalty:FP32 sampling_param_stop:STRING:-1 return_stop_reason:BOOL
-    sampling_param_exclude_input_from_output:BOOL return_finish_reason:BOOL lora_id:UINT64
-    lora_name:STRING lora_path:STRING return_cumulative_logprob:BOOL"""
+    sampling_param_exclude_input_from_output:BOOL return_finish_reason:BOOL
+    return_cumulative_logprob:BOOL"""
+_LLM_API_ADAPTERS = "lora_id:UINT64 lora_name:STRING lora_path:STRING"
 _TEXT = "text_output:STRING:-1"
 
 
@@ -63,6 +66,10 @@ def write_script(path, *command):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n')
     path.chmod(0o755)
+
+
+def write_mpirun(folder):
+    write_script(folder / "mpirun", sys.executable, str(HERE / "mpirun.py"))
 
 
 def write_tokenizer(folder, template=TEMPLATE):
@@ -92,13 +99,35 @@ def write_tokenizer(folder, template=TEMPLATE):
     return folder
 
 
-def write_engine(folder, version="1.2.1", world_size=1, **build):
+def write_tiktoken(folder, tokens):
+    """Writes a tokenizer in Kimi's layout. Its ranks are every byte, and then `tokens`."""
+    ranked = [*(bytes([byte]) for byte in range(256)), *tokens]
+    rows = (f"{base64.b64encode(token).decode()} {rank}\n" for rank, token in enumerate(ranked))
+    added = {
+        len(ranked) + number: {"content": text, "special": text != "<think>", "normalized": False}
+        for number, text in enumerate(["[BOS]", "[EOS]", "<|start|>", "<|end|>", "<think>"])
+    }
+    settings = {
+        "auto_map": {"AutoTokenizer": ["tiktoken_tokenizer.TikTokenTokenizer", None]},
+        "added_tokens_decoder": added,
+        "bos_token": "[BOS]",
+        "eos_token": "[EOS]",
+        "chat_template": TEMPLATE,
+    }
+    folder.mkdir(parents=True)
+    (folder / "tiktoken.model").write_text("".join(rows))
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    shutil.copy(HERE / "tiktoken_tokenizer.py", folder)
+    return folder
+
+
+def write_engine(folder, version="1.2.1", world_size=1, dtype="float16", **build):
     """Writes the files that `trtllm-build` would, with empty weights."""
     plugins = {"paged_kv_cache": True, "use_paged_context_fmha": True, "lora_plugin": "auto"}
     usual = {"max_batch_size": 16, "max_seq_len": 2048, "plugin_config": plugins}
     config = {
         "version": version,
-        "pretrained_config": {"mapping": {"world_size": world_size}},
+        "pretrained_config": {"dtype": dtype, "mapping": {"world_size": world_size}},
         "build_config": usual | build,
     }
     folder.mkdir(parents=True)
@@ -169,8 +198,10 @@ def write_pipelines(repository):
         )
 
 
-def write_llm_api(folder, **parameters):
-    _write(folder, _LLM_API, f"{_TEXT} finish_reason:STRING:-1", parameters, code="llm_api")
+def write_llm_api(folder, release="1.3.0"):
+    inputs = _LLM_API if release == "1.2.1" else f"{_LLM_API} {_LLM_API_ADAPTERS}"
+    outputs = f"{_TEXT} finish_reason:STRING:-1"
+    _write(folder, inputs, outputs, {"release": release}, code="llm_api")
 
 
 def write_custom(folder, more_inputs=""):
