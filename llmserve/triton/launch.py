@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from llmserve.triton.reaper import LEADER_PID_FILE
+
 # Triton appends the port to a Unix socket's name.
 _SOCKET_PORT = 8001
 _STUB_BACKENDS = ("python", "llmserve", "vllm", "onnxruntime", "fil")
@@ -88,7 +90,10 @@ class Launch:
         leader = [*self._triton(executable, 0), f"--metrics-address=unix:{self.metrics_socket}"]
         if not self.needs_mpi:
             return leader
-        mpirun = ["mpirun", "--allow-run-as-root", "--oversubscribe"]
+        # Left to itself, Open MPI 4 confines each of one or two ranks to a single core.
+        mpirun = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
+        pid_file = str(self.scratch / LEADER_PID_FILE)
+        leader = ["sh", "-c", 'echo $$ > "$0" && exec "$@"', pid_file, *leader]
         if len(self.engine_ranks) > 1 or self.engines_reload:
             # One MPI world holds one engine, once. The orchestrator spawns a world for each.
             return [*mpirun, "-x", "TRTLLM_ORCHESTRATOR=1", "-n", "1", *leader]

@@ -19,6 +19,9 @@ from pathlib import Path
 DRAIN = b"d"  # Triton is to refuse new requests, and exit once the rest are done.
 STOP = b"s"  # Triton is to stop now, but the scratch folder stays for the next one.
 
+LEADER_PID_FILE = "leader.pid"
+"""Under mpirun, the rank that serves writes its process id to this file in the scratch folder."""
+
 # Triton unloads its models at once, but its gRPC can then take ten seconds to wind down.
 _TRITON_GRACE_SECONDS = 2
 _ENGINE_GRACE_SECONDS = 6
@@ -26,26 +29,30 @@ _POLL_SECONDS = 0.05
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
-_prctl = ctypes.CDLL(None).prctl
 
 
 def main(scratch_dir: str, shm_prefix: str, *command: str) -> int:
+    prctl = ctypes.CDLL(None).prctl
     # Orphans become our children instead of init's, so they can be found and waited for.
-    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    prctl(_PR_SET_CHILD_SUBREAPER, 1)
     # A service manager may signal every process at once, and there is still the cleaning up to do.
     signal.signal(signal.SIGTERM, lambda *_: None)
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # Triton, its stubs and the engines inherit this.
+    pid_file = Path(scratch_dir, LEADER_PID_FILE)
+    pid_file.unlink(missing_ok=True)
     triton = subprocess.Popen(
         command,
         stdin=subprocess.DEVNULL,
         restore_signals=False,  # SIGPIPE stays ignored, as the reader of the log may go away.
-        preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
+        preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
     )
     statuses: dict[int, int] = {}
-    request = None
+    request = draining_rank = None
     while triton.pid not in statuses and request not in (STOP, b""):
         if (request := _next_request(0.1)) == DRAIN:
-            os.kill(triton.pid, signal.SIGTERM)
+            draining_rank = _drain(triton.pid, pid_file)
+        if draining_rank and draining_rank not in _children(triton.pid):
+            break
         _reap(statuses)
     if triton.pid not in statuses:
         os.kill(triton.pid, signal.SIGTERM)
@@ -53,7 +60,7 @@ def main(scratch_dir: str, shm_prefix: str, *command: str) -> int:
     while _reap(statuses):
         waited = time.monotonic() - stopping_since
         if waited > _ENGINE_GRACE_SECONDS:
-            for child in _children():
+            for child in _children(os.getpid()):
                 os.kill(child, signal.SIGKILL)
         elif waited > _TRITON_GRACE_SECONDS and triton.pid not in statuses:
             os.kill(triton.pid, signal.SIGKILL)
@@ -71,6 +78,20 @@ def remove_shared_memory(prefix: str) -> None:
         region.unlink(missing_ok=True)
 
 
+def _drain(command_pid: int, pid_file: Path) -> int | None:
+    """Tells Triton to drain. If the command is mpirun, it returns the id of the leading rank.
+
+    SIGTERM makes mpirun kill its ranks within a second. The other ranks must not get it either:
+    they wait for the leader inside their model's load, before Triton has a handler for it.
+    """
+    with contextlib.suppress(OSError, ValueError):
+        if (leader := int(pid_file.read_text())) in _children(command_pid):
+            os.kill(leader, signal.SIGTERM)
+            return leader
+    os.kill(command_pid, signal.SIGTERM)
+    return None
+
+
 def _next_request(seconds: float) -> bytes | None:
     return os.read(0, 1) if select.select([0], [], [], seconds)[0] else None
 
@@ -84,12 +105,12 @@ def _reap(statuses: dict[int, int]) -> bool:
     return False
 
 
-def _children() -> list[int]:
+def _children(pid: int) -> list[int]:
     children = []
     for stat in Path("/proc").glob("[0-9]*/stat"):
         with contextlib.suppress(OSError):
             _state, parent, *_ = stat.read_bytes().rpartition(b")")[2].split()
-            if int(parent) == os.getpid():
+            if int(parent) == pid:
                 children.append(int(stat.parent.name))
     return children
 
