@@ -18,6 +18,7 @@ from llmserve.packaging.tensor_models.saved_model import read_saved_model
 from llmserve.repository.reader import StoredModel
 from llmserve.triton.declared import inputs_of, outputs_of
 from tests.networks import ROOT, package, write_multiplier, write_onnx, write_perceptron
+from tests.standins import layout
 
 SAVED_MODEL = ROOT / "tests/fixtures/saved_model"
 TENSORS = ("--input", "x:FP32:-1,8", "--output", "y:fp32:[-1, 3]")
@@ -185,6 +186,15 @@ def test_trees_past_the_best_are_pointed_out(tmp_path, repository):
     assert "save booster[:1]" in package("xgboost", tmp_path / "m.json", repository, "m")
 
 
+@pytest.mark.parametrize("objective", ["multi:softmax", "multi:softprob"])
+def test_a_classifier_has_the_threshold_that_fil_requires(tmp_path, repository, objective):
+    rows = xgboost.DMatrix(np.eye(4), label=[0, 1, 2, 1])
+    xgboost.train({"objective": objective, "num_class": 3}, rows, 1).save_model(tmp_path / "m.json")
+    package("xgboost", tmp_path / "m.json", repository, "m")
+    parameters = StoredModel.read(repository / "m").parameters
+    assert (parameters["is_classifier"], parameters["threshold"]) == ("true", "0.5")
+
+
 def test_a_script_brings_its_requirements(tmp_path, repository):
     (tmp_path / "requirements.txt").write_text("six")
     package("python", whole_file("python", tmp_path), repository, "m", *TENSORS)
@@ -242,6 +252,31 @@ def test_int8_needs_its_scales(tmp_path, perceptron, repository):
     (cache := tmp_path / "scales.cache").touch()
     output = package("tensorrt", perceptron, repository, "m", *flags, "--calibration-data", cache)
     assert f"--calib={cache} --int8 --fp16" in output
+
+
+def test_tensorrt_11_is_given_no_precision_flags(tmp_path, perceptron, repository, monkeypatch):
+    def install(version):
+        banner = f"&&&& RUNNING TensorRT.trtexec [TensorRT v{version}] [b48] # trtexec"
+        layout.write_script(tmp_path / "trtexec", "echo", banner)
+
+    def flags(precision):
+        return "--max-batch-size", 4, "--precision", precision, "--dry-run"
+
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    graph = "g (float[N, 2] x) => (float[N, 2] y)"
+    graph += "{ q = QuantizeLinear(x, scale) y = DequantizeLinear(q, scale) }"
+    quantized = write_onnx(tmp_path / "q.onnx", graph, scale=np.array(0.1, np.float32))
+    (cache := tmp_path / "scales.cache").touch()
+    for version in ("8601", "101401"):
+        install(version)
+        assert "--int8 --fp16" in package("tensorrt", quantized, repository, "m", *flags("int8"))
+
+    install("110300")
+    command = package("tensorrt", quantized, repository, "m", *flags("int8"))
+    assert command.endswith("--maxShapes=x:4x2 --skipInference\n")
+    assert "onnx.autocast" in refused("tensorrt", perceptron, repository, *flags("fp16"))
+    calibrated = (*flags("int8"), "--calibration-data", cache)
+    assert "onnx.quantization" in refused("tensorrt", perceptron, repository, *calibrated)
 
 
 @pytest.mark.parametrize("status", [0, 1])

@@ -104,6 +104,8 @@ def xgboost_recipe(options: PackageOptions) -> Recipe:
         # FIL reads the first name from Triton 25.09 on, and the second before that.
         **dict.fromkeys(["is_classifier", "output_class"], classes > 1),
         "predict_proba": gives_scores,
+        # FIL loads no classifier without this, though it reads it only for two classes.
+        **({"threshold": 0.5} if classes > 1 else {}),
     }
     max_batch_size = options.max_batch_size or _XGBOOST_MAX_BATCH_SIZE
     options = replace(options, max_batch_size=max_batch_size, engine_arg=parameters)

@@ -1,6 +1,8 @@
 """Makes the `trtexec` command that turns an ONNX model into a TensorRT plan."""
 
+import re
 import shutil
+import subprocess
 from pathlib import Path
 
 from llmserve.errors import RepositoryError
@@ -17,6 +19,10 @@ _IN_NVIDIAS_IMAGE = "/usr/src/tensorrt/bin"
 _PRECISIONS = {None: (), "fp32": (), "fp16": ("--fp16",), "int8": ("--int8", "--fp16")}
 _RESERVED_FLAGS = {"onnx", "saveEngine", "int8", "best"}
 _RANGES = ("minShapes", "optShapes", "maxShapes")
+# From this release on, a plan has the types of its ONNX file, and no flag changes them.
+_STRONGLY_TYPED_SINCE = 11
+# The first line of its help has, for release 10.14.1, `[TensorRT v101401]`.
+_MAJOR_VERSION = re.compile(rb"\[TensorRT v(\d+)\d{4}\]")
 
 
 def build_plan(
@@ -26,6 +32,11 @@ def build_plan(
         raise RepositoryError("--precision must be fp32, fp16 or int8")
     if key := min(options.engine_arg.keys() & _RESERVED_FLAGS, default=None):
         raise RepositoryError(f"--engine-arg cannot set {key}: SOURCE and --precision decide it")
+    tool = shutil.which("trtexec") or shutil.which("trtexec", path=_IN_NVIDIAS_IMAGE)
+    precision = _PRECISIONS[options.precision]
+    if precision and tool and _is_strongly_typed(tool):
+        _check_has_precision(found, options)
+        precision = ()
     flags = {"onnx": source, "saveEngine": PLAN, **_ranges(found, interface, options)}
     flags |= _calibration(found, options) | options.engine_arg
     words = (
@@ -33,9 +44,24 @@ def build_plan(
         for key, value in flags.items()
         if value is not False
     )
-    tool = shutil.which("trtexec") or shutil.which("trtexec", path=_IN_NVIDIAS_IMAGE)
-    arguments = [tool or "trtexec", *words, *_PRECISIONS[options.precision], "--skipInference"]
+    arguments = [tool or "trtexec", *words, *precision, "--skipInference"]
     return Command(arguments, missing=None if tool else "trtexec")
+
+
+def _is_strongly_typed(tool: str) -> bool:
+    version = _MAJOR_VERSION.search(subprocess.run([tool, "--help"], capture_output=True).stdout)
+    return version is not None and int(version[1]) >= _STRONGLY_TYPED_SINCE
+
+
+def _check_has_precision(found: OnnxFile, options: PackageOptions) -> None:
+    """Raises `RepositoryError` if `--precision` asks trtexec to change the file's own types."""
+    if options.precision == "int8" and found.is_quantized and not options.calibration_data:
+        return
+    module = "autocast" if options.precision == "fp16" else "quantization"
+    raise RepositoryError(
+        f"from release {_STRONGLY_TYPED_SINCE} on, TensorRT keeps the types of the ONNX file:"
+        f" convert it with `python -m modelopt.onnx.{module}`, and package that without --precision"
+    )
 
 
 def _calibration(found: OnnxFile, options: PackageOptions) -> dict[str, Path]:
