@@ -4,8 +4,11 @@ FROM nvcr.io/nvidia/tritonserver:${TRITON_RELEASE}-vllm-python-py3
 ARG VLLM_VERSION=0.27.1
 
 # Keep this environment off PATH: Triton's Python backend uses the first python3 there.
-RUN --mount=target=/src python3 -m venv /opt/llmserve \
-    && /opt/llmserve/bin/pip install --no-cache-dir "/src[otel]"
+# The base has pip, but may lack python3-venv, which only a venv with its own pip needs.
+# Its pip constraints are for its own packages.
+RUN --mount=target=/src python3 -m venv --without-pip /opt/llmserve \
+    && PIP_CONSTRAINT= python3 -m pip --python /opt/llmserve/bin/python \
+        install --no-cache-dir "/src[otel]"
 
 # The build fails if the base holds another version, or one that its backend cannot use.
 RUN report=$(/opt/llmserve/bin/llmserve doctor); status=$?; echo "$report"; [ $status = 0 ] \
@@ -21,5 +24,7 @@ WORKDIR /home/llmserve
 ENV LLMSERVE_ENGINE_PYTHON=python3
 EXPOSE 9000
 HEALTHCHECK --start-period=10m CMD ["/opt/llmserve/bin/python", "-c", "import urllib.request as r; r.urlopen('http://127.0.0.1:9000/health/ready', timeout=5)"]
-ENTRYPOINT ["/opt/llmserve/bin/llmserve"]
+# NVIDIA's entry point lets the image's CUDA run on an older driver, and then runs its arguments.
+RUN test -x /opt/nvidia/nvidia_entrypoint.sh
+ENTRYPOINT ["/opt/nvidia/nvidia_entrypoint.sh", "/opt/llmserve/bin/llmserve"]
 CMD ["serve", "--model-repository", "/models", "--host", "0.0.0.0"]

@@ -68,6 +68,15 @@ def test_doctor_accepts_the_pinned_pair(image):
     assert sought.replace(f"${{{name}}}", pins[name]) in report
 
 
+@pytest.mark.parametrize("image", ["vllm", "tensorrt-llm"])
+def test_it_keeps_nvidias_entry_point_and_needs_no_python3_venv(image):
+    entry_point = json.loads(*instructions(image, "ENTRYPOINT"))
+    assert entry_point == ["/opt/nvidia/nvidia_entrypoint.sh", "/opt/llmserve/bin/llmserve"]
+    commands = "\n".join(instructions(image, "RUN"))
+    assert "venv --without-pip /opt/llmserve" in commands
+    assert "/opt/llmserve/bin/pip" not in commands
+
+
 def test_the_pinned_vllm_is_one_that_the_engine_supports():
     (supported,) = PROJECT["optional-dependencies"]["vllm"]
     assert variables("vllm", "ARG")["VLLM_VERSION"] in Requirement(supported).specifier
