@@ -47,6 +47,8 @@ class Contract(ABC):
     on_gpu: ClassVar[bool] = True
     needs_context_length: ClassVar[bool] = False
     """Set this if the engine cuts a reply at its own limit without saying so."""
+    may_ignore: ClassVar[frozenset[Feature]] = frozenset()
+    """The backend may accept these sampling fields and ignore them, so a probe tries each."""
 
     model: ModelVersion
     signature: Signature

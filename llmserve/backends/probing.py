@@ -7,6 +7,8 @@ import logging
 import secrets
 from typing import Any, NamedTuple
 
+import msgspec
+
 from llmserve.backends.base import CannotServe
 from llmserve.backends.calls import call
 from llmserve.backends.contract import Contract
@@ -23,16 +25,21 @@ _TIMEOUT_SECONDS = 120
 _CHOICE = "qz7Xv"
 _GRAMMAR = f"start: {json_rule({'const': _CHOICE})}"
 _MAX_TOKENS = 16
+_GREEDY = Sampling(temperature=0)
+# At this temperature, two replies are the same only if a seed makes them so.
+_HIGH_TEMPERATURE = 2
+# This rewards repetition so much that it changes any model's reply.
+_NEGATIVE_PENALTY = -100.0
 
 
 class ProbeResult(NamedTuple):
     contract: Contract
-    features: frozenset[Feature] = frozenset()
+    features: frozenset[Feature]
     embedding_size: int | None = None
 
 
 async def probe(triton: Triton, contract: Contract, *, reads_grammars: bool) -> ProbeResult:
-    """Finds a variant of the contract that works, and which constraints it enforces.
+    """Finds a variant of the contract that works, and the features that it really has.
 
     A Lark grammar can crash an engine that cannot read it, so one is tried only if the operator
     has said that the engine `reads_grammars`.
@@ -40,19 +47,20 @@ async def probe(triton: Triton, contract: Contract, *, reads_grammars: bool) -> 
     variants = list(contract.working_variants())
     if len(variants) > 1:
         contract = await _first_working(triton, variants)
+    features = contract.features - await _ignored_fields(triton, contract)
     for guided in contract.guided_variants():
         if await _reply(triton, guided, guide=Guide("choice", json.dumps([_CHOICE]))) != _CHOICE:
             continue
         if reads_grammars:
             if await _reply(triton, guided, grammar=_GRAMMAR) == json.dumps(_CHOICE):
-                return ProbeResult(guided, frozenset({"guide", "grammar"}))
+                return ProbeResult(guided, features | {"guide", "grammar"})
             log.warning("%s: its grammar_backend is not guidance after all", contract.model.name)
-        return ProbeResult(guided, frozenset({"guide"}))
+        return ProbeResult(guided, features | {"guide"})
     if contract.may_embed:
         *_, last = await _ask(triton, contract, Embed(_hello(contract).prompt))
         if last.prefill and last.prefill.embedding:
-            return ProbeResult(contract, embedding_size=len(last.prefill.embedding) // 4)
-    return ProbeResult(contract)
+            return ProbeResult(contract, features, embedding_size=len(last.prefill.embedding) // 4)
+    return ProbeResult(contract, features)
 
 
 async def _first_working(triton: Triton, variants: list[Contract]) -> Contract:
@@ -62,9 +70,35 @@ async def _first_working(triton: Triton, variants: list[Contract]) -> Contract:
     raise CannotServe("it fails a plain request; Triton's log says why")
 
 
-def _hello(contract: Contract, max_tokens: int = _MAX_TOKENS, **fields: Any) -> Generate:
+async def _ignored_fields(triton: Triton, contract: Contract) -> set[Feature]:
+    doubtful = sorted(contract.may_ignore & contract.features)
+    ignored = {name for name in doubtful if not await _has_effect(triton, contract, name)}
+    if ignored:
+        log.warning(
+            "%s: %s had no effect on a test request, so requests that set one will be refused",
+            contract.model.name,
+            ", ".join(sorted(ignored)),
+        )
+    return ignored
+
+
+async def _has_effect(triton: Triton, contract: Contract, field: Feature) -> bool:
+    """Says whether a reply can be repeated, and changes with this field alone."""
+    if field == "seed":
+        usual, other = (Sampling(temperature=_HIGH_TEMPERATURE, seed=seed) for seed in (1, 2))
+    else:
+        usual, other = _GREEDY, msgspec.structs.replace(_GREEDY, **{field: _NEGATIVE_PENALTY})
+    # The changed request goes first, so that the two others find the prefix cache in one state.
+    changed = await _reply(triton, contract, sampling=other)
+    first, again = [await _reply(triton, contract, sampling=usual) for _ in range(2)]
+    return None not in (changed, first) and first == again != changed
+
+
+def _hello(
+    contract: Contract, max_tokens: int = _MAX_TOKENS, sampling: Sampling = _GREEDY, **fields: Any
+) -> Generate:
     tokens = contract.vocabulary.encode_raw("Hello")
-    return Generate(tokens, max_tokens, Sampling(temperature=0), text="Hello", **fields)
+    return Generate(tokens, max_tokens, sampling, text="Hello", **fields)
 
 
 async def _ask(triton: Triton, contract: Contract, task: Task) -> list[Delta]:
@@ -81,8 +115,11 @@ async def _ask(triton: Triton, contract: Contract, task: Task) -> list[Delta]:
     return deltas
 
 
-async def _reply(triton: Triton, contract: Contract, **fields: Any) -> str:
+async def _reply(triton: Triton, contract: Contract, **fields: Any) -> str | None:
+    """Returns the text of the reply to a test request, or None if the request fails."""
     deltas = await _ask(triton, contract, _hello(contract, **fields))
+    if deltas[-1].failure:
+        return None
     vocabulary = contract.vocabulary
     tokens = [t for delta in deltas for t in delta.tokens if t not in vocabulary.skipped_tokens]
     text = "".join(delta.chunk.text for delta in deltas if delta.chunk)

@@ -61,10 +61,10 @@ async def connect(
     )
     # The model's defaults are only advice, unlike a request's fields.
     advised = msgspec.to_builtins(card.defaults)
-    defaults = {name: value for name, value in advised.items() if name in contract.features}
+    defaults = {name: value for name, value in advised.items() if name in probed.features}
     card = msgspec.structs.replace(
         card,
-        features=contract.features | probed.features,
+        features=probed.features,
         defaults=Sampling(**defaults),
         text_input=text_input,
         max_beam_width=contract.max_beam_width,

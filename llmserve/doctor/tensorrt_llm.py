@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -10,7 +11,14 @@ from llmserve.doctor.gpus import Reservation, check_gpu_count, gpus_needed, memo
 from llmserve.doctor.machine import Machine
 from llmserve.repository.engine import BuiltEngine
 from llmserve.repository.reader import read_mapping
-from llmserve.repository.releases import LAST_STABLE_WITH_ENGINES, base_version, has_engines
+from llmserve.repository.releases import (
+    LAST_STABLE_WITH_ENGINES,
+    USE_OWN_ENGINE,
+    base_version,
+    has_engines,
+)
+
+_DEFAULT_MAX_NUM_TOKENS = 8192
 
 
 def check_engine(
@@ -23,7 +31,7 @@ def check_engine(
     if runtime and not has_engines(runtime):
         yield Finding(
             f"TensorRT-LLM {runtime} runs no engines; {LAST_STABLE_WITH_ENGINES} was the last that"
-            " did: package the checkpoint for the LLM API"
+            f" did: {USE_OWN_ENGINE}"
         )
     elif runtime and base_version(runtime) != base_version(engine.version):
         yield Finding(
@@ -53,7 +61,24 @@ def check_llm_api(name: str, folder: Path, machine: Machine) -> Iterator[Finding
         yield Finding(f"cannot read model.yaml: {' '.join(str(error).split())}")
         return
     arguments = read_mapping(folder / "model.yaml")
+    yield from _check_llm_arguments(arguments)
     needed, cache = gpus_needed(arguments), arguments.get("kv_cache_config")
     yield from check_gpu_count(needed, machine.gpus)
     share = memory_fraction(cache if isinstance(cache, dict) else {}, "free_gpu_memory_fraction")
     yield Reservation(name, range(needed), share, is_of_free_memory=True)
+
+
+def _check_llm_arguments(arguments: Mapping[str, Any]) -> Iterator[Finding]:
+    limit = arguments.get("max_num_tokens") or _DEFAULT_MAX_NUM_TOKENS
+    length = arguments.get("max_seq_len")
+    all_prompts_fit = isinstance(length, int) and isinstance(limit, int) and length <= limit
+    if not (all_prompts_fit or arguments.get("enable_chunked_prefill")):
+        yield warning(
+            f"it refuses prompts above {limit} tokens: set enable_chunked_prefill in model.yaml"
+        )
+    match arguments.get("lora_config"):
+        case {"lora_dir": [_, _, *_], **others} if not others.get("lora_target_modules"):
+            yield Finding(
+                "TensorRT-LLM cannot load a lora_dir that has several adapters: in model.yaml, give"
+                " lora_target_modules and max_lora_rank in its place, or package the model again"
+            )

@@ -15,6 +15,7 @@ _SPECULATION = {4: "medusa", 8: "lookahead", 16: "redrafter", 32: "eagle"}
 @dataclass(frozen=True)
 class BuiltEngine:
     version: str
+    dtype: str
     max_batch_size: int
     max_seq_len: int
     max_beam_width: int
@@ -45,6 +46,7 @@ class BuiltEngine:
             rank = (build.get("lora_config") or {}).get("max_lora_rank", 64)
             return cls(
                 version=str(config["version"]),
+                dtype=str(config["pretrained_config"].get("dtype", "float16")),
                 max_batch_size=int(build["max_batch_size"]),
                 max_seq_len=int(build["max_seq_len"]),
                 max_beam_width=int(build.get("max_beam_width", 1)),

@@ -37,6 +37,10 @@ RELEASES = {
     "26.08": Release("0.27.1", None),
 }
 LAST_STABLE_WITH_ENGINES = "1.2.1"
+USE_OWN_ENGINE = "package the checkpoint with --backend llmserve"
+NO_LLM_API_ADAPTERS = (
+    f"TensorRT-LLM's own LLM API model takes adapters only after release 1.2.1: {USE_OWN_ENGINE}"
+)
 
 
 def checked_release(given: str) -> str:

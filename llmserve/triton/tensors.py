@@ -23,6 +23,9 @@ class Tensor(NamedTuple):
 
     @classmethod
     def of(cls, value: Any, datatype: str, rank: int) -> Self:
+        if datatype == "BF16":
+            bits = _bfloat16_bits(np.array(value, np.float32, ndmin=rank))
+            return cls(datatype, bits.shape, bits.tobytes())
         array = np.array(value, triton_to_np_dtype(datatype), ndmin=rank)
         if datatype != "BYTES":
             return cls(datatype, array.shape, array.tobytes())
@@ -45,6 +48,12 @@ class Tensor(NamedTuple):
 Tensors = Mapping[str, Tensor]
 
 
+def _bfloat16_bits(floats: NDArray[np.float32]) -> NDArray[np.uint16]:
+    """Rounds to the nearest, with ties to even. Only newer Triton clients have a type for this."""
+    bits = floats.view(np.uint32)
+    return ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).astype(np.uint16)
+
+
 class Signature:
     """Lists a model's tensors. Their names vary by release, and Triton refuses unknown ones."""
 
@@ -61,10 +70,15 @@ class Signature:
         return all(name in self.inputs for name in names)
 
     def tensors(self, values: Mapping[str, Any]) -> dict[str, Tensor]:
-        """Encodes the `values` that are set and declared, in the declared types and ranks."""
+        """Encodes the `values` that are set and declared, in the declared types and ranks.
+
+        A `Tensor` is taken to be encoded already.
+        """
         tensors = {}
         for name, value in values.items():
-            if value is not None and (declared := self.inputs.get(name)):
+            if isinstance(value, Tensor):
+                tensors[name] = value
+            elif value is not None and (declared := self.inputs.get(name)):
                 rank = self._batch_rank + len(declared.dims)
                 tensors[name] = Tensor.of(value, datatype_of(declared), rank)
         return tensors

@@ -1,12 +1,15 @@
 """Stands in for TensorRT-LLM's C++ backend."""
 
+import json
 import re
 import time
+from pathlib import Path
 
 import numpy as np
 import toy
 
 _ENGINE_LIMIT = 2048
+_TYPES = {"float16": "TYPE_FP16", "bfloat16": "TYPE_BF16"}
 
 
 class TritonPythonModel(toy.Decoupled):
@@ -16,6 +19,10 @@ class TritonPythonModel(toy.Decoupled):
             self.parameters[key]  # The original reads these without a default.
         self._stopped, self._widths = set(), []
         self._cached_adapter = None
+        engine = Path(self.parameters["gpt_model_path"], "config.json")
+        built = json.loads(engine.read_text())["pretrained_config"] if engine.exists() else {}
+        types = {i["name"]: i["data_type"] for i in json.loads(args["model_config"])["input"]}
+        self._adapters_fit = types["lora_weights"] == _TYPES[built.get("dtype", "float16")]
         toy.record(self.name, loaded=args["model_instance_name"])
 
     def answer(self, given, request_id, sender):
@@ -72,6 +79,8 @@ class TritonPythonModel(toy.Decoupled):
         if not 0 <= given.get("runtime_top_k", 0) <= 1024:
             raise ValueError("Assertion failed: topK")
         if "lora_weights" in given and "lora_config" in given:
+            if not self._adapters_fit:
+                raise ValueError("The LoRA weights do not have the data type of the base model")
             self._cached_adapter = given["lora_task_id"]  # It has room for one.
         if given.get("lora_task_id") not in (None, self._cached_adapter):
             task = given["lora_task_id"]

@@ -4,6 +4,8 @@ Its tokenizer is a SentencePiece one in miniature: it adds a BOS, encodes text a
 leading space when it decodes. The model says what its prompt tells it to, after `say:`.
 """
 
+import contextlib
+import ctypes
 import json
 import os
 import random
@@ -64,11 +66,24 @@ def values(request):
     """Returns the request's inputs by name: a flat list, or a bare value for a scalar input."""
     found = {}
     for tensor in request.inputs():
-        flat = tensor.as_numpy().flatten().tolist()
+        flat = as_numpy(tensor).flatten().tolist()
         flat = [value.decode() if isinstance(value, bytes) else value for value in flat]
         is_list = re.search("ids|words|bias|weights|config", tensor.name())
         found[tensor.name()] = flat if is_list else flat[0]
     return found
+
+
+def as_numpy(tensor):
+    """Returns a tensor's array. Triton gives bfloat16 only through DLPack, and this widens it."""
+    with contextlib.suppress(triton.TritonModelException):
+        if (array := tensor.as_numpy()) is not None:
+            return array
+    get_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    capsule = tensor.to_dlpack()
+    described = get_pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
+    data = ctypes.POINTER(ctypes.c_uint16).from_address(described)
+    bits = np.ctypeslib.as_array(data, tuple(tensor.shape()))
+    return (bits.astype(np.uint32) << 16).view(np.float32)
 
 
 def response(**arrays):

@@ -140,6 +140,8 @@ def test_an_older_stock_backend_gets_no_key_that_it_lacks(package):
         ("tensorrt-llm", ["--quantize", "fp8"], "add --build"),
         ("tensorrt-llm", ["--toolchain", "nowhere"], "all_models/llmapi"),
         ("tensorrt-llm", ["--build"], "trtllm-build"),
+        ("tensorrt-llm", ["--build"], "to need no build, package the checkpoint with --backend"),
+        ("tensorrt-llm", ["--backend", "other"], "must be llmserve or stock"),
     ],
 )
 def test_a_mistake_is_named_and_writes_nothing(package, repository, kind, flags, message):
@@ -225,4 +227,55 @@ def test_the_llm_api_model_takes_upstreams_code_and_our_settings(package, reposi
     settings = yaml.safe_load((repository / "m/1/model.yaml").read_text())
     assert (settings["tensor_parallel_size"], settings["revision"]) == (2, "v1")
     assert settings["triton_config"]["decoupled"] is True
+    assert settings["enable_chunked_prefill"] is True
     assert (repository / "m/1/model.py").is_file()
+
+
+def test_stock_is_the_default_backend_of_tensorrt_llm(package, repository, source, tmp_path):
+    layout.write_llm_api(tmp_path / "all_models/llmapi/tensorrt_llm")
+    for flags in ((), ("--backend", "stock")):
+        package("tensorrt-llm", "--toolchain", tmp_path, *flags)
+    assert files(repository / "m/1") == files(repository / "m/2")
+    engine = layout.write_engine(tmp_path / "engine")
+    package("tensorrt-llm", "--tokenizer", source, "--backend", "stock", source=engine)
+
+
+def peft_adapter(folder, rank, *layers):
+    folder.mkdir()
+    (folder / "adapter_config.json").write_text(json.dumps({"r": rank, "target_modules": layers}))
+    return "--adapter", f"{folder.name}={folder}"
+
+
+def test_adapters_for_the_llm_api(package, repository, tmp_path):
+    for release in ("1.2.1", "1.3.0"):
+        layout.write_llm_api(tmp_path / release / "all_models/llmapi/tensorrt_llm", release)
+    old, new = (("tensorrt-llm", "--toolchain", tmp_path / name) for name in ("1.2.1", "1.3.0"))
+    poet = peft_adapter(tmp_path / "poet", 8, "q_proj")
+    legal = peft_adapter(tmp_path / "legal", 128, "model.layers.0.mlp.up_proj")
+    fused = peft_adapter(tmp_path / "fused", 8, "qkv_proj")
+    assert "only after release 1.2.1" in package(*old, *poet, status=1)
+    assert "changes 'qkv_proj'" in package(*new, *fused, status=1)
+    assert not repository.exists()
+
+    assert "warning" not in package(*new, *poet, *legal)
+    lora = yaml.safe_load((repository / "m/1/model.yaml").read_text())["lora_config"]
+    assert {"attn_q", "mlp_gate"} < set(lora.pop("lora_target_modules"))
+    assert lora == {"max_lora_rank": 128, "max_loras": 2, "max_cpu_loras": 2}
+    package(*new, *fused, "--engine-arg", 'lora_config={"lora_target_modules": ["attn_qkv"]}')
+
+
+def test_an_adapter_for_an_engine_is_converted_without_rounding(package, tmp_path):
+    poet = peft_adapter(tmp_path / "poet", 8, "q_proj")
+    assert "--storage-type float32" in package("tensorrt-llm", "--build", "--dry-run", *poet)
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [
+        ("enable_chunked_prefill=false", "refuses prompts above 8192 tokens"),
+        ('lora_config={"lora_dir": ["a", "b"]}', "lora_dir that has several adapters"),
+    ],
+)
+def test_settings_that_break_the_llm_api_are_reported(package, tmp_path, argument, message):
+    layout.write_llm_api(tmp_path / "all_models/llmapi/tensorrt_llm")
+    assert message in package("tensorrt-llm", "--toolchain", tmp_path, "--engine-arg", argument)

@@ -1,18 +1,14 @@
 """Holds what the core model, ensemble and BLS model of `inflight_batcher_llm` have in common."""
 
-import hashlib
 import json
 import re
 from abc import ABC
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Self
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import ClassVar, Self
 
 from llmserve.backends.contract import Contract, Values
+from llmserve.backends.tensorrt_llm.adapters import Adapter
 from llmserve.backends.text import seed_for
 from llmserve.protocol.card import Feature
 from llmserve.protocol.errors import Unsupported
@@ -21,25 +17,6 @@ from llmserve.protocol.tasks import Generate, Guide, Sampling, Task
 _MAX_TOP_K = 1024
 _PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
 _REGEX_SYNTAX = re.compile(r"[\\^$.|?*+()\[\]{}]")
-
-
-class Adapter(NamedTuple):
-    """Holds a LoRA adapter as TensorRT-LLM's `hf_lora_convert.py` writes it."""
-
-    task_id: int
-    weights: NDArray[Any]
-    config: NDArray[Any]
-
-    @classmethod
-    def read(cls, folder: str) -> Self:
-        weights = np.load(Path(folder, "model.lora_weights.npy"))
-        config = np.load(Path(folder, "model.lora_config.npy"))
-        return cls(task_id_for(weights.tobytes() + config.tobytes()), weights, config)
-
-
-def task_id_for(content: bytes) -> int:
-    """Derives an id from the content, since the engine caches adapters by id for all clients."""
-    return int.from_bytes(hashlib.sha256(content).digest()[:6])
 
 
 @dataclass(frozen=True)
@@ -60,14 +37,14 @@ class InflightBatcher(Contract, ABC):
 
     def with_adapters(self) -> Self:
         folders = super().with_adapters().adapters
-        return replace(self, loras={name: Adapter.read(path) for name, path in folders.items()})
+        loras = {name: Adapter.read(path, self.signature) for name, path in folders.items()}
+        return replace(self, loras=loras)
 
     def retry(self, task: Task, error: str) -> Values | None:
         """Returns an adapter's weights if the engine lacks them: at first, or once evicted."""
-        if not (task.adapter and "not found in cache" in error):
-            return None
-        adapter = self.loras[task.adapter]
-        return {"lora_weights": adapter.weights, "lora_config": adapter.config}
+        if task.adapter and "not found in cache" in error:
+            return self.loras[task.adapter].inputs
+        return None
 
     def _shared_inputs(self, task: Generate) -> Values:
         sampling, seed = task.sampling, seed_for(task.sampling)

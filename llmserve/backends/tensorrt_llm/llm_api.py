@@ -4,12 +4,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
+from llmserve.backends.base import CannotServe
 from llmserve.backends.contract import Contract, Reader, Values
-from llmserve.backends.tensorrt_llm.inflight_batcher import sampling_inputs, task_id_for
+from llmserve.backends.tensorrt_llm.adapters import task_id_for
+from llmserve.backends.tensorrt_llm.inflight_batcher import sampling_inputs
 from llmserve.backends.text import seed_for
 from llmserve.backends.text_reader import TextReader
 from llmserve.protocol.card import Feature
 from llmserve.protocol.tasks import Generate
+from llmserve.repository.releases import NO_LLM_API_ADAPTERS
 from llmserve.triton.tensors import Signature
 
 _SETTINGS = ("temperature", "top_k", "top_p", "seed", "presence_penalty", "frequency_penalty")
@@ -18,6 +21,8 @@ _SETTINGS = ("temperature", "top_k", "top_p", "seed", "presence_penalty", "frequ
 @dataclass(frozen=True)
 class LlmApi(Contract):
     engine: ClassVar = "TensorRT-LLM"
+    # Up to 1.2.1 the default sampler does, and `sampler_type` can select one that does not.
+    may_ignore: ClassVar = frozenset({"seed", "presence_penalty", "frequency_penalty"})
 
     streams: bool = False
 
@@ -29,6 +34,11 @@ class LlmApi(Contract):
     def features(self) -> frozenset[Feature]:
         tensors = {name: f"sampling_param_{name}" for name in _SETTINGS}
         return self._features_by_tensor(**tensors) | {"tools"}
+
+    def with_adapters(self) -> Self:
+        if not self.signature.takes("lora_path"):
+            raise CannotServe(NO_LLM_API_ADAPTERS)
+        return super().with_adapters()
 
     def working_variants(self) -> Iterator[Self]:
         """Tries streaming first, but some releases fail every streamed request."""

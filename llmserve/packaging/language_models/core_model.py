@@ -31,11 +31,11 @@ _RAGGED = {
     "stop_words_list": ("INT32", 2, -1),
     "bad_words_list": ("INT32", 2, -1),
     "embedding_bias": ("FP32", -1),
-    "lora_weights": ("FP16", -1, -1),
-    "lora_config": ("INT32", -1, 3),
+    "lora_config": ("INT32", -1, -1),  # It has three columns, or four from newer converters.
     "guided_decoding_guide_type": ("STRING", 1),
     "guided_decoding_guide": ("STRING", 1),
 }
+_WEIGHT_TYPES = {"float16": "FP16", "bfloat16": "BF16", "float32": "FP32"}
 _REQUIRED = ("input_lengths", "request_output_len")
 _NAMES_BEFORE_0_20 = {"seed": "random_seed", "min_tokens": "min_length"}
 _OUTPUTS = {
@@ -83,7 +83,9 @@ def xgrammar_tokenizer_info(source: str, revision: str | None) -> str:
 
 def _declare_tensors(config: ModelConfig, engine: BuiltEngine) -> None:
     renamed = _NAMES_BEFORE_0_20 if base_version(engine.version) < (0, 20) else {}
-    for name, (datatype, *dims) in _RAGGED.items():
+    # The engine refuses an adapter whose type is not its own.
+    lora_weights = (_WEIGHT_TYPES.get(engine.dtype, "FP16"), -1, -1)
+    for name, (datatype, *dims) in (_RAGGED | {"lora_weights": lora_weights}).items():
         tensor = config.input.add(name=name, data_type=f"TYPE_{datatype}", dims=dims)
         tensor.optional = tensor.allow_ragged_batch = True
     for datatype, names in _SCALARS.items():

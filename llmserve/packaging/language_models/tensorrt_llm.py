@@ -2,6 +2,8 @@
 
 import json
 import zlib
+from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 
 import yaml
@@ -9,14 +11,16 @@ import yaml
 from llmserve.errors import RepositoryError
 from llmserve.packaging.language_models import toolchain
 from llmserve.packaging.language_models.core_model import core_config, xgrammar_tokenizer_info
-from llmserve.packaging.language_models.model_json import resolve_adapter
+from llmserve.packaging.language_models.model_json import highest_rank, resolve_adapter
 from llmserve.packaging.options import PackageOptions
 from llmserve.packaging.steps import CopyModel, Step
 from llmserve.packaging.writer import Contents, Recipe, set_parameters
 from llmserve.repository.engine import BuiltEngine
 from llmserve.repository.layout import CONFIG, PROFILE_PARAMETER
 from llmserve.repository.reader import read_config
-from llmserve.repository.source import absolute_source, resolve_source
+from llmserve.repository.releases import NO_LLM_API_ADAPTERS, USE_OWN_ENGINE
+from llmserve.repository.source import absolute_source, json_of, resolve_source
+from llmserve.triton.declared import inputs_of
 
 _CHECKPOINT_FLAGS = (
     *("revision", "tokenizer", "adapter", "engine_arg", "toolchain", "context_length"),
@@ -25,6 +29,9 @@ _CHECKPOINT_FLAGS = (
 
 
 def tensorrt_llm_recipe(options: PackageOptions) -> Recipe:
+    if options.backend not in (None, "stock"):
+        raise RepositoryError("--backend must be llmserve or stock")
+    options = replace(options, backend=None)  # It is the default, so every recipe below takes it.
     folder = Path(options.source).expanduser()
     if BuiltEngine.is_in(folder):
         return _from_engine(options, folder.resolve())
@@ -34,7 +41,8 @@ def tensorrt_llm_recipe(options: PackageOptions) -> Recipe:
     flags = ("build", "quantize", "calibration_data", "beam_width", "speculative_decoding")
     options.allow_only("building an engine", *_CHECKPOINT_FLAGS, *flags)
     steps = toolchain.build_steps(options, source)
-    return _core_recipe(options, options.tokenizer or source, steps)
+    recipe = _core_recipe(options, options.tokenizer or source, steps)
+    return recipe._replace(advice=f"{recipe.advice}; to need no build, {USE_OWN_ENGINE}")
 
 
 def _from_engine(options: PackageOptions, folder: Path) -> Recipe:
@@ -92,6 +100,11 @@ def _for_llm_api(options: PackageOptions, source: str) -> Recipe:
     if options.copy_weights:
         steps.append(CopyModel(source, "weights", options.revision))
     template = toolchain.llm_api_template(options)
+    has_template = (template / "1/model.py").exists()
+    if adapters and has_template and "lora_path" not in inputs_of(read_config(template / CONFIG)):
+        raise RepositoryError(NO_LLM_API_ADAPTERS)
+    needs_lora_config = adapters and "lora_config" not in options.engine_arg
+    lora_config = _lora_config(adapters.values()) if needs_lora_config else None
 
     def contents(_: Path, destination: Path) -> Contents:
         config = read_config(template / CONFIG)
@@ -109,12 +122,32 @@ def _for_llm_api(options: PackageOptions, source: str) -> Recipe:
             "max_seq_len": options.context_length,
             "tensor_parallel_size": options.tensor_parallel_size,
             "pipeline_parallel_size": options.pipeline_parallel_size,
-            "lora_config": {"lora_dir": list(paths.values())} if paths else None,
+            # Without this, a prompt above `max_num_tokens` is refused, whatever the context length.
+            "enable_chunked_prefill": True,
+            "lora_config": lora_config,
             "triton_config": {"max_batch_size": 0, "decoupled": True},
         }
         files = {path.name: path.read_text("utf-8") for path in template.glob("1/*.py")}
         files["model.yaml"] = yaml.safe_dump(options.engine_arguments(implied), sort_keys=False)
         return Contents(config, files | ({"multi_lora.json": json.dumps(paths)} if paths else {}))
 
-    missing = [] if (template / "1/model.py").exists() else [f"TensorRT-LLM's own {template}"]
+    missing = [] if has_template else [f"TensorRT-LLM's own {template}"]
     return Recipe(steps, contents, missing)
+
+
+def _lora_config(adapters: Collection[str]) -> dict[str, object]:
+    """Describes the adapters by rank and modules, because `lora_dir` can name only one."""
+    for adapter in adapters:
+        targets = json_of(adapter, "adapter_config.json").get("target_modules")
+        listed = targets if isinstance(targets, list) else []  # It may be a pattern instead.
+        layers = {str(target).rpartition(".")[2] for target in listed}
+        if layer := min(layers - toolchain.LORA_MODULES.keys(), default=None):
+            raise RepositoryError(
+                f"the adapter {adapter} changes '{layer}', which is not one of the usual layers:"
+                " give its lora_target_modules with --engine-arg lora_config=JSON"
+            )
+    return {
+        "lora_target_modules": list(toolchain.LORA_MODULES.values()),
+        "max_lora_rank": highest_rank(adapters),
+        **dict.fromkeys(["max_loras", "max_cpu_loras"], len(adapters)),
+    }

@@ -26,10 +26,16 @@ _CONVERTERS = {
     **dict.fromkeys(["llama", "mistral", "mixtral"], "llama"),
     **dict.fromkeys(["qwen2", "qwen2_moe", "qwen3", "qwen3_moe"], "qwen"),
 }
-_LORA_MODULES = (
-    *("attn_q", "attn_k", "attn_v", "attn_dense"),
-    *("mlp_h_to_4h", "mlp_4h_to_h", "mlp_gate"),
-)
+# This maps the layers that an adapter may change to TensorRT-LLM's names for them.
+LORA_MODULES = {
+    "q_proj": "attn_q",
+    "k_proj": "attn_k",
+    "v_proj": "attn_v",
+    "o_proj": "attn_dense",
+    "gate_proj": "mlp_h_to_4h",
+    "down_proj": "mlp_4h_to_h",
+    "up_proj": "mlp_gate",
+}
 
 
 def build_steps(options: PackageOptions, source: str) -> list[Step]:
@@ -55,7 +61,8 @@ def adapter_steps(options: PackageOptions, given: str, target: str) -> list[Step
     if Path(given, "model.lora_weights.npy").exists():
         return [CopyModel(str(Path(given).resolve()), target)]
     script = _root(options) / "examples/hf_lora_convert.py"
-    convert = _python(script, "-i", _DOWNLOAD, "-o", target, "--storage-type", "float16")
+    # The engine may not be built yet. From float32, the frontend rounds once to its type.
+    convert = _python(script, "-i", _DOWNLOAD, "-o", target, "--storage-type", "float32")
     return [CopyModel(resolve_adapter(given), _DOWNLOAD), convert, Remove(_DOWNLOAD)]
 
 
@@ -106,7 +113,7 @@ def _build(options: PackageOptions) -> Command:
         flags["speculative_decoding_mode"] = "lookahead_decoding"
         flags["max_draft_len"] = lookahead_draft_length(_LOOKAHEAD_SIZE)
     words = [word for name, value in flags.items() if value for word in (f"--{name}", value)]
-    lora = ("--lora_plugin", "auto", "--lora_target_modules", *_LORA_MODULES)
+    lora = ("--lora_plugin", "auto", "--lora_target_modules", *LORA_MODULES.values())
     arguments = ["trtllm-build", *words, *(lora if options.adapter else ())]
     missing = f"trtllm-build (in TensorRT-LLM up to {LAST_STABLE_WITH_ENGINES})"
     return Command(arguments, None if shutil.which("trtllm-build") else missing)

@@ -99,7 +99,7 @@ class RunningTriton:
 def write_adapter(folder, value):
     folder.mkdir()
     np.save(folder / "model.lora_weights.npy", np.full((1, 2, 4), value, np.float16))
-    np.save(folder / "model.lora_config.npy", np.array([[[1, 0, 8], [1, 1, 8]]], np.int32))
+    np.save(folder / "model.lora_config.npy", np.array([[[1, 0, 8, 0], [1, 1, 8, 0]]], np.int32))
     return str(folder)
 
 
@@ -133,7 +133,7 @@ def triton(image, tmp_path_factory):
     layout.write_core(models / "core_0.19", guided=False, old=True)
     layout.write_pipelines(models)
     layout.write_llm_api(models / "llm_api")
-    layout.write_llm_api(models / "llm_api_26.07", broken_streaming="yes")
+    layout.write_llm_api(models / "llm_api_26.07", "1.2.1")
     layout.write_custom(models / "custom")
     layout.write_custom(models / "demanding", "!speaker:STRING")
     triton.start()

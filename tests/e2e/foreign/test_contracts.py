@@ -94,8 +94,11 @@ def test_sampling_samples_and_a_seed_repeats_it(server, model):
         ]
 
     assert len(set(dice(n=3, temperature=0.7))) == 3
-    assert dice(n=2, seed=5) == dice(seed=5) + dice(seed=6) != dice(seed=5) * 2
     assert dice(temperature=0) == dice(top_p=0) == ["0"]
+    if model == "llm_api_26.07":  # Its sampler would ignore the seed.
+        assert error_reply(server.chat(model=model, seed=5), 400).param == "seed"
+    else:
+        assert dice(n=2, seed=5) == dice(seed=5) + dice(seed=6) != dice(seed=5) * 2
 
 
 @pytest.mark.parametrize("model", sorted(set(ENGINES) - {"tensorrt_llm_bls", "chunked_bls"}))
@@ -179,6 +182,8 @@ def test_control_token_text_stays_text_or_is_refused(server, journal, model):
         ("direct_ensemble", {"ignore_eos": True}),
         ("llm_api", {"repetition_penalty": 2}),
         ("llm_api", {"min_tokens": 2}),
+        ("llm_api_26.07", {"presence_penalty": 1}),
+        ("llm_api_26.07", {"frequency_penalty": 1}),
         ("custom", {"temperature": 0.5}),
         ("custom", {"seed": 1}),
     ],
@@ -234,6 +239,14 @@ def test_an_adapters_weights_are_sent_again_once_it_is_evicted(server, journal):
         ask_to_say(server, name, "a")
     sent = [entry["inputs"].get("lora_weights", [None])[0] for entry in journal.having("inputs")]
     assert sent == [None, 0, None, None, 1, None, 0]
+
+
+def test_the_llm_api_takes_the_penalties_that_have_an_effect(server, journal):
+    ask_to_say(server, "llm_api", "a", presence_penalty=0.5, frequency_penalty=1)
+    sent = journal.last["inputs"]
+    assert [sent[f"sampling_param_{p}_penalty"] for p in ("presence", "frequency")] == [0.5, 1]
+    assert "llm_api_26.07: frequency_penalty, presence_penalty, seed had no effect" in server.output
+    ask_to_say(server, "llm_api_26.07", "a", presence_penalty=0, frequency_penalty=0)
 
 
 def test_the_llm_api_is_sent_an_adapters_path(server, journal):

@@ -2,21 +2,11 @@
 
 import json
 import shutil
-import sys
 
 from tests.e2e.foreign.conftest import write_adapter
 from tests.e2e.harness import Server, alive, eventually, llmserve
 from tests.replies import chat_reply, error_reply
 from tests.standins import layout
-
-# This starts each rank as Open MPI does, and ends with them.
-MPIRUN = """
-import signal, subprocess, sys
-ranks = " ".join(sys.argv[3:]).split(" : ")
-children = [subprocess.Popen(rank.removeprefix("-n 1 ").split()) for rank in ranks]
-signal.signal(signal.SIGTERM, lambda *_: [child.terminate() for child in children])
-sys.exit(max(child.wait() for child in children))
-"""
 
 
 def reply(server, model, **fields):
@@ -29,12 +19,13 @@ def test_each_kind_is_served_with_no_further_settings(image, tokenizer, journal,
 
     repository = tmp_path / "models"
     template = tmp_path / "app/all_models/llmapi/tensorrt_llm"
-    layout.write_llm_api(template)
+    layout.write_llm_api(template, "1.2.1")
     adapter = f"legal={write_adapter(tmp_path / 'adapter', 1)}"
     package("vllm", tokenizer, "owner/stock", "--backend", "stock", "--context-length", 99)
-    package("tensorrt-llm", tokenizer, "api", "--toolchain", tmp_path / "app")
+    flags = ("--context-length", 9000, "--engine-arg", "sampler_type=TRTLLMSampler")
+    package("tensorrt-llm", tokenizer, "api", "--toolchain", tmp_path / "app", *flags)
     for version in ("1.2.1", "0.19.0"):
-        engine = layout.write_engine(tmp_path / version, version)
+        engine = layout.write_engine(tmp_path / version, version, dtype="bfloat16")
         flags = ("--tokenizer", tokenizer, "--copy-weights", "--adapter", adapter)
         package("tensorrt-llm", engine, "built", *flags)
         shutil.rmtree(engine)
@@ -43,9 +34,12 @@ def test_each_kind_is_served_with_no_further_settings(image, tokenizer, journal,
     with Server("--model-repository", repository, "--lora-separator", ":", env=image) as server:
         models = {model.id: model for model in server.openai.models.list()}
         lengths = {name: model.max_model_len for name, model in models.items()}
-        assert lengths == {"api": 4096, "built": 2048, "built:legal": 2048, "owner/stock": 99}
+        assert lengths == {"api": 9000, "built": 2048, "built:legal": 2048, "owner/stock": 99}
         assert "strict" in models["owner/stock"].capabilities
         assert {reply(server, name) for name in models} == {"one two"}
+        (adapted,) = [e["inputs"] for e in journal.having("inputs") if "lora_config" in e["inputs"]]
+        assert (adapted["lora_weights"], adapted["lora_config"][:4]) == ([1] * 8, [1, 0, 8, 0])
+        chat_reply(server.chat("x" * 8500, model="api", seed=1, presence_penalty=1))
         assert reply(server, "built", guided_choice=["yes"], seed=7) == "yes"
         assert journal.last["inputs"]["random_seed"] == 7
         assert [entry["model"] for entry in journal.having("loaded")] == ["built@2"]
@@ -80,7 +74,7 @@ def test_an_engine_of_two_ranks_is_launched_under_mpirun(image, tokenizer, journ
     engine = layout.write_engine(tmp_path / "engine", world_size=2)
     flags = ("--name", "m", "--tokenizer", tokenizer, "--model-repository", tmp_path / "models")
     llmserve("package", "tensorrt-llm", engine, *flags)
-    layout.write_script(tmp_path / "bin/mpirun", sys.executable, "-c", MPIRUN)
+    layout.write_mpirun(tmp_path / "bin")
     env = image | {"PATH": f"{tmp_path / 'bin'}:{image['PATH']}"}
 
     one_gpu = Server(*flags[-2:], env=env | {"CUDA_VISIBLE_DEVICES": "0"})
