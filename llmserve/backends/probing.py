@@ -12,6 +12,7 @@ import msgspec
 from llmserve.backends.base import CannotServe
 from llmserve.backends.calls import call
 from llmserve.backends.contract import Contract
+from llmserve.backends.stock_vllm import StockVllm
 from llmserve.constraints.grammar import json_rule
 from llmserve.logs import log
 from llmserve.protocol.card import Feature
@@ -30,6 +31,7 @@ _GREEDY = Sampling(temperature=0)
 _HIGH_TEMPERATURE = 2
 # This rewards repetition so much that it changes any model's reply.
 _NEGATIVE_PENALTY = -100.0
+_SPECIAL_TOKENS_SENT = 8
 
 
 class ProbeResult(NamedTuple):
@@ -61,6 +63,22 @@ async def probe(triton: Triton, contract: Contract, *, reads_grammars: bool) -> 
         if last.prefill and last.prefill.embedding:
             return ProbeResult(contract, features, embedding_size=len(last.prefill.embedding) // 4)
     return ProbeResult(contract, features)
+
+
+async def check_reads_special_tokens(triton: Triton, contract: StockVllm) -> None:
+    """Raises `CannotServe` if vLLM would read a chat template's special tokens as plain text.
+
+    It does with Mistral's own tokenizer, which it chooses by itself for Mistral's repositories.
+    """
+    vocabulary = contract.vocabulary
+    text = "Hello" + vocabulary.decode(vocabulary.end_tokens[:1]) * _SPECIAL_TOKENS_SENT
+    task = Generate(vocabulary.encode_raw(text), 1, _GREEDY, text=text)
+    *_, last = await _ask(triton, contract, task)
+    if last.prefill and last.prefill.tokens >= len(task.prompt) + _SPECIAL_TOKENS_SENT:
+        raise CannotServe(
+            "its tokenizer reads the chat template's special tokens as plain text: set"
+            " 'tokenizer_mode' to 'hf' in model.json, or use llmserve's backend"
+        )
 
 
 async def _first_working(triton: Triton, variants: list[Contract]) -> Contract:

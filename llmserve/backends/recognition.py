@@ -10,7 +10,7 @@ from llmserve.backends.calls import ContractBackend
 from llmserve.backends.cards import card_from_files
 from llmserve.backends.contract import Contract
 from llmserve.backends.loaded import LoadedModel, PipelineParts
-from llmserve.backends.probing import probe
+from llmserve.backends.probing import check_reads_special_tokens, probe
 from llmserve.backends.steps import StepBackend
 from llmserve.backends.stock_vllm import StockVllm
 from llmserve.backends.tensorrt_llm.core import CoreModel
@@ -55,6 +55,8 @@ async def connect(
         if parts.only_wrap_the_core:
             loaded = parts.cores[0]
     contract, card = await asyncio.to_thread(_describe, loaded, parts, profile)
+    if isinstance(contract, StockVllm) and (card.tokenizer.chat_template or profile.chat_template):
+        await check_reads_special_tokens(triton, contract)
     probed = await probe(triton, contract, reads_grammars=profile.grammar_backend == "guidance")
     text_input = contract.text_input and msgspec.structs.replace(
         contract.text_input, allows_control_text=profile.allow_control_text

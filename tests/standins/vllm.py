@@ -64,6 +64,8 @@ class TritonPythonModel(toy.Decoupled):
         if adapter and adapter not in json.loads(Path(self.folder, "multi_lora.json").read_bytes()):
             return toy.failure(f"LoRA {adapter} is not supported, we currently support []")
         prompt = toy.encode(given["text_input"])
+        if arguments.get("tokenizer_mode") == "mistral":  # It reads no special token from text.
+            prompt = [toy.BOS, *(t for c in given["text_input"] for t in toy.encode(c, False))]
         toy.record(self.name, prompt=prompt, settings=settings, request_id=request_id)
         _PROMPT_TOKENS.labels(arguments["model"]).inc(len(prompt))
         seed = settings.get("seed", id(given)) if settings.get("temperature", 1) else None

@@ -129,6 +129,7 @@ def triton(image, tmp_path_factory):
     (models / "vllm/1/multi_lora.json").write_text('{"poet": "unread"}')
     layout.write_vllm(models / "vllm_guidance", structured_outputs_config={"backend": "guidance"})
     layout.write_vllm(models / "vllm_embedder", runner="pooling")
+    layout.write_vllm(models / "vllm_tekken", tokenizer_mode="mistral")
     layout.write_core(models / "tensorrt_llm")
     layout.write_core(models / "core_0.19", guided=False, old=True)
     layout.write_pipelines(models)

@@ -216,6 +216,10 @@ def test_stock_vllms_misleading_errors(server, journal):
     assert "adapter" in error_reply(server.chat(model="missing"), 503).message
 
 
+def test_stock_vllm_is_not_served_if_it_would_misread_the_chat_template(server):
+    assert "'tokenizer_mode' to 'hf'" in error_reply(server.chat(model="vllm_tekken"), 503).message
+
+
 def test_stock_vllm_embeds(server):
     reply = server.openai.embeddings.create(model="vllm_embedder", input=["ab", "a"])
     assert [item.embedding for item in reply.data] == [[3, 4, 3], [3, 4, 2]]
