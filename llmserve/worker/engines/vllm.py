@@ -29,7 +29,7 @@ from llmserve.protocol.delta import (
 )
 from llmserve.protocol.errors import ENGINE_STOPPED, InvalidRequest
 from llmserve.protocol.tasks import Embed, Generate
-from llmserve.worker.checkpoint import CheckpointOptions, make_card
+from llmserve.worker.checkpoint import make_card
 from llmserve.worker.engines.base import Engine, start_generator
 from llmserve.worker.engines.vllm_config import (
     MAX_LOGPROBS,
@@ -40,6 +40,7 @@ from llmserve.worker.engines.vllm_config import (
 from llmserve.worker.engines.vllm_images import ImageInput
 from llmserve.worker.images import fitted
 from llmserve.worker.spec import LoadError, ModelSpec
+from llmserve.worker.engines.vllm_tokenizer import files_of, tokenizer_for_grammars
 
 _MAX_INLINE_GRAMMAR = 64 * 2**10
 
@@ -52,13 +53,15 @@ async def load(spec: ModelSpec) -> Engine:
     arguments = engine_arguments(spec)
     if not finds_device():
         raise LoadError("vLLM finds no device that it was built for: try --engine transformers")
-    llm = AsyncLLM.from_vllm_config(
-        configure(spec, arguments),
-        usage_context=USAGE_CONTEXT,
-        enable_log_requests=arguments.enable_log_requests,
-        aggregate_engine_logging=arguments.aggregate_engine_logging,
-        disable_log_stats=arguments.disable_log_stats,
-    )
+    config = configure(spec, arguments)
+    with tokenizer_for_grammars(config.model_config):
+        llm = AsyncLLM.from_vllm_config(
+            config,
+            usage_context=USAGE_CONTEXT,
+            enable_log_requests=arguments.enable_log_requests,
+            aggregate_engine_logging=arguments.aggregate_engine_logging,
+            disable_log_stats=arguments.disable_log_stats,
+        )
     tasks = await llm.get_supported_tasks()
     if "generate" not in tasks and "embed" not in tasks:
         raise LoadError("this model neither generates nor embeds text")
@@ -85,9 +88,7 @@ class VllmEngine:
         # Under any other policy, vLLM ignores a request's priority.
         has_priority = llm.vllm_config.scheduler_config.policy == "priority"
         self.card = make_card(
-            CheckpointOptions(
-                model=config.model, revision=config.revision, served_model_name=names
-            ),
+            files_of(config, names),
             engine="vllm",
             names=names,
             tokenizer=self._llm.get_tokenizer(),
