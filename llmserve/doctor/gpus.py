@@ -24,7 +24,14 @@ class Reservation(NamedTuple):
 
 
 def gpus_needed(arguments: Mapping[str, Any]) -> int:
-    return math.prod(int(_number(arguments, key, 1, 1024)) for key in PARALLEL_SIZES)
+    sizes = (*PARALLEL_SIZES, "context_parallel_size")  # The last is TensorRT-LLM's.
+    return math.prod(int(_number(arguments, key, 1, 1024)) for key in sizes)
+
+
+def kv_cache_fraction(arguments: Mapping[str, Any]) -> float:
+    """Returns the fraction of free memory that TensorRT-LLM's LLM API gives its KV cache."""
+    cache = arguments.get("kv_cache_config")
+    return memory_fraction(cache if isinstance(cache, dict) else {}, "free_gpu_memory_fraction")
 
 
 def memory_fraction(arguments: Mapping[str, Any], key: str) -> float:

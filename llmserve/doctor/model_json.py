@@ -11,11 +11,18 @@ from tritonclient.grpc.model_config_pb2 import ModelInstanceGroup
 from llmserve.doctor.arguments import refused_arguments, unknown_keys
 from llmserve.doctor.compatibility import check_vllm_backend
 from llmserve.doctor.findings import Finding, warning
-from llmserve.doctor.gpus import Reservation, check_gpu_count, gpus_needed, memory_fraction
+from llmserve.doctor.gpus import (
+    Reservation,
+    check_gpu_count,
+    gpus_needed,
+    kv_cache_fraction,
+    memory_fraction,
+)
 from llmserve.doctor.machine import Machine, Package, locate
 from llmserve.doctor.text_config import check_own_parameters, check_scheduling
 from llmserve.errors import RepositoryError
 from llmserve.repository.reader import PLACEHOLDER, StoredModel, read_mapping, read_plain_utf8
+from llmserve.worker.engine_table import ENGINES
 from llmserve.worker.placement import Instance, is_multi_node, is_placed, visible_gpus
 from llmserve.worker.spec import DuplicateKey, LoadError, ModelSpec
 
@@ -62,6 +69,24 @@ def check_model_json(
         yield from _adapter_ranks(folder, arguments)
         if not (vllm and "cpu" in vllm.version):
             yield from _gpus(model, arguments, machine, is_stock=is_stock)
+    elif engine == "tensorrt-llm":
+        yield from _for_tensorrt_llm(model, arguments, machine, parameters)
+
+
+def _for_tensorrt_llm(
+    model: StoredModel,
+    arguments: Mapping[str, Any],
+    machine: Machine,
+    parameters: Mapping[str, str],
+) -> Iterator[Finding | Reservation]:
+    if not locate(parameters.get("engine_python", sys.executable), "tensorrt_llm"):
+        advice = ENGINES["tensorrt-llm"].how_to_install
+        yield warning(f"the engine's Python has no TensorRT-LLM: {advice}")
+    needed, share = gpus_needed(arguments), kv_cache_fraction(arguments)
+    yield from check_gpu_count(needed, machine.gpus)
+    for instance in _instances(model, machine):
+        devices = instance.gpus(needed, machine.gpus)
+        yield Reservation(model.name, devices, share, is_of_free_memory=True)
 
 
 def _engine(

@@ -15,6 +15,7 @@ _ENGINE = Kind("language_models.model_json:model_json_recipe", is_tensor_model=F
 
 KINDS = {
     **{engine: _ENGINE for engine in ENGINES if engine != "synthetic"},  # That one is for tests.
+    # This one is for Triton's stock backends, unless `--backend llmserve` asks for the engine.
     "tensorrt-llm": Kind("language_models.tensorrt_llm:tensorrt_llm_recipe", is_tensor_model=False),
     # A catalogue has no recipe: it replaces a file in an existing version.
     "catalog": Kind("", is_tensor_model=False),

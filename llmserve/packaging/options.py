@@ -38,7 +38,9 @@ class PackageOptions:
     name: str
     repository: Path
 
-    backend: str | None = _flag("NAME", "Run vllm on this backend: llmserve (default) or stock.")
+    backend: str | None = _flag(
+        "NAME", "Use llmserve (vllm's default) or stock (tensorrt-llm's default)."
+    )
     revision: str | None = _flag("REVISION", "Use this commit, tag or branch of a hub model.")
     trust_remote_code: bool = _switch("Let the engine run code that comes with the model.")
     tokenizer: str | None = _flag("ID", "Use this model's tokenizer instead of SOURCE's.")

@@ -68,10 +68,12 @@ def _recipe(options: PackageOptions) -> Recipe:
 
 
 def _language_model_recipe(options: PackageOptions, machine: Machine) -> Recipe:
-    recipe = _recipe(options)
-    copies = catalogue.copy_steps(options.catalog, options.prompt_template)
-    if options.kind != "tensorrt-llm":
+    if options.kind == "tensorrt-llm" and options.backend in (None, "stock"):
+        recipe = _recipe(replace(options, backend=None))
+    else:
+        recipe = model_json_recipe(options)
         _check_engine_arguments(options, machine)
+    copies = catalogue.copy_steps(options.catalog, options.prompt_template)
     return recipe._replace(steps=[*recipe.steps, *copies])
 
 

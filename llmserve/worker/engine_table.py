@@ -18,9 +18,18 @@ class EngineEntry(NamedTuple):
     requires: str | None = None
     """The engine cannot run without this package."""
     extra: str | None = None
-    """This extra of llmserve installs that package."""
+    """This extra of llmserve provides that package."""
+    installer: str | None = None
+    """If the package cannot share llmserve's environment, the extra is for running this command."""
     uses_gpu: bool = False
     """A promotion checks that two versions of such a model fit in GPU memory."""
+
+    @property
+    def how_to_install(self) -> str:
+        extra = f"install llmserve's '{self.extra}' extra (pip install \".[{self.extra}]\")"
+        if self.installer:
+            return f"{extra}, run `{self.installer} DIR`, and pass --engine-python DIR/bin/python"
+        return f"{extra}, or pass --engine-python"
 
     def option_names(self) -> set[str]:
         options = pkgutil.resolve_name(f"llmserve.worker.engines.{self.options}")
@@ -29,6 +38,14 @@ class EngineEntry(NamedTuple):
 
 ENGINES = {
     "vllm": EngineEntry("vllm", requires="vllm", extra="vllm", uses_gpu=True),
+    "tensorrt-llm": EngineEntry(
+        "tensorrt_llm.loading",
+        "tensorrt_llm.options:Options",
+        requires="tensorrt_llm",
+        extra="tensorrt-llm",
+        installer="llmserve-install-tensorrt-llm",
+        uses_gpu=True,
+    ),
     "transformers": EngineEntry(
         "transformers.loading", "transformers.options:Options", requires="torch", extra="cpu"
     ),

@@ -108,7 +108,29 @@ def test_our_own_engines_keys_are_checked_without_loading_torch_or_vllm():
         assert not {"torch", "vllm"} & sys.modules.keys()
     """
     lines = subprocess.check_output([sys.executable, "-c", script], text=True).splitlines()
-    assert {"transformers step_ms swap", "synthetic dtype swap"} <= set(lines)
+    assert set(lines) >= {
+        "transformers step_ms swap",
+        "tensorrt-llm step_ms swap",
+        "synthetic dtype swap",
+    }
+
+
+def test_the_tensorrt_llm_engine(write, errors, tmp_path):
+    config = 'backend: "llmserve"\ninstance_group [{ count: 2 kind: KIND_MODEL }]\n'
+    config += parameters(engine="tensorrt-llm")
+    cache = {"free_gpu_memory_fraction": 0.6}
+    write(config=config, context_parallel_size=2, kv_cache_config=cache)
+    assert "needs 2 GPUs" in errors("--gpus", 1)
+
+    def report(gpus):
+        flags = ["doctor", "--model-repository", str(tmp_path), "--gpus", gpus]
+        return CliRunner().invoke(app, flags).output
+
+    assert "GPU 1 add up to 1.2" in report("2")
+    assert "add up" not in report("4")
+    assert "llmserve-install-tensorrt-llm" in report("4")
+    write("other", config, extra_llm_api_options={"enable_chunked_prefill": False})
+    assert "llmserve sets 'enable_chunked_prefill'" in errors("--gpus", 4)
 
 
 def test_unknown_keys(write, errors):

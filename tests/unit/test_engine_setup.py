@@ -1,4 +1,8 @@
 import json
+import pkgutil
+import sys
+import tomllib
+from pathlib import Path
 
 import pytest
 
@@ -32,6 +36,17 @@ def test_auto_does_not_fall_back_from_a_broken_vllm_on_a_gpu():
 async def test_a_mistake_in_config_pbtxt(parameters):
     with pytest.raises(LoadError, match=r"'tgi'|'engin'"):
         await load_engine(parameters, ModelSpec({"model": "x"}))
+
+
+async def test_without_tensorrt_llm_the_error_names_the_extra_and_its_command(monkeypatch):
+    monkeypatch.setitem(sys.modules, "tensorrt_llm", None)
+    with pytest.raises(LoadError, match=r"'tensorrt-llm' extra.*--engine-python") as raised:
+        await load_engine({"engine": "tensorrt-llm"}, ModelSpec({"model": "x"}))
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    assert "tensorrt-llm" in project["optional-dependencies"]
+    assert callable(
+        pkgutil.resolve_name(project["scripts"][str(raised.value).split("`")[1].split()[0]])
+    )
 
 
 def read(folder, content):

@@ -14,6 +14,7 @@ from llmserve.packaging.writer import Contents, Recipe, set_parameters
 from llmserve.repository.source import absolute_source, file_of, json_of, resolve_source
 
 _WEIGHTS = "weights"
+_PARALLEL_FLAGS = ("tensor_parallel_size", "pipeline_parallel_size")
 _VLLM_RANKS = (16, 32, 64, 128, 256, 320, 512)  # vLLM allows these from its default up.
 # From this release on, the stock backend's vLLM has `structured_outputs_config`.
 _GUIDANCE_SINCE = "25.11"
@@ -25,7 +26,7 @@ def model_json_recipe(options: PackageOptions) -> Recipe:
         "the stock backend" if is_stock else f"a {engine} model",
         *("revision", "trust_remote_code", "tokenizer", "copy_weights", "adapter", "engine_arg"),
         *("context_length", "backend", *(() if is_stock else ("engine_python",))),
-        *(("tensor_parallel_size", "pipeline_parallel_size") if engine == "vllm" else ()),
+        *(_PARALLEL_FLAGS if engine in ("vllm", "tensorrt-llm") else ()),
     )
     if options.backend not in (None, "llmserve", "stock"):
         raise RepositoryError("--backend must be llmserve or stock")

@@ -19,10 +19,7 @@ async def load_engine(parameters: Mapping[str, str], spec: ModelSpec) -> Engine:
         name, reason = choose(_installed("vllm"), _vllm_unavailable_reason, _gpu_visible())
     entry = ENGINES[name]
     if entry.requires and not _installed(entry.requires):
-        raise LoadError(
-            f"the {name} engine needs {entry.requires}: install llmserve's '{entry.extra}' extra"
-            f' (pip install ".[{entry.extra}]"), or pass --engine-python'
-        )
+        raise LoadError(f"the {name} engine needs {entry.requires}: {entry.how_to_install}")
     log.info("%s: loading on the %s engine (%s)", spec.arguments["model"], name, reason)
     module = importlib.import_module(f"llmserve.worker.engines.{entry.module}")
     engine: Engine = await module.load(spec)

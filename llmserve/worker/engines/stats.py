@@ -52,6 +52,8 @@ class Measured:
             usage.set_function(cache_usage)
         self._prompt_tokens = counter("prompt_tokens", "Prompt tokens read.")
         self._new_tokens = counter("generation_tokens", "Tokens generated.")
+        self._cache_queries = counter("prefix_cache_queries", "Prompt tokens sought in the cache.")
+        self._cache_hits = counter("prefix_cache_hits", "Prompt tokens found in the cache.")
         self._first_token = histogram(
             "time_to_first_token_seconds", "Time to a request's first token.", *_FIRST_TOKEN
         )
@@ -90,6 +92,9 @@ class Measured:
             nonlocal latest, tokens, prompt_tokens
             if delta.prefill:
                 prompt_tokens = delta.prefill.tokens
+                if delta.prefill.cached_tokens is not None:
+                    self._cache_queries.value += prompt_tokens
+                    self._cache_hits.value += delta.prefill.cached_tokens
             if not tokens and (delta.tokens or delta.finish):
                 self._prompt_tokens.value += prompt_tokens
             if delta.tokens:

@@ -1,6 +1,11 @@
-"""These tests run on a real engine and a real model: transformers, or vLLM with `--engine vllm`."""
+"""These tests run a real model on the engine that `--engine` names, by default transformers.
 
+Without `--engine-python`, the tensorrt-llm engine runs on a stand-in for TensorRT-LLM.
+"""
+
+import os
 import string
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +15,7 @@ from tests.e2e.harness import MODEL, Server, write_model
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 MAX_NUM_SEQS = 8
+STAND_INS = Path(__file__).parents[2] / "standins/packages"
 CATALOGUE = {
     # Many of these are prefixes of others.
     "digits": [*map(str, range(44)), *(f"{a}_{b}" for a in (1, 12) for b in range(10))],
@@ -25,9 +31,17 @@ VLLM_ENVIRONMENT = {
 }
 
 
+def path_with_stand_ins():
+    return os.pathsep.join(filter(None, [str(STAND_INS), os.environ.get("PYTHONPATH")]))
+
+
 @pytest.fixture(scope="package")
 def engine(pytestconfig):
-    return pytestconfig.getoption("engine")
+    name = pytestconfig.getoption("engine")
+    with pytest.MonkeyPatch.context() as patch:
+        if name == "tensorrt-llm" and not pytestconfig.getoption("engine_python"):
+            patch.setenv("PYTHONPATH", path_with_stand_ins())
+        yield name
 
 
 @pytest.fixture(scope="package")
@@ -49,9 +63,12 @@ def server(engine, package, tmp_path_factory):
     package(repository / "m", MODEL, max_num_seqs=MAX_NUM_SEQS, max_model_len=2048, **policy)
     rows = [f"{text},item {text},{name}\n" for name, ids in CATALOGUE.items() for text in ids]
     (repository / "m/1/catalog").write_text("semantic_id,item_id,partition\n" + "".join(rows))
-    package(repository / "minilm", EMBEDDER)
+    if embeds := engine != "tensorrt-llm":
+        package(repository / "minilm", EMBEDDER)
+    else:
+        write_model(repository / "minilm", {"model": EMBEDDER}, "transformers")
     with Server("--model-repository", repository, env=VLLM_ENVIRONMENT) as server:
-        assert server.output.count(f"loading on the {engine} engine") == 2
+        assert server.output.count(f"loading on the {engine} engine") == 1 + embeds
         assert "Not serving" not in server.output
         yield server
 

@@ -54,7 +54,7 @@ def test_an_adapter_and_its_base_share_a_batch_and_match_peft(server, reference,
 def test_scoring_a_prompt_under_an_adapter(server, engine, reference, tuned):
     body = {"model": "tuned", "prompt": [100, 200], "echo": True, "logprobs": 0, "max_tokens": 0}
     response = server.http.post("/v1/completions", json=body)
-    if engine == "vllm":
+    if engine in ("vllm", "tensorrt-llm"):
         assert error_reply(response, 400).param == "echo"
     else:
         expected = float(reference.logprobs([100], tuned)[0, 200])

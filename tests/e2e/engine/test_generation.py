@@ -9,6 +9,7 @@ from tests.replies import (
     chat_reply,
     completion_chunks,
     completion_reply,
+    error_reply,
     streamed_text,
 )
 
@@ -39,8 +40,10 @@ def test_greedy_output_equals_transformers_generate(server, reference, greedy, q
     assert reply.usage.completion_tokens == len(tokens)
 
 
-def test_requests_in_a_mixed_batch_keep_their_own_sampling(server, reference, greedy):
-    seeded = {"content": "Tell a story.", "temperature": 1, "seed": 7, "max_tokens": 16}
+def test_requests_in_a_mixed_batch_keep_their_own_sampling(server, engine, reference, greedy):
+    # TensorRT-LLM's default sampler has no seeds, so there a tiny `top_p` makes the reply repeat.
+    repeatable = {"top_p": 1e-6} if engine == "tensorrt-llm" else {"seed": 7}
+    seeded = {"content": "Tell a story.", "temperature": 1, "max_tokens": 16} | repeatable
     schema = {"type": "json_schema", "json_schema": {"name": "s", "schema": {"enum": ["north"]}}}
     seeded_alone = text_of(server.chat(**seeded))
     requests = [
@@ -61,15 +64,19 @@ def test_requests_in_a_mixed_batch_keep_their_own_sampling(server, reference, gr
     ]
 
 
-def test_unseeded_samples_differ(server):
-    fields = {"temperature": 1.5, "max_tokens": 10, "min_tokens": 10}
+def test_unseeded_samples_differ(server, engine):
+    full_length = {"ignore_eos": True} if engine == "tensorrt-llm" else {"min_tokens": 10}
+    fields = {"temperature": 1.5, "max_tokens": 10} | full_length
     replies = [chat_reply(server.chat("Tell a story.", n=2, **fields)) for _ in range(2)]
     assert len({choice.message.content for reply in replies for choice in reply.choices}) == 4
 
 
-def test_the_repetition_penalty_equals_transformers(server, reference):
-    expected = reference.text(reference.greedy(QUESTIONS[1], 12, repetition_penalty=1.8))
+def test_the_repetition_penalty_equals_transformers(server, engine, reference):
     response = server.chat(QUESTIONS[1], temperature=0, max_tokens=12, repetition_penalty=1.8)
+    if engine == "tensorrt-llm":
+        assert error_reply(response, 400).param == "repetition_penalty"
+        return
+    expected = reference.text(reference.greedy(QUESTIONS[1], 12, repetition_penalty=1.8))
     assert text_of(response) == expected != reference.text(reference.greedy(QUESTIONS[1], 12))
 
 
@@ -89,7 +96,7 @@ def test_log_probabilities_are_the_models_own(server, reference):
     assert logprobs == pytest.approx(expected.values.tolist(), abs=1e-3)
 
 
-def test_echo_scores_the_prompt_as_transformers_does(server, reference):
+def test_echo_scores_the_prompt_as_transformers_does(server, engine, reference):
     prompt = reference.prompt("Explain tides. " * 90)  # Longer than is scored at once.
     body = {
         "model": "m",
@@ -98,7 +105,11 @@ def test_echo_scores_the_prompt_as_transformers_does(server, reference):
         "logprobs": 1,
         "max_tokens": 0,
     }
-    long, short = server.http.post("/v1/completions", json=body).json()["choices"]
+    response = server.http.post("/v1/completions", json=body)
+    if engine == "tensorrt-llm":
+        assert error_reply(response, 400).param == "echo"
+        return
+    long, short = response.json()["choices"]
     logprobs = reference.logprobs(prompt)
     expected = [float(logprobs[at, token]) for at, token in enumerate(prompt[1:])]
     assert long["logprobs"]["token_logprobs"] == pytest.approx([None, *expected], abs=5e-3)

@@ -1,5 +1,6 @@
 import contextlib
 import json
+import re
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.compatibility import untrue_cells
+from tests.compatibility import CELLS, untrue_cells
 from tests.e2e.engine.conftest import MAX_NUM_SEQS
 from tests.e2e.harness import KEY, chat_body, eventually
 from tests.replies import assert_valid_exposition, chat_reply, error_reply, total
@@ -134,4 +135,11 @@ def test_the_frontend_has_not_loaded_torch(server):
 
 
 def test_the_compatibility_table_is_true(server, engine):
-    assert untrue_cells(server, engine, embedder="minilm") == []
+    if engine != "tensorrt-llm":
+        assert untrue_cells(server, engine, embedder="minilm") == []
+        return
+    # This engine has no column. Its page lists where it differs from vllm's.
+    page = (Path(__file__).parents[3] / "docs/tensorrt-llm.md").read_text()
+    refused = re.findall("`(.+?)`", page[page.index("| Refused field |") :].partition("\n\n")[0])
+    expected = [str(c) for c in CELLS if c.field in refused and c.verdicts["vllm"] == "yes"]
+    assert [cell for cell, _ in untrue_cells(server, "vllm", embedder="minilm")] == expected

@@ -53,7 +53,7 @@ def test_each_prompt_of_a_batch_counts_once(server):
 
 def test_only_requests_with_the_same_salt_share_the_cache(server, engine):
     text = new_text()
-    if engine != "vllm":
+    if engine == "transformers":
         assert error_reply(server.chat(text, cache_salt="a"), 400).param == "cache_salt"
         return
     chat(server, text)

@@ -1,0 +1,1 @@
+"""Runs a model on TensorRT-LLM's LLM API, with its PyTorch backend."""

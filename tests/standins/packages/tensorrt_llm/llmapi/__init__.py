@@ -1,0 +1,1 @@
+"""Holds `LLM` and its arguments."""
