@@ -1,6 +1,6 @@
 """Renders a conversation with a model's chat template, and encodes it as token ids."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -67,6 +67,11 @@ class ChatTemplate:
         generic = self.choice.is_generic and self.format.calls
         taught = "".join(generic.patterns()) if generic else ""
         self._own_markers = [token for token in self.format.tokens if token not in taught]
+
+    @property
+    def variable_names(self) -> Collection[str]:
+        """Lists the variables that a request, or the operator, may set."""
+        return self._renderer.variables
 
     def variables(self, given: Mapping[str, Any], effort: str | None, param: str) -> dict[str, Any]:
         """Returns a request's template variables. `param` names the field that gave `effort`."""

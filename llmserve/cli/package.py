@@ -50,7 +50,7 @@ def _parse(flags: dict[str, Any]) -> dict[str, Any]:
     """Converts the values of the flags that typer cannot convert."""
     from llmserve.repository.releases import checked_release
     from llmserve.runtime.layers import key_values
-    from llmserve.runtime.settings import interpreter_at
+    from llmserve.runtime.model_settings import interpreter_at
 
     parsers: dict[str, Any] = {
         "adapter": lambda pairs: key_values(pairs, "--adapter"),

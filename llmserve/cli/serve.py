@@ -29,7 +29,10 @@ Config = Annotated[
 
 
 def serve(context: typer.Context, config: Config = None) -> None:
-    """Serve models through Triton, behind OpenAI's API."""
+    """Serve models through Triton, behind OpenAI's API.
+
+    The flags and the YAML file of `vllm serve` work too, such as --max-model-len and -tp.
+    """
     from llmserve.runtime.server import run_server
 
     run_server(context.obj)
@@ -51,6 +54,7 @@ class SettingsCommand(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         from llmserve.runtime.declaration import settings_of
         from llmserve.runtime.settings import COMMANDS
+        from llmserve.runtime.vllm_flags import FlagError, split_flags
 
         self._model = COMMANDS[str(self.name)]
         settings = [setting for setting in settings_of(self._model).values() if setting.flag]
@@ -60,6 +64,18 @@ class SettingsCommand(TyperCommand):
             if (count := len(setting.metavar.split())) > 1:
                 for at in reversed([i + 1 for i, word in enumerate(args) if word == setting.flag]):
                     args[at : at + count] = [json.dumps(args[at : at + count])]
+        self._vllm_options: dict[str, Any] = {}
+        if "engine_args" in self._model.model_fields:
+            own = {
+                flag: 0 if param.is_flag else 1  # type: ignore[attr-defined]
+                for param in self.get_params(ctx)
+                for flag in (*param.opts, *param.secondary_opts)
+                if flag.startswith("-")
+            }
+            try:
+                args, self._vllm_options = split_flags(args, own)
+            except FlagError as error:
+                ctx.fail(str(error))
         return super().parse_args(ctx, args)
 
     def invoke(self, ctx: Any) -> Any:
@@ -67,7 +83,9 @@ class SettingsCommand(TyperCommand):
 
         flags, ctx.params = ctx.params, {}
         file = flags.pop("config")
-        ctx.obj = load_settings(self._model, flags, os.environ, file and Path(file))
+        ctx.obj = load_settings(
+            self._model, flags | self._vllm_options, os.environ, file and Path(file)
+        )
         configure_logging(ctx.obj.log_level)
         return super().invoke(ctx)
 

@@ -19,6 +19,7 @@ from llmserve.logs import log
 from llmserve.metrics.sources import ReadMetrics
 from llmserve.protocol.card import ModelCard
 from llmserve.repository.layout import family_of
+from llmserve.repository.parser_names import reasoning_parser_error
 from llmserve.repository.profile import Profile
 from llmserve.repository.profiles import Profiles
 from llmserve.retrieval.catalogue import Catalogue
@@ -28,6 +29,8 @@ from llmserve.routing.route import ModelT
 from llmserve.routing.tensor_model import TensorModel
 from llmserve.routing.text_model import PromptOptions, TextModel
 from llmserve.triton.base import ModelVersion, Triton
+
+_PROMPT_FIELDS = {"tool_call_parser", "reasoning_parser", "default_chat_template_kwargs"}
 
 
 @dataclass(frozen=True)
@@ -116,10 +119,8 @@ class ModelLoader:
             context_length=min(card.context_length, profile.context_length or card.context_length),
             tokenizer=card.tokenizer.with_template(template) if template else card.tokenizer,
         )
-        parsers: dict[str, Any] = profile.model_dump(
-            include={"tool_call_parser", "reasoning_parser"}, exclude_none=True
-        )
-        options = replace(self._prompt_options, **parsers)
+        own: dict[str, Any] = profile.model_dump(include=_PROMPT_FIELDS, exclude_none=True)
+        options = replace(self._prompt_options, **own)
         try:
             model = TextModel(card, int(stored.version), options, self._balancing)
         except UsageError as error:
@@ -128,6 +129,9 @@ class ModelLoader:
             log.info("%s: %s", model.name, formats)
             if formats.warning:
                 log.warning("%s: %s", model.name, formats.warning)
+        for name in options.default_chat_template_kwargs:
+            if not any(name in template.variable_names for template in model.templates or ()):
+                log.warning("%s: its chat template has no variable '%s' to set", model.name, name)
         if repository := self.profiles.repository:
             model.catalogue = Catalogue(repository / stored.name / stored.version, model.vocabulary)
         return model
@@ -138,4 +142,7 @@ class ModelLoader:
         if fields := configured.model_fields_set & {"tokenizer", "adapters", "grammar_backend"}:
             reason = f"its engine reports its own {min(fields)}, so the config file must not"
             raise CannotServe(reason)
-        return Profile(names=card.names).updated(self.profiles.defaults).updated(configured)
+        if error := reasoning_parser_error(card.reasoning_parser):
+            raise CannotServe(error)
+        reported = Profile(names=card.names, reasoning_parser=card.reasoning_parser)
+        return reported.updated(self.profiles.defaults).updated(configured)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from llmserve.backends.base import Backend
 from llmserve.chat.conversation import Message
-from llmserve.doctor.gpus import memory_fraction
+from llmserve.doctor.gpus import kv_cache_fraction, memory_fraction
 from llmserve.inference.chat import Chat, prepare_chat
 from llmserve.inference.embedding import prepare_embedding
 from llmserve.inference.job import GenerationOptions, prepare_completion
@@ -32,6 +32,8 @@ def gpu_share(folder: Path, version: int) -> float:
     if engine and not engine.uses_gpu:
         return 0
     arguments = read_mapping(folder / str(version) / "model.json")
+    if engine is ENGINES["tensorrt-llm"]:
+        return kv_cache_fraction(arguments)
     return memory_fraction(arguments, "gpu_memory_utilization")
 
 

@@ -3,17 +3,15 @@
 import difflib
 import pkgutil
 from collections.abc import Collection, Iterable, Iterator
-from pathlib import Path
 
 from llmserve.doctor.findings import Finding
 from llmserve.doctor.machine import Package
 from llmserve.doctor.source_tree import SourceTree
+from llmserve.doctor.vllm_table import NEWEST_IN_TABLE, vllm_arguments
 from llmserve.repository.releases import base_version
 from llmserve.worker.engine_table import ENGINES
 from llmserve.worker.spec import LoadError, ModelSpec, with_guidance
 
-_TABLE = Path(__file__).with_name("vllm_arguments.txt")
-_NEWEST_IN_TABLE = (0, 35)
 _RENAMED = {
     "disable_log_requests": "enable_log_requests",
     "guided_decoding_backend": "structured_outputs_config",
@@ -28,7 +26,7 @@ def unknown_keys(keys: Iterable[str], engine: str, vllm: Package | None) -> Iter
         reader = f"vLLM {vllm.version}" if vllm else "vLLM"
         known = _from_source(vllm) or _from_table(vllm)
         if vllm and not vllm.root:
-            is_certain = base_version(vllm.version)[:2] <= _NEWEST_IN_TABLE
+            is_certain = base_version(vllm.version)[:2] <= NEWEST_IN_TABLE
     for key in keys:
         if key not in known:
             message = f"{reader} cannot honour '{key}' in model.json: {_advice(key, known)}"
@@ -64,12 +62,5 @@ def _from_source(vllm: Package | None) -> set[str]:
 
 def _from_table(vllm: Package | None) -> set[str]:
     """Returns the keys that this vLLM release takes, or those of all releases if it is unknown."""
-    rows = (line.split() for line in _TABLE.read_text().splitlines() if not line.startswith("#"))
-    if not vllm:
-        return {name for name, *_ in rows}
-    version = base_version(vllm.version)
-    return {
-        name
-        for name, since, *gone in rows
-        if base_version(since) <= version and all(version < base_version(v) for v in gone)
-    }
+    known = vllm_arguments().items()
+    return {name for name, argument in known if not vllm or argument.is_in(vllm.version)}

@@ -19,8 +19,10 @@ from llmserve.doctor.gpus import (
     memory_fraction,
 )
 from llmserve.doctor.machine import Machine, Package, locate
+from llmserve.doctor.model_kind import kind_error
 from llmserve.doctor.text_config import check_own_parameters, check_scheduling
 from llmserve.errors import RepositoryError
+from llmserve.repository.parser_names import reasoning_parser_error
 from llmserve.repository.reader import PLACEHOLDER, StoredModel, read_mapping, read_plain_utf8
 from llmserve.worker.engine_table import ENGINES
 from llmserve.worker.placement import Instance, is_multi_node, is_placed, visible_gpus
@@ -58,6 +60,11 @@ def check_model_json(
     else:
         yield from check_own_parameters(parameters)
         if spec and predict_engine:
+            reasons = (
+                kind_error(engine, spec.arguments),
+                reasoning_parser_error(spec.reasoning_parser),
+            )
+            yield from (Finding(reason) for reason in reasons if reason)
             yield from refused_arguments(spec, engine, vllm)
             if engine != "transformers" and parameters.get("engine", "auto") == "auto":
                 yield from _on_the_fallback(spec, machine, vllm)

@@ -7,7 +7,13 @@ from pathlib import Path
 from llmserve.doctor.findings import Finding, warning
 from llmserve.errors import RepositoryError
 from llmserve.repository.profile import Profile
-from llmserve.repository.source import file_of, json_of, read_tokenizer, resolve_source
+from llmserve.repository.source import (
+    file_of,
+    is_in_object_store,
+    json_of,
+    read_tokenizer,
+    resolve_source,
+)
 
 _CONVERTIBLE = ("tokenizer.model", "vocab.json", "vocab.txt", "tekken.json", "tiktoken.model")
 
@@ -18,6 +24,8 @@ def check_tokenizer(profile: Profile, *, ask_hub: bool) -> Iterator[Finding]:
         yield Finding(f"its chat template {profile.chat_template} does not exist")
     if not source:
         yield Finding("it names no tokenizer that exists here: give one with --tokenizer")
+        return
+    if is_in_object_store(source):
         return
     if not Path(source).is_dir():
         if not (ask_hub or Path(source).is_absolute()):

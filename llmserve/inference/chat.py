@@ -79,7 +79,9 @@ def encode_chat(model: TextModel, chat: Chat, output_format: OutputFormat | None
     )
     if output_format and has_schema and model.prompt_options.schema_in_prompt:
         messages = with_instructions(messages, output_format.render_instructions())
-    variables = template.variables(chat.template_variables, chat.effort, chat.effort_param)
+    defaults = model.prompt_options.default_chat_template_kwargs
+    variables = {name: defaults[name] for name in defaults if name in template.variable_names}
+    variables |= template.variables(chat.template_variables, chat.effort, chat.effort_param)
     # A model that is shown tools it may not call writes its calls into the text.
     tools = chat.tools if chat.use.allowed else ()
     return template.encode(messages, tools, variables, chat.param, chat.effort)

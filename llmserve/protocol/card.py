@@ -95,6 +95,8 @@ class ModelCard(
     """The engine honours these of `EXTENSIONS`. A frontend skips any that it does not know."""
     image_placeholders: tuple[str, ...] = ()
     """There is one for each image that a task may have, for a template that writes none itself."""
+    reasoning_parser: str | None = None
+    """`model.json` names this format for the model's reasoning, which the frontend parses."""
 
     @property
     def task_type(self) -> type[Task]:

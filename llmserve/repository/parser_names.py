@@ -3,7 +3,7 @@
 import difflib
 from typing import Annotated
 
-from pydantic import AfterValidator
+from pydantic import AfterValidator, TypeAdapter, ValidationError
 
 VLLM_TOOL_CALL_PARSERS = """
     apertus beam cohere_command3 cohere_command4 deepseek_v3 deepseek_v31 deepseek_v32 deepseek_v4
@@ -44,3 +44,12 @@ ToolCallParser = Annotated[
 ReasoningParser = Annotated[
     str, _one_of(["auto", "think", "mistral", "none"], VLLM_REASONING_PARSERS)
 ]
+
+
+def reasoning_parser_error(name: str | None) -> str | None:
+    """Says what is wrong with the `reasoning_parser` of a `model.json`, if anything is."""
+    try:
+        TypeAdapter(ReasoningParser).validate_python(name or "auto")
+    except ValidationError as error:
+        return f"'reasoning_parser' in model.json: {error.errors()[0]['ctx']['error']}"
+    return None

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue
 
 from llmserve.repository.parser_names import ReasoningParser, ToolCallParser
 
@@ -26,6 +26,7 @@ class Profile(BaseModel):
     tokenizer: str | None = None
     tokenizer_revision: str | None = None
     chat_template: Path | None = None
+    default_chat_template_kwargs: dict[str, JsonValue] | None = None
     context_length: Annotated[int, Field(gt=0)] | None = None
     tool_call_parser: ToolCallParser | None = None
     reasoning_parser: ReasoningParser | None = None

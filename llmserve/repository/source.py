@@ -45,6 +45,11 @@ def resolve_source(given: str, revision: str | None = None) -> str:
     return given
 
 
+def is_in_object_store(source: str) -> bool:
+    """Returns whether this is a model that only vLLM can read, with its Run:ai streamer."""
+    return source.startswith(("s3://", "gs://", "az://"))
+
+
 def refuse_cloud(given: str) -> None:
     scheme, is_url, _ = given.partition("://")
     if is_url:

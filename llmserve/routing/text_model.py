@@ -3,9 +3,9 @@
 import asyncio
 import copy
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
-from typing import Self
+from typing import Any, Self
 
 from llmserve.backends.base import Backend
 from llmserve.chat.formats.choice import FormatChoice
@@ -36,6 +36,7 @@ class PromptOptions:
 
     tool_call_parser: str = "auto"
     reasoning_parser: str = "auto"
+    default_chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     schema_in_prompt: bool = True
     default_max_tokens: int | None = None
     max_tool_call_parse_bytes: int | None = None

@@ -12,6 +12,7 @@ from llmserve.api.auth import AccessPolicy
 from llmserve.api.handler import AppState
 from llmserve.api.parsing import BodyOptions
 from llmserve.api.request_log import LogOptions
+from llmserve.api.root_path import RootPathMiddleware
 from llmserve.api.tracing import Tracer
 from llmserve.control.fleet import Fleet
 from llmserve.control.loader import ModelLoader, Replica
@@ -94,6 +95,8 @@ class Frontend:
             lambda: not (self.launch and self.launch.unrecoverable_marker.exists()),
             LogOptions(settings.log_requests, settings.log_prompts, tracer),
         )
+        if settings.root_path:
+            app.add_middleware(RootPathMiddleware, settings.root_path)
         tune()
         with contextlib.closing(await serve_metrics(own_socket, metrics.expose)):
             async with self.http.serving(app, listener):

@@ -5,9 +5,7 @@ in a list's variable, splits a flag's value at commas, merges nested engine argu
 say which source an invalid value came from.
 """
 
-import difflib
-import os
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
@@ -15,11 +13,11 @@ from urllib.parse import urlsplit
 from pydantic import ValidationError
 
 from llmserve.errors import UsageError
-from llmserve.repository.profile import Profile
-from llmserve.repository.yaml_file import read_yaml
 from llmserve.runtime.declaration import Setting, settings_of
 from llmserve.runtime.placeholders import has_variable, stands_for_a_secret
 from llmserve.runtime.settings import TritonSettings, json_or_text
+from llmserve.runtime.settings_file import read_settings_file
+from llmserve.runtime.vllm_options import with_translated
 
 _MODEL_SOURCES = {"models", "model_repository", "triton_url"}
 _TRITON_METRICS_PORT = 8002
@@ -36,7 +34,7 @@ def load_settings(
     layers: list[tuple[Mapping[str, Any], Callable[[Setting], str]]] = [  # The last one wins.
         (read_settings_file(file, settings) if file else {}, lambda s: f"'{s.name}' in {file}"),
         (variables, lambda s: s.variable),
-        (flags, lambda s: str(s.flag)),
+        (_translated_flags(flags, settings), lambda s: str(s.flag)),
     ]
     given: dict[str, Any] = {}
     origins: dict[str, str] = {}
@@ -68,8 +66,17 @@ def load_settings(
         if not first["loc"]:
             raise UsageError(reason) from error
         name, *inside = map(str, first["loc"])
-        where = f", {'.'.join(inside)}" if name == "profiles" and inside else ""
+        if name == "models":  # Only a model with settings of its own has keys to name.
+            inside = inside[2:] and [inside[0], *(key for key in inside[2:] if key != "profile")]
+        where = f", {'.'.join(inside)}" if name in ("profiles", "models") and inside else ""
         raise UsageError(f"{origins[name]}{where}: {reason}") from error
+
+
+def _translated_flags(flags: Mapping[str, Any], settings: Mapping[str, Setting]) -> dict[str, Any]:
+    given = {name: value for name, value in flags.items() if value not in (None, (), [])}
+    if "engine_args" in given:
+        given["engine_args"] = key_values(given["engine_args"], "--engine-arg", as_json=True)
+    return with_translated(given, settings, lambda name: f"--{name.replace('_', '-')}")
 
 
 def _texts(value: Any, depth: int = 4) -> Iterator[str]:
@@ -85,9 +92,9 @@ def _texts(value: Any, depth: int = 4) -> Iterator[str]:
 def key_values(given: Any, origin: str, *, as_json: bool = False) -> dict[str, Any]:
     """Returns the pairs of a mapping, of a JSON object, or of one or more KEY=VALUE strings."""
     given = json_or_text(given)
-    if isinstance(given, dict):
-        return given
     listed = given if isinstance(given, list | tuple) else [given]
+    if len(listed) == 1 and isinstance(whole := json_or_text(listed[0]), dict):
+        return whole
     pairs = [str(pair).partition("=") for pair in listed]
     if not all(key and equals for key, equals, _ in pairs):
         raise UsageError(f"{origin}: expected KEY=VALUE")
@@ -99,7 +106,7 @@ def key_values(given: Any, origin: str, *, as_json: bool = False) -> dict[str, A
 def _fallbacks(
     environment: Mapping[str, str], given: Mapping[str, Any], may_connect: bool
 ) -> Iterator[tuple[str, str, Any]]:
-    """Yields a setting's name, the `TRITON_*` variable that it falls back to, and the value.
+    """Yields a setting's name, another program's variable that it falls back to, and the value.
 
     Other programs read these variables too, so one that does not apply is ignored, not refused.
     """
@@ -115,6 +122,8 @@ def _fallbacks(
             yield read("model_repository", "TRITON_MODEL_REPOSITORY")
     if "models" in given:
         yield read("max_batch_size", "TRITON_MAX_BATCH_SIZE")
+        if "api_key_file" not in given:  # A server that takes the place of vLLM's must not be open.
+            yield read("api_key", "VLLM_API_KEY")
     if not is_remote:
         yield read("gpu", "TRITON_GPU_ENABLED")
     if url := environment.get("TRITON_HTTP_URL"):
@@ -129,46 +138,3 @@ def _fallbacks(
         elif not has_several:  # With several Tritons, nothing says which one the URL names.
             metrics = f"{parts.scheme}://{host}:{_TRITON_METRICS_PORT}"
             yield "triton_metrics_url", "TRITON_HTTP_URL", metrics
-
-
-def read_settings_file(file: Path, settings: Mapping[str, Setting]) -> dict[str, Any]:
-    """Returns the file's values by setting, with each path made relative to the file."""
-
-    def absolute(path: Any) -> Any:
-        is_path = isinstance(path, str) and path and "://" not in path
-        # `Path.expanduser` would raise an error for an unknown user.
-        return str(file.parent.absolute() / os.path.expanduser(path)) if is_path else path  # noqa: PTH111
-
-    def read(mapping: dict[str, Any], known: Collection[str], where: str) -> dict[str, Any]:
-        spellings: dict[str, str] = {}
-        for written in mapping:
-            if (first := spellings.setdefault(written.replace("-", "_"), written)) != written:
-                raise UsageError(f"{where} sets both '{first}' and '{written}': keep one of them")
-        values = {name: mapping[written] for name, written in spellings.items()}
-        if unknown := sorted(values.keys() - known):
-            close = difflib.get_close_matches(unknown[0].lower(), known, n=1)
-            advice = f": did you mean '{close[0]}'?" if close else ""
-            raise UsageError(f"{where} has the unknown setting '{unknown[0]}'{advice}")
-        for name in values.keys() & settings.keys():
-            if settings[name].refuses_empty and values[name] in (None, []):
-                raise UsageError(f"'{name}' in {file} is empty: give a key, or remove the line")
-            if settings[name].is_path:
-                values[name] = absolute(values[name])
-        # A tokenizer that is not a folder is a Hugging Face id.
-        if isinstance(folder := absolute(values.get("tokenizer")), str) and Path(folder).is_dir():
-            values["tokenizer"] = folder
-        if isinstance(adapters := values.get("adapters"), dict):
-            values["adapters"] = {name: absolute(path) for name, path in adapters.items()}
-        if isinstance(profiles := values.get("profiles"), dict):
-            values["profiles"] = {
-                model: read(profile, Profile.model_fields, f"'{model}' in {file}")
-                if isinstance(profile, dict)
-                else profile
-                for model, profile in profiles.items()
-            }
-        return values
-
-    document = read_yaml(file)
-    if not isinstance(document, dict | None):
-        raise UsageError(f"{file} must hold settings, one `name: value` to a line")
-    return read(document or {}, settings, str(file))

@@ -5,6 +5,7 @@ import contextlib
 import socket
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from llmserve.control.discovery import ReplicaWatcher
 from llmserve.control.flags import Flags
@@ -15,7 +16,7 @@ from llmserve.errors import UsageError, join_errors
 from llmserve.logs import announce, log
 from llmserve.packaging.options import PackageOptions
 from llmserve.packaging.package import package_for_serving
-from llmserve.repository.layout import family_of, newest_of_each_family
+from llmserve.repository.layout import family_of, folder_name, newest_of_each_family
 from llmserve.repository.profile import Profile
 from llmserve.repository.profiles import Profiles
 from llmserve.repository.reader import checked_repository
@@ -25,6 +26,7 @@ from llmserve.runtime.frontend import REMOTE_STARTUP_SECONDS, Frontend
 from llmserve.runtime.keys import read_keys
 from llmserve.runtime.listener import address_of, listen, listen_shared, url_of
 from llmserve.runtime.local_triton import LOCAL_REPLICA, LocalTriton
+from llmserve.runtime.model_settings import ModelSettings
 from llmserve.runtime.settings import Settings, is_loopback
 from llmserve.runtime.signals import Shutdown, interruptible, run_until_signalled
 from llmserve.runtime.workers import Workers
@@ -39,8 +41,7 @@ def run_server(settings: Settings) -> None:
         frontend.http.check_certificate()
         _warn(frontend, address_of(listener))
         repository = _repository(settings, scratch)
-        defaults = settings.model_dump(include={"tokenizer", "chat_template", "context_length"})
-        profiles = Profiles(Profile(**defaults), settings.profiles, repository)
+        profiles = _profiles(settings, repository)
         flags = Flags([scratch, repository] if repository else [scratch])
         loads, local = Loads(repository, flags, settings.load_timeout, may_use_gpus=True), None
         if repository and not settings.triton_url:
@@ -133,19 +134,34 @@ def _warn(frontend: Frontend, address: str) -> None:
         log.info("--backend has no effect: each model's contract is recognised from its tensors")
 
 
+def _profiles(settings: Settings, repository: Path | None) -> Profiles:
+    defaults = settings.model_dump(include={"tokenizer", "chat_template", "context_length"})
+    by_model = dict(settings.profiles)
+    for model in settings.each_model():
+        if model.profile.model_fields_set:
+            name = folder_name(model.name)
+            by_model[name] = by_model.get(name, Profile()).updated(model.profile)
+    return Profiles(Profile(**defaults), by_model, repository)
+
+
+def _package_options(model: ModelSettings, settings: Settings, repository: Path) -> PackageOptions:
+    names: Any = model.served_model_name
+    return PackageOptions(
+        kind=model.engine or settings.engine,
+        source=model.model,
+        name=model.name,
+        repository=repository,
+        tokenizer=model.tokenizer,
+        adapter=model.lora_modules,
+        engine_arg=model.engine_args | ({"served_model_name": names} if names[1:] else {}),
+        engine_python=model.engine_python,
+        max_batch_size=settings.max_batch_size,
+    )
+
+
 def _repository(settings: Settings, scratch: Path) -> Path | None:
     if settings.models:
-        names = settings.served_model_name or settings.models
-        for source, name in zip(settings.models, names, strict=True):
-            options = PackageOptions(
-                kind=settings.engine,
-                source=source,
-                name=name,
-                repository=scratch / "models",
-                engine_arg=settings.engine_args,
-                engine_python=settings.engine_python,
-                max_batch_size=settings.max_batch_size,
-            )
-            package_for_serving(options)
+        for model in settings.each_model():
+            package_for_serving(_package_options(model, settings, scratch / "models"))
         return scratch / "models"
     return checked_repository(settings.model_repository) if settings.model_repository else None

@@ -8,7 +8,6 @@ import importlib
 import ipaddress
 import json
 import re
-import shutil
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -17,9 +16,11 @@ from pydantic import (
     BaseModel,
     BeforeValidator,
     ConfigDict,
+    Discriminator,
     Field,
     FilePath,
     JsonValue,
+    Tag,
     model_validator,
 )
 
@@ -28,18 +29,12 @@ from llmserve.logs import log
 from llmserve.repository.parser_names import ReasoningParser, ToolCallParser
 from llmserve.repository.profile import Names, Profile
 from llmserve.runtime.declaration import Section, Setting, settings_of
+from llmserve.runtime.model_settings import Adapters, EngineName, Interpreter, ModelSettings, Text
 from llmserve.triton.launch import LOAD_SECONDS, Ports
-from llmserve.worker.engine_table import ENGINES
 
 
 def is_loopback(address: str) -> bool:
     return ipaddress.ip_address(address).is_loopback
-
-
-def interpreter_at(given: Path) -> Path:
-    if not (found := shutil.which(given.expanduser())):
-        raise ValueError(f"{given} is not an executable")
-    return Path(found).absolute()  # Resolving the link would leave its virtual environment.
 
 
 def json_or_text(given: Any) -> Any:
@@ -92,10 +87,8 @@ _FixedPort = Annotated[int, Field(ge=1, le=65535)]
 _Count = Annotated[int, Field(ge=0)]
 _Positive = Annotated[int, Field(gt=0)]
 _Timeout = Annotated[float, Field(ge=1, le=86_400)]
-_Text = Annotated[str, Field(min_length=1)]
 _Url = Annotated[str, Field(pattern=r"^https?://\S+$")]
 _Repository = Annotated[Path, BeforeValidator(_local_path)]
-_Interpreter = Annotated[Path, AfterValidator(interpreter_at)]
 _GrpcAddresses = Annotated[Names, AfterValidator(lambda urls: list(map(_grpc_address, urls)))]
 _MetricsUrls = Annotated[Names, AfterValidator(lambda urls: list(map(metrics_url, urls)))]
 _Origins = Annotated[Names, AfterValidator(lambda origins: list(map(_origin, origins)))]
@@ -109,7 +102,16 @@ _Api = Literal["inference", "model-repository", "metrics", "health"]
 _Apis = Annotated[list[_Api], BeforeValidator(lambda v: v.split(",") if isinstance(v, str) else v)]
 _Restriction = Annotated[tuple[_Apis, _HeaderName, _HeaderValue], BeforeValidator(json_or_text)]
 _Restrictions = Annotated[list[_Restriction], BeforeValidator(json_or_text), Field(repr=False)]
-_Engine = Literal["auto", *ENGINES]  # type: ignore[valid-type]
+_Model = Annotated[
+    Annotated[Text, Tag("name")] | Annotated[ModelSettings, Tag("own")],
+    Discriminator(lambda given: "own" if isinstance(given, dict | ModelSettings) else "name"),
+]
+_Models = Annotated[
+    list[_Model], BeforeValidator(lambda v: v if isinstance(v, list | tuple) else [v])
+]
+_RootPath = Annotated[
+    str, Field(pattern=r"^(/[\w.~-]+)*/?$"), AfterValidator(lambda p: p.rstrip("/"))
+]
 _LogLevel = Literal["debug", "info", "warning", "error"]
 _UvicornLogLevel = Literal["trace", _LogLevel, "critical"]
 
@@ -127,10 +129,10 @@ class TritonSettings(BaseModel):
     load_model: Annotated[Names, Setting(Section.MODELS)] = []
     """In explicit mode, load this model at the start. * loads them all."""
 
-    engine: Annotated[_Engine, Setting(Section.LOCAL)] = "auto"
+    engine: Annotated[EngineName, Setting(Section.LOCAL)] = "auto"
     """Run a model on this engine, unless its config.pbtxt names one."""
     engine_python: Annotated[
-        _Interpreter | None, Setting(Section.LOCAL, "PATH", is_command=True)
+        Interpreter | None, Setting(Section.LOCAL, "PATH", is_command=True)
     ] = None
     """Run the engine with this Python interpreter, in place of llmserve's own."""
     gpu: Annotated[bool | None, Setting(Section.LOCAL, negative="--no-gpu")] = None
@@ -140,7 +142,7 @@ class TritonSettings(BaseModel):
     tritonserver_log_verbose_level: Annotated[_Count, Setting(Section.LOCAL)] = 0
     """Above 0, show Triton's log at this verbosity."""
 
-    host: Annotated[_Text, Setting(Section.NETWORK, "ADDRESS")] = "127.0.0.1"
+    host: Annotated[Text, Setting(Section.NETWORK, "ADDRESS")] = "127.0.0.1"
     """Listen on this address."""
     engine_timeout: Annotated[_Timeout, Setting(Section.LIMITS)] = 300
     """Fail an engine's requests if it has work but no output for this long."""
@@ -148,7 +150,9 @@ class TritonSettings(BaseModel):
     """Fail a model's load, which includes its download, if it takes longer than this."""
     drain_seconds: Annotated[float, Field(ge=0, le=86_400), Setting(Section.LIMITS)] = 30
     """After SIGTERM, give running requests this long to finish."""
-    log_level: Annotated[_LogLevel, Setting(Section.LOGS, "LEVEL")] = "info"
+    log_level: Annotated[
+        _LogLevel, BeforeValidator(lambda level: str(level).lower()), Setting(Section.LOGS, "LEVEL")
+    ] = "info"
     """Log at this level. debug adds Triton's log and vLLM's."""
 
     @property
@@ -192,8 +196,9 @@ class ReplicaSettings(TritonSettings):
 class Settings(TritonSettings):
     """Holds the settings of `llmserve serve`."""
 
-    models: Annotated[Names, Setting(Section.MODELS, flag="MODEL")] = []
-    """Serve these models, each of which is a Hugging Face id or a folder."""
+    models: Annotated[_Models, Setting(Section.MODELS, flag="MODEL")] = []
+    """Serve these models, each of which is a Hugging Face id or a folder. In the file, each may
+    have settings of its own."""
     triton_url: Annotated[_GrpcAddresses, Setting(Section.MODELS, "HOST:PORT")] = []
     """Serve the models of the Triton that is running at this gRPC address. Several form a pool."""
     required_model: Annotated[Names, Setting(Section.MODELS)] = []
@@ -202,11 +207,16 @@ class Settings(TritonSettings):
     """This has no effect. It is accepted because Triton's own OpenAI frontend takes it."""
 
     served_model_name: Annotated[Names, Setting(Section.MODEL)] = []
-    """Clients call the model by this name. Give one for each MODEL, in order."""
+    """Clients call the model by this name. Give one for each MODEL, in order, or several for a
+    single MODEL."""
     engine_args: Annotated[
         dict[str, JsonValue], Setting(Section.MODEL, "KEY=VALUE", "--engine-arg", pairs="json")
     ] = {}
     """Set a key of model.json, such as max_model_len. The value is read as JSON if it can be."""
+    lora_modules: Annotated[Adapters, Setting(Section.MODEL, "NAME=PATH")] = {}
+    """Serve this LoRA adapter, a Hugging Face id or a folder, as a model called NAME."""
+    headless: Annotated[bool, Setting(Section.MODEL)] = False
+    """Run one more node of a vLLM model that spans machines, as `llmserve headless` does."""
     max_batch_size: Annotated[_Positive | None, Setting(Section.MODEL)] = None
     """The engine runs at most this many requests at once. It sets max_num_seqs."""
 
@@ -230,10 +240,15 @@ class Settings(TritonSettings):
     triton_client_key: Annotated[FilePath | None, Setting(Section.REMOTE)] = None
     """This file holds the private key of --triton-client-cert."""
 
-    tokenizer: Annotated[_Text | None, Setting(Section.PROMPTS, "ID")] = None
-    """Use this tokenizer, a Hugging Face id or a folder, for models that name none."""
+    tokenizer: Annotated[Text | None, Setting(Section.PROMPTS, "ID")] = None
+    """Use this tokenizer, a Hugging Face id or a folder, for a single MODEL, or for a repository's
+    models that name none."""
     chat_template: Annotated[FilePath | None, Setting(Section.PROMPTS)] = None
     """Use this Jinja chat template in place of each model's own."""
+    default_chat_template_kwargs: Annotated[
+        dict[str, JsonValue], Setting(Section.PROMPTS, "KEY=VALUE", pairs="json")
+    ] = {}
+    """Give the chat template this variable, such as enable_thinking, unless a request sets it."""
     context_length: Annotated[_Positive | None, Setting(Section.PROMPTS)] = None
     """Allow at most this many tokens in a prompt and its reply together."""
     default_max_tokens: Annotated[_Positive | None, Setting(Section.PROMPTS)] = None
@@ -261,6 +276,8 @@ class Settings(TritonSettings):
 
     port: Annotated[_Port, Setting(Section.NETWORK, "PORT", alias="--openai-port")] = 9000
     """Serve the API on this port. 0 picks a free one."""
+    root_path: Annotated[_RootPath, Setting(Section.NETWORK, "PATH")] = ""
+    """Serve every route under this prefix too, such as /llm, for a reverse proxy."""
     workers: Annotated[int, Field(ge=1, le=256), Setting(Section.NETWORK)] = 1
     """Run this many frontend processes on the port."""
     tls_cert: Annotated[FilePath | None, Setting(Section.NETWORK)] = None
@@ -316,6 +333,23 @@ class Settings(TritonSettings):
     uvicorn_log_level: Annotated[_UvicornLogLevel | None, Setting(Section.LOGS, "LEVEL")] = None
     """The HTTP server logs at this level, or at warning if none is given."""
 
+    def each_model(self) -> list[ModelSettings]:
+        """Returns the MODELs, with the shared settings filled in where they have none."""
+        is_single, models = len(self.models) == 1, []
+        for at, given in enumerate(self.models):
+            own = ModelSettings(model=given) if isinstance(given, str) else given
+            names = self.served_model_name if is_single else self.served_model_name[at : at + 1]
+            filled = {
+                "served_model_name": own.served_model_name or names,
+                "engine": own.engine or self.engine,
+                "engine_python": own.engine_python or self.engine_python,
+                "engine_args": self.engine_args | own.engine_args,
+                "lora_modules": self.lora_modules | own.lora_modules,
+                "tokenizer": own.tokenizer or (self.tokenizer if is_single else None),
+            }
+            models.append(own.model_copy(update=filled))
+        return models
+
     def kserve_ports(self, address: str, *, is_bundled: bool) -> Ports | None:
         """Returns Triton's own ports, which stay on loopback if they would bypass a key."""
         if not self.enable_kserve_frontends:
@@ -340,9 +374,11 @@ class Settings(TritonSettings):
             self._refuse(Section.REMOTE, "only with --triton-url")
         if len(self.triton_metrics_url) not in (0, len(self.triton_url)):
             raise ValueError("give --triton-metrics-url once for each --triton-url, in order")
-        if len(self.served_model_name) not in (0, len(self.models)):
+        if len(self.models) > 1 and len(self.served_model_name) not in (0, len(self.models)):
             raise ValueError("give --served-model-name once for each MODEL")
-        if "model" in self.engine_args:
+        if len(self.models) > 1 and (self.lora_modules or self.headless):
+            raise ValueError("--lora-modules and --headless need exactly one MODEL")
+        if any("model" in model.engine_args for model in self.each_model()):
             raise ValueError("give the model as MODEL, not as an engine argument")
         if bool(self.triton_client_cert) != bool(self.triton_client_key):
             raise ValueError("give --triton-client-cert and --triton-client-key together")

@@ -62,7 +62,9 @@ async def _load(launch: wire.Launch) -> Engine:
     try:
         spec = ModelSpec.read(launch.model, Path(launch.repository, launch.version))
         instance = Instance(launch.position, launch.gpu)
-        return await load_engine(launch.parameters, replace(spec, instance=instance))
+        engine = await load_engine(launch.parameters, replace(spec, instance=instance))
+        engine.card = msgspec.structs.replace(engine.card, reasoning_parser=spec.reasoning_parser)
+        return engine
     except (LoadError, ModuleNotFoundError):
         raise
     except Exception as error:

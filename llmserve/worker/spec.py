@@ -4,9 +4,9 @@ import difflib
 import json
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, is_dataclass
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, get_args
 
 import msgspec
 
@@ -38,6 +38,8 @@ class ModelSpec:
     adapters: dict[str, str] = field(default_factory=dict)
     """This maps each LoRA adapter in `multi_lora.json` to its folder or Hugging Face id."""
     instance: Instance = field(default_factory=Instance)
+    reasoning_parser: str | None = None
+    """This key is for the frontend. Given it, vLLM would ignore a grammar during reasoning."""
 
     @classmethod
     def read(cls, name: str, folder: Path) -> Self:
@@ -61,7 +63,9 @@ class ModelSpec:
         adapters = _read_object(listing) if enabled else {}
         if not all(isinstance(path, str) for path in adapters.values()):
             raise LoadError("multi_lora.json must map each adapter's name to its folder")
-        return cls(arguments, {name: located(path) for name, path in adapters.items()})
+        adapters = {name: located(path) for name, path in adapters.items()}
+        parser = arguments.pop("reasoning_parser", None)
+        return cls(arguments, adapters, reasoning_parser=str(parser) if parser else None)
 
     def refuse_unknown(self, engine: str, known: Collection[str]) -> None:
         for key in self.arguments:
@@ -72,9 +76,15 @@ class ModelSpec:
                 raise LoadError(f"{refusal}: {advice}")
 
     def with_types(self, types: Mapping[str, object]) -> dict[str, Any]:
-        """Returns the arguments with strings converted, as vLLM would take "false" for true."""
+        """Returns the arguments with the types that vLLM's own flags would give them.
+
+        vLLM would take "false" for true, and needs an object for some of its nested configurations.
+        """
         arguments = dict(self.arguments)
         for key, value in self.arguments.items():
+            for config in filter(is_dataclass, get_args(types[key]) or [types[key]]):
+                if isinstance(value, dict) and key != "structured_outputs_config":
+                    arguments[key] = config(**value)  # type: ignore[operator]
             for kind in (bool, int, float):
                 if isinstance(value, str) and types[key] in (kind, kind | None):
                     try:
@@ -108,10 +118,8 @@ def with_guidance(arguments: dict[str, Any]) -> dict[str, Any]:
         raise LoadError(
             "llmserve sets 'structured_outputs_config' itself: remove it from model.json"
         )
-    # With one of these, vLLM would ignore the grammar for a while, or rescale log probabilities.
-    for key, required in (("reasoning_parser", ""), ("logprobs_mode", "raw_logprobs")):
-        if arguments.get(key, required) != required:
-            raise LoadError(f"the vllm engine cannot honour '{key}' in model.json: remove it")
+    if arguments.get("logprobs_mode", "raw_logprobs") != "raw_logprobs":  # It would rescale them.
+        raise LoadError("the vllm engine cannot honour 'logprobs_mode' in model.json: remove it")
     return arguments | {"structured_outputs_config": structured}
 
 

@@ -181,7 +181,7 @@ def test_scheduling_that_a_text_model_cannot_have(write, errors, backend, line):
         (parameters(engin="vllm"), {}, "sets the parameter 'engin'"),
         (parameters(engine="synthetic"), {"max_model_len": -1}, "max_model_len"),
         (parameters(engine="transformers"), {"dtype": "half"}, "dtype"),
-        (parameters(engine="vllm"), {"reasoning_parser": "qwen3"}, "'reasoning_parser'"),
+        (parameters(engine="vllm"), {"reasoning_parser": "qwen"}, "did you mean qwen3"),
         (parameters(engine="vllm"), {"structured_outputs_config": "x"}, "sets 'structured_outputs"),
     ],
 )

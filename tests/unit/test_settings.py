@@ -189,7 +189,7 @@ def test_engine_arguments_are_json_where_they_can_be():
         ({"engine": "tgi"}, {}, "--engine: "),
         ({"engine_args": ["dtype"]}, {}, "--engine-arg: expected KEY=VALUE"),
         ({"engine_python": "/no/python"}, {}, "not an executable"),
-        ({"served_model_name": ["a", "b"]}, {}, "once for each"),
+        ({"models": ["m", "n"], "served_model_name": ["a"]}, {}, "once for each"),
         ({}, {"LLMSERVE_PORT": "tcp://x"}, "LLMSERVE_PORT: "),
         ({}, {"LLMSERVE_API_KEY": ""}, "LLMSERVE_API_KEY: "),
     ],

@@ -17,8 +17,8 @@ from vllm.tokenizers import cached_tokenizer_from_config
 
 from llmserve.tokenization.vocabulary import Vocabulary
 from llmserve.worker.checkpoint import make_card
-from llmserve.worker.fast_tokenizer import as_fast
 from llmserve.worker.engines.vllm_tokenizer import files_of, tokenizer_for_grammars
+from llmserve.worker.fast_tokenizer import as_fast
 
 MESSAGES = [
     {"role": "system", "content": "Be brief."},

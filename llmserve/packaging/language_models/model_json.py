@@ -7,11 +7,18 @@ from typing import Any
 
 from tritonclient.grpc.model_config_pb2 import ModelConfig, ModelInstanceGroup
 
+from llmserve.doctor.model_kind import kind_error
 from llmserve.errors import RepositoryError
 from llmserve.packaging.options import PackageOptions
 from llmserve.packaging.steps import CopyModel
 from llmserve.packaging.writer import Contents, Recipe, set_parameters
-from llmserve.repository.source import absolute_source, file_of, json_of, resolve_source
+from llmserve.repository.source import (
+    absolute_source,
+    file_of,
+    is_in_object_store,
+    json_of,
+    resolve_source,
+)
 
 _WEIGHTS = "weights"
 _PARALLEL_FLAGS = ("tensor_parallel_size", "pipeline_parallel_size")
@@ -32,7 +39,7 @@ def model_json_recipe(options: PackageOptions) -> Recipe:
         raise RepositoryError("--backend must be llmserve or stock")
     if is_stock and engine != "vllm":
         raise RepositoryError("--backend stock is Triton's vLLM backend: package it as vllm")
-    source = resolve_source(options.source, options.revision)
+    source = _checked_source(options)
     tokenizer = options.tokenizer and absolute_source(options.tokenizer)
     if tokenizer and not file_of(tokenizer, "tokenizer_config.json"):
         raise RepositoryError(f"cannot find a tokenizer in '{options.tokenizer}'")
@@ -58,6 +65,21 @@ def model_json_recipe(options: PackageOptions) -> Recipe:
         return Contents(_config(options), files)
 
     return Recipe(list(copies.values()), contents)
+
+
+def _checked_source(options: PackageOptions) -> str:
+    if is_in_object_store(options.source):
+        if options.kind not in ("auto", "vllm") or options.is_stock or options.copy_weights:
+            raise RepositoryError(
+                f"{options.source} can only be streamed by llmserve's vllm engine:"
+                " for anything else, copy it to a folder"
+            )
+        return options.source
+    source = resolve_source(options.source, options.revision)
+    arguments = {"model": source, "revision": options.revision} | options.engine_arg
+    if error := kind_error(options.kind, arguments):
+        raise RepositoryError(error)
+    return source
 
 
 def resolve_adapter(given: str) -> str:

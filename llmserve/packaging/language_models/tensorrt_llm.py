@@ -3,7 +3,6 @@
 import json
 import zlib
 from collections.abc import Collection
-from dataclasses import replace
 from pathlib import Path
 
 import yaml
@@ -29,9 +28,6 @@ _CHECKPOINT_FLAGS = (
 
 
 def tensorrt_llm_recipe(options: PackageOptions) -> Recipe:
-    if options.backend not in (None, "stock"):
-        raise RepositoryError("--backend must be llmserve or stock")
-    options = replace(options, backend=None)  # It is the default, so every recipe below takes it.
     folder = Path(options.source).expanduser()
     if BuiltEngine.is_in(folder):
         return _from_engine(options, folder.resolve())

@@ -5,10 +5,13 @@ import importlib.util
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 from llmserve.logs import log
+from llmserve.worker.checkpoint import CheckpointOptions
 from llmserve.worker.engine_table import ENGINES
 from llmserve.worker.engines.base import Engine
+from llmserve.worker.model_kind import unservable_reason
 from llmserve.worker.spec import LoadError, ModelSpec, check_parameters
 
 
@@ -17,9 +20,14 @@ async def load_engine(parameters: Mapping[str, str], spec: ModelSpec) -> Engine:
     name, reason = parameters.get("engine", "auto"), "as configured"
     if name == "auto":
         name, reason = choose(_installed("vllm"), _vllm_unavailable_reason, _gpu_visible())
+    if "://" in spec.arguments["model"] and name != "vllm":
+        raise LoadError(f"only the vllm engine reads a model from a URL, not {name} ({reason})")
     entry = ENGINES[name]
     if entry.requires and not _installed(entry.requires):
         raise LoadError(f"the {name} engine needs {entry.requires}: {entry.how_to_install}")
+    config, modules = (_read_json(spec, file) for file in ("config.json", "modules.json"))
+    if reason_against := unservable_reason(name, spec.arguments, config, bool(modules)):
+        raise LoadError(reason_against)
     log.info("%s: loading on the %s engine (%s)", spec.arguments["model"], name, reason)
     module = importlib.import_module(f"llmserve.worker.engines.{entry.module}")
     engine: Engine = await module.load(spec)
@@ -43,6 +51,16 @@ def choose(
             " or pass --engine transformers to run on the CPU"
         )
     return "transformers", f"there is no GPU, and vLLM cannot run: {error}"
+
+
+def _read_json(spec: ModelSpec, name: str) -> Any:
+    """Returns {} for a file that cannot be read, as the engine may know other ways to the model."""
+    model, revision = spec.arguments["model"], spec.arguments.get("revision")
+    files = CheckpointOptions(model=model, revision=revision, served_model_name=[])
+    try:
+        return {} if "://" in model else files.read_json(name)
+    except (OSError, ValueError):
+        return {}
 
 
 def _installed(package: str) -> bool:

@@ -38,9 +38,9 @@ from llmserve.worker.engines.vllm_config import (
     engine_arguments,
 )
 from llmserve.worker.engines.vllm_images import ImageInput
+from llmserve.worker.engines.vllm_tokenizer import files_of, tokenizer_for_grammars
 from llmserve.worker.images import fitted
 from llmserve.worker.spec import LoadError, ModelSpec
-from llmserve.worker.engines.vllm_tokenizer import files_of, tokenizer_for_grammars
 
 _MAX_INLINE_GRAMMAR = 64 * 2**10
 

@@ -1,0 +1,135 @@
+"""Takes the flags that only `vllm serve` has out of a command line, and reads them as it does."""
+
+import difflib
+import re
+from collections import deque
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from llmserve.runtime.vllm_options import option_kinds, read_scalar
+
+_SHORT = {
+    "-ac": "attention_config",
+    "-asc": "api_server_count",
+    "-cc": "compilation_config",
+    "-dc": "diffusion_config",
+    "-dcp": "decode_context_parallel_size",
+    "-dp": "data_parallel_size",
+    "-dpa": "data_parallel_address",
+    "-dpb": "data_parallel_backend",
+    "-dpe": "data_parallel_external_lb",
+    "-dph": "data_parallel_hybrid_lb",
+    "-dpl": "data_parallel_size_local",
+    "-dpm": "data_parallel_multi_port_external_lb",
+    "-dpn": "data_parallel_rank",
+    "-dpp": "data_parallel_rpc_port",
+    "-dpr": "data_parallel_start_rank",
+    "-ep": "enable_expert_parallel",
+    "-n": "nnodes",
+    "-O": "optimization_level",
+    "-pcp": "prefill_context_parallel_size",
+    "-pp": "pipeline_parallel_size",
+    "-q": "quantization",
+    "-r": "node_rank",
+    "-sc": "speculative_config",
+    "-tp": "tensor_parallel_size",
+}
+# Where llmserve repeats a flag, vLLM lists several values after it.
+_LISTS = ("--allowed-media-domains", "--lora-modules", "--served-model-name")
+
+
+class FlagError(Exception):
+    """The command line cannot be read. The message is a whole sentence."""
+
+
+def split_flags(
+    command_line: list[str], own_flags: Mapping[str, int]
+) -> tuple[list[str], dict[str, Any]]:
+    """Returns the words for llmserve's own parser, and vLLM's options by name.
+
+    `own_flags` maps each of llmserve's flags to the number of values that it takes.
+    """
+    words, own, options = deque(command_line), list[str](), dict[str, Any]()
+    # vLLM's MODEL comes first. In llmserve's own order, a MODEL may follow any flag's value.
+    has_vllms_order = bool(words) and not words[0].startswith("-")
+    written_flags = [word.partition("=")[0].replace("_", "-") for word in command_line]
+    while words and words[0] != "--":
+        written, has_value, value = re.sub(r"^-O(?=\d)", "-O=", word := words.popleft()).partition(
+            "="
+        )
+        flag, *keys = written.split(".")
+        flag = flag.replace("_", "-")
+        if flag in own_flags and not keys:
+            count = 0 if has_value else min(own_flags[flag], len(words))
+            own += [flag + has_value + value, *(words.popleft() for _ in range(count))]
+            if count and has_vllms_order and written_flags.count(flag) == 1:
+                own += _more_values(flag, words)
+        elif flag.startswith("-") and (found := _find(flag, own_flags)):
+            name, is_negated = found
+            if has_value:
+                words.appendleft(value)
+            elif option_kinds()[name] == "switch":
+                options[name] = not is_negated
+                continue
+            _read_value(name, keys, words, options)
+        else:
+            own.append(word)
+    return [*own, *words], options
+
+
+def _find(flag: str, own_flags: Mapping[str, int]) -> tuple[str, bool] | None:
+    """Returns the option's name, and whether the flag turns it off."""
+    kinds = option_kinds()
+    name = _SHORT.get(flag) or flag.removeprefix("--").replace("-", "_")
+    if name in kinds:
+        return name, False
+    if kinds.get(name.removeprefix("no_")) == "switch":
+        return name.removeprefix("no_"), True
+    flags = [*own_flags, *(f"--{name.replace('_', '-')}" for name in kinds)]
+    if close := difflib.get_close_matches(flag, flags, n=1, cutoff=0.75):
+        raise FlagError(f"No such option: {flag}. Did you mean {close[0]}?")
+    return None
+
+
+def _read_value(name: str, keys: list[str], words: deque[str], options: dict[str, Any]) -> None:
+    kind, flag = option_kinds()[name], f"--{name.replace('_', '-')}"
+    if kind == "switch":
+        raise FlagError(f"{flag} takes no value. Use --no-{flag[2:]} to turn it off.")
+    if not words or words[0].startswith("--"):
+        raise FlagError(f"{flag} needs a value.")
+    if not keys:
+        if isinstance(options.get(name), dict):
+            raise FlagError(f"Give {flag} either whole or key by key.")
+        options[name] = (
+            [words.popleft(), *_until_flag(words)] if kind == "list" else words.popleft()
+        )
+        return
+    # This is the form `--speculative-config.method ngram`, where a key with a `+` is a list.
+    *path, last = name, *keys
+    target = options
+    for key in path:
+        if not isinstance(target := target.setdefault(key, {}), dict):
+            raise FlagError(f"Give {flag} either whole or key by key.")
+    if last.endswith("+"):
+        target[last[:-1]] = [*target.get(last[:-1], ()), *words.popleft().split(",")]
+    else:
+        target[last] = read_scalar(words.popleft())
+
+
+def _more_values(flag: str, words: deque[str]) -> list[str]:
+    """Rewrites a list of values as a repeated flag."""
+    if flag in _LISTS:
+        return [word for value in _until_flag(words) for word in (flag, value)]
+    has_word = flag == "--api-key" and words and not words[0].startswith("-")
+    # Taken for a MODEL, a second key would be sent to Hugging Face, and shown in the error.
+    if has_word and not (re.fullmatch(r"[\w.-]+/[\w.-]+", words[0]) or Path(words[0]).is_dir()):
+        raise FlagError("Repeat --api-key for each key, and put each MODEL before it.")
+    return []
+
+
+def _until_flag(words: deque[str]) -> list[str]:
+    values = []
+    while words and not words[0].startswith("-"):
+        values.append(words.popleft())
+    return values
