@@ -36,7 +36,8 @@ _SHORT = {
     "-tp": "tensor_parallel_size",
 }
 # Where llmserve repeats a flag, vLLM lists several values after it.
-_LISTS = ("--allowed-media-domains", "--lora-modules", "--served-model-name")
+_ALWAYS_LISTS = ("--allowed-media-domains", "--lora-modules")
+_LISTS = (*_ALWAYS_LISTS, "--served-model-name")
 
 
 class FlagError(Exception):
@@ -51,9 +52,8 @@ def split_flags(
     `own_flags` maps each of llmserve's flags to the number of values that it takes.
     """
     words, own, options = deque(command_line), list[str](), dict[str, Any]()
-    # vLLM's MODEL comes first. In llmserve's own order, a MODEL may follow any flag's value.
-    has_vllms_order = bool(words) and not words[0].startswith("-")
     written_flags = [word.partition("=")[0].replace("_", "-") for word in command_line]
+    has_model = "--model" in written_flags
     while words and words[0] != "--":
         written, has_value, value = re.sub(r"^-O(?=\d)", "-O=", word := words.popleft()).partition(
             "="
@@ -63,7 +63,8 @@ def split_flags(
         if flag in own_flags and not keys:
             count = 0 if has_value else min(own_flags[flag], len(words))
             own += [flag + has_value + value, *(words.popleft() for _ in range(count))]
-            if count and has_vllms_order and written_flags.count(flag) == 1:
+            # A word after a flag's value is a MODEL to llmserve, and one more value to vLLM.
+            if count and (flag in _ALWAYS_LISTS or (has_model and written_flags.count(flag) == 1)):
                 own += _more_values(flag, words)
         elif flag.startswith("-") and (found := _find(flag, own_flags)):
             name, is_negated = found
@@ -75,6 +76,7 @@ def split_flags(
             _read_value(name, keys, words, options)
         else:
             own.append(word)
+            has_model = has_model or not word.startswith("-")
     return [*own, *words], options
 
 

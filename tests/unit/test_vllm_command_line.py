@@ -103,6 +103,8 @@ def test_frontend_flags(run):
         ("m --served-model-name a n --served-model-name b", ["m", "n"]),
         ("m --served-model-name a n --served-model-name=b", ["m", "n"]),
         ("--api-key k m", ["m"]),
+        ("--port 1 m --served-model-name a b", ["m"]),
+        ("--served-model-name a b --model m", ["m"]),
         ("m --api-key k owner/n", ["m", "owner/n"]),
         ("--port 1 -- --seed", ["--seed"]),
     ],
