@@ -1,4 +1,4 @@
-"""Calls a server's admin routes, and formats their replies."""
+"""Connects to a running server, calls its admin routes, and formats their replies."""
 
 import contextlib
 import ssl
@@ -17,20 +17,25 @@ _PROGRESS_SECONDS = 1
 _Model = dict[str, Any]
 
 
+def connect(url: str, key: str | None, authority: Path | None) -> httpx.Client:
+    """Returns a client for the server's root, though `url` may be the one that ends in /v1."""
+    if key and not (key.isascii() and key.isprintable()):  # httpx's error would quote the key.
+        raise UsageError("a key must be printable ASCII")
+    try:
+        return httpx.Client(
+            base_url=(url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1"),
+            headers={"authorization": f"Bearer {key.strip()}"} if key else {},
+            verify=ssl.create_default_context(cafile=authority),
+            timeout=httpx.Timeout(None, connect=10),
+        )
+    except (OSError, httpx.InvalidURL) as error:
+        raise UsageError(f"--url or --ca: {error}") from error
+
+
 class AdminClient:
     def __init__(self, url: str, key: str | None, authority: Path | None) -> None:
-        self._url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
-        if key and not (key.isascii() and key.isprintable()):  # httpx's error would quote the key.
-            raise UsageError("a key must be printable ASCII")
-        try:
-            self._http = httpx.Client(
-                base_url=f"{self._url}/admin",
-                headers={"authorization": f"Bearer {key.strip()}"} if key else {},
-                verify=ssl.create_default_context(cafile=authority),
-                timeout=httpx.Timeout(None, connect=10),
-            )
-        except (OSError, httpx.InvalidURL) as error:
-            raise UsageError(f"--url or --ca: {error}") from error
+        self._http = connect(url, key, authority)
+        self._url = str(self._http.base_url).rstrip("/")
 
     def models(self) -> list[_Model]:
         return list(self._call("GET", "/models")["data"])
@@ -59,7 +64,7 @@ class AdminClient:
 
     def _call(self, method: str, path: str, body: dict[str, Any] | None = None) -> Any:
         try:
-            response = self._http.request(method, path, json=body)
+            response = self._http.request(method, f"/admin{path}", json=body)
             if response.is_error:
                 raise UsageError(response.json()["error"]["message"])
             return response.json()

@@ -6,7 +6,9 @@ import typer
 from typer.core import TyperGroup
 
 from llmserve import __version__
+from llmserve.cli.check import check
 from llmserve.cli.doctor import doctor
+from llmserve.cli.headless import headless
 from llmserve.cli.install_triton import install_triton
 from llmserve.cli.metrics_proxy import metrics_proxy
 from llmserve.cli.models import models
@@ -36,7 +38,7 @@ app = typer.Typer(
 )
 app.command(cls=SettingsCommand)(serve)
 app.command(cls=SettingsCommand)(triton)
-for command in (package, doctor, metrics_proxy, install_triton):
+for command in (headless, package, doctor, check, metrics_proxy, install_triton):
     app.command()(command)
 app.add_typer(models, name="models")
 

@@ -61,15 +61,7 @@ class EngineLink:
 
     def stop(self) -> None:
         self._socket.close()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(_EXIT_SECONDS)
-        # An engine that crashed leaves its workers behind, so the whole group is signalled.
-        with contextlib.suppress(ProcessLookupError):
-            for _ in range(20):
-                os.killpg(self._process.pid, signal.SIGTERM)
-                time.sleep(0.1)
-            os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.wait()
+        end_group(self._process)
 
     def _read(self) -> Iterator[wire.Message]:
         unpacker = wire.Unpacker()
@@ -121,6 +113,19 @@ class EngineLink:
         except OSError as error:
             message = f"cannot run the engine's Python {python}: {error.strerror}"
             raise EngineNotLoaded(message) from None
+
+
+def end_group(process: "subprocess.Popen[bytes]") -> None:
+    """Gives an engine's process time to exit, and then ends whatever is left of its group."""
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.wait(_EXIT_SECONDS)
+    # An engine that crashed leaves its workers behind, so the whole group is signalled.
+    with contextlib.suppress(ProcessLookupError):
+        for _ in range(20):
+            os.killpg(process.pid, signal.SIGTERM)
+            time.sleep(0.1)
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
 
 
 def _as_bytes(text: str) -> bytes:

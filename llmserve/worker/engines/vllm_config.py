@@ -20,6 +20,7 @@ USAGE_CONTEXT = UsageContext.OPENAI_API_SERVER
 
 
 def engine_arguments(spec: ModelSpec) -> AsyncEngineArgs:
+    """Every node of a model calls this, so a change to vLLM's arguments belongs here."""
     types = {field.name: field.type for field in dataclasses.fields(AsyncEngineArgs)}
     spec.refuse_unknown("vllm", list(types))
     arguments = AsyncEngineArgs(
@@ -35,6 +36,11 @@ def engine_arguments(spec: ModelSpec) -> AsyncEngineArgs:
 
 def configure(spec: ModelSpec, arguments: AsyncEngineArgs) -> VllmConfig:
     """Sets the variables that vLLM's workers will inherit, and returns the configuration."""
+    set_environment(spec, arguments)
+    return arguments.create_engine_config(USAGE_CONTEXT)
+
+
+def set_environment(spec: ModelSpec, arguments: AsyncEngineArgs) -> None:
     # A forked worker would inherit the relay's socket, and hide this process's death from it.
     os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
     if spec.arguments.keys().isdisjoint(MULTI_NODE_KEYS):  # Its workers can stay on loopback.
@@ -43,7 +49,6 @@ def configure(spec: ModelSpec, arguments: AsyncEngineArgs) -> VllmConfig:
     # On ROCm, vLLM refuses to start if CUDA_VISIBLE_DEVICES differs from HIP_VISIBLE_DEVICES.
     if is_placed(spec.arguments) and not current_platform.is_rocm():
         _show_own_gpus(spec, math.prod(getattr(arguments, key) for key in PARALLEL_SIZES))
-    return arguments.create_engine_config(USAGE_CONTEXT)
 
 
 def _show_own_gpus(spec: ModelSpec, needed: int) -> None:

@@ -1,0 +1,107 @@
+"""Calls one of the server's models, in the ways that its entry in /v1/models allows."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec import Struct
+
+from llmserve.check.outcomes import NotApplicable
+from llmserve.check.replies import Chunk, Reply, Usage, fold
+from llmserve.check.server import Server
+
+_CHAT, _COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+_ANSWER_TOKENS, _THINKING_TOKENS = 96, 2048
+
+
+class Markers(Struct):
+    starts_with: str
+    ends_with: str
+
+
+class Formats(Struct):
+    reasoning: Markers | None = None
+
+
+class Entry(Struct):
+    id: str
+    max_model_len: int
+    formats: Formats | None
+    """This is None if the model has no chat template."""
+
+
+class _Embedding(Struct):
+    embedding: list[float]
+
+
+class Embeddings(Struct):
+    data: list[_Embedding]
+    usage: Usage
+
+    @property
+    def vectors(self) -> list[list[float]]:
+        return [item.embedding for item in self.data]
+
+
+@dataclass(frozen=True)
+class Model:
+    server: Server
+    name: str
+    context_length: int
+    formats: Formats | None
+    embeds: bool = False
+
+    @property
+    def reasoning(self) -> Markers | None:
+        return self.formats.reasoning if self.formats else None
+
+    @property
+    def room_to_answer(self) -> dict[str, Any]:
+        """Returns the fields that let the model finish a short answer, after any reasoning."""
+        limit = min(
+            _THINKING_TOKENS if self.reasoning else _ANSWER_TOKENS, self.context_length // 2
+        )
+        return {"max_tokens": limit} | ({"reasoning_effort": "low"} if self.reasoning else {})
+
+    def chat(self, messages: list[dict[str, Any]], **fields: Any) -> Reply:
+        if not self.formats:
+            raise NotApplicable("The model has no chat template.")
+        return self._send(_CHAT, {"messages": messages} | fields)
+
+    def complete(self, prompt: str, **fields: Any) -> Reply:
+        return self._send(_COMPLETIONS, {"prompt": prompt} | fields)
+
+    def generate(self, prompt: str, **fields: Any) -> Reply:
+        """Sends the prompt as a user's message, or as it is if the model has no chat template."""
+        path, body = self._request(prompt)
+        return self._send(path, body | fields)
+
+    def start(self, prompt: str, **fields: Any) -> AbstractContextManager[Iterator[Chunk]]:
+        path, body = self._request(prompt)
+        return self.server.stream(path, {"model": self.name} | body | fields)
+
+    def embed(self, texts: list[str], **fields: Any) -> Embeddings:
+        body = {"model": self.name, "input": texts} | fields
+        return self.server.post("/v1/embeddings", body, Embeddings)
+
+    def run_prompt(self, prompt: str) -> int:
+        """Runs a prompt through the engine as cheaply as possible, and returns its token count."""
+        reply = self.embed([prompt]) if self.embeds else self.generate(prompt, max_tokens=1)
+        return reply.usage.prompt_tokens
+
+    def _request(self, prompt: str) -> tuple[str, dict[str, Any]]:
+        if self.formats:
+            return _CHAT, {"messages": [user(prompt)]}
+        return _COMPLETIONS, {"prompt": prompt}
+
+    def _send(self, path: str, fields: dict[str, Any]) -> Reply:
+        body = {"model": self.name} | fields
+        if not body.get("stream"):
+            return fold([self.server.post(path, body, Chunk)])
+        with self.server.stream(path, body) as chunks:
+            return fold(list(chunks))
+
+
+def user(content: str) -> dict[str, Any]:
+    return {"role": "user", "content": content}

@@ -1,0 +1,14 @@
+"""Runs `llmserve check` on a real engine, whose small model gives poor answers."""
+
+from tests.check_table import check_table
+from tests.e2e.harness import KEY, llmserve
+
+
+def test_every_check_that_applies_passes(server):
+    output = llmserve("check", "--url", server.url, "--api-key", KEY, "--prompt-tokens", 300)
+    print(output)
+    table = check_table(output)
+    assert {model: len(rows) for model, rows in table.items()} == {"m": 9, "minilm": 3}
+    rows = {**table["minilm"], **table["m"]}
+    assert [check for check, (outcome, _) in rows.items() if outcome != "passed"] == ["thinking"]
+    assert rows["cancelling"][1].startswith("The engine stopped after")
