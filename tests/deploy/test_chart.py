@@ -19,10 +19,18 @@ SCALED = (
     *("--set", "frontend.autoscaling.enabled=true,triton.autoscaling.enabled=true"),
     *("--set", "serviceMonitor.enabled=true,serviceMonitor.labels.release=prometheus"),
 )
+CACHED = ("--set", "triton.cache.enabled=true")
 VARIANTS = {
     "default": (),
-    "full": ("--values", CHART / "values-gpu.yaml", "--set", "rollouts.enabled=true", *SCALED),
-    "multi-node": ("--values", CHART / "values-multi-node.yaml", *SCALED),
+    "full": (
+        "--values",
+        CHART / "values-gpu.yaml",
+        "--set",
+        "rollouts.enabled=true",
+        *SCALED,
+        *CACHED,
+    ),
+    "multi-node": ("--values", CHART / "values-multi-node.yaml", *SCALED, *CACHED),
 }
 # Their definitions belong to other projects, so the API server here does not know them.
 CUSTOM_KINDS = {"LeaderWorkerSet", "ServiceMonitor"}
@@ -173,6 +181,33 @@ def test_only_frontends_and_fellow_ranks_reach_triton(variant, scrapers):
     assert allowed == expected
 
 
+def cache_claims(resources):
+    """Maps each kind of pod to the claims that its containers have as their cache folder."""
+    claims = {}
+    for name, pod in pods_of(resources).items():
+        volumes = {volume["name"]: volume for volume in pod["spec"]["volumes"]}
+        for container in [*pod["spec"].get("initContainers", []), container_of(pod)]:
+            mounts = {mount["mountPath"]: mount["name"] for mount in container["volumeMounts"]}
+            volume = volumes.get(mounts.get("/home/llmserve/.cache"))
+            claim = volume and volume["persistentVolumeClaim"]["claimName"]
+            claims.setdefault(name, set()).add(claim)
+    return claims
+
+
+def test_every_engine_keeps_its_caches_on_the_claim():
+    resources = render("multi-node")
+    made = of_kind(resources, "PersistentVolumeClaim")["cache"]["metadata"]["name"]
+    assert cache_claims(resources) == {"frontend": {None}, "triton": {made}, "worker": {made}}
+    resources = render("default", "--set", "triton.cache.existingClaim=mine")
+    assert cache_claims(resources) == {"frontend": {None}, "triton": {"mine"}}
+    assert "cache" not in of_kind(resources, "PersistentVolumeClaim")
+
+
+def test_values_from_before_the_cache_render_as_the_defaults_do():
+    assert render("default", "--set", "triton.cache=null") == render("default")
+    assert cache_claims(render("default")) == {"frontend": {None}, "triton": {None}}
+
+
 def test_rollouts_are_refused_across_nodes():
     options = (*VARIANTS["multi-node"], "--set", "rollouts.enabled=true")
     assert "rollouts cannot work" in tool("helm", "template", CHART, *options, status=1)
@@ -278,18 +313,24 @@ def test_the_full_commands_promote_and_export_what_the_autoscalers_read(tmp_path
 def test_a_groups_leader_and_workers_agree_and_the_leader_serves(tmp_path):
     resources = render("multi-node", "--set", f"multiNode.model={MODEL},multiNode.name=m")
     pods = pods_of(resources)
-    (init,) = pods["triton"]["spec"]["initContainers"]
-    places = mounted(pods["triton"], init, tmp_path)
-    repository = Path(moved(flags_of(init)["--model-repository"], places))
-    llmserve(*(moved(word, places) for word in init["args"]))
+    repositories = {}
+    for name in ("triton", "worker"):
+        (init,) = pods[name]["spec"]["initContainers"]
+        places = mounted(pods[name], init, tmp_path)
+        llmserve(*(moved(word, places) for word in init["args"]))
+        read = flags_of(container_of(pods[name]))["--model-repository"]
+        repositories[name] = Path(moved(read, places))
+    repository, worker = repositories["triton"], container_of(pods["worker"])
+    written, of_worker = (
+        json.loads((folder / "m/1/model.json").read_text()) for folder in repositories.values()
+    )
+    assert written == of_worker
+    assert written["master_addr"] == "$(LWS_LEADER_ADDRESS)"
 
-    written = json.loads((repository / "m/1/model.json").read_text())
-    del written["served_model_name"]  # Only the leader answers to a name.
-    worker = container_of(pods["worker"])
-    assert worker["args"][:2] == ["serve", written.pop("model")]
-    assert flags_of(worker) == {"--headless": "", "--node-rank": "$(LWS_WORKER_INDEX)"} | {
-        f"--{key.replace('_', '-')}": str(value) for key, value in written.items()
-    }
+    # This Python has no vLLM, so the worker's command gets as far as importing it.
+    words = (moved(word, places).replace("$(LWS_WORKER_INDEX)", "1") for word in worker["args"])
+    assert "cannot import vllm" in llmserve(*words, status=1)
+
     size = of_kind(resources, "LeaderWorkerSet")["group"]["spec"]["leaderWorkerTemplate"]["size"]
     gpus = worker["resources"]["limits"]["nvidia.com/gpu"]
     assert written["nnodes"] == size

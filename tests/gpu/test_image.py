@@ -10,7 +10,8 @@ from pydantic import BaseModel
 from llmserve.doctor.machine import Machine
 from llmserve.repository.releases import has_engines
 from llmserve.triton.installation import find
-from tests.e2e.harness import MODEL, Server, eventually, llmserve
+from tests.check_table import check_table
+from tests.e2e.harness import KEY, MODEL, Server, eventually, llmserve
 from tests.replies import chat_chunks, chat_reply, error_reply, streamed_text
 
 MACHINE = Machine.detect(find())
@@ -50,6 +51,12 @@ def server(flavour, pytestconfig, tmp_path_factory):
 
 def choice(server, content="What is the capital of France?", **fields):
     return chat_reply(server.chat(content, **{"max_tokens": 48} | fields)).choices[0]
+
+
+def test_llmserve_check_finds_no_fault(server):
+    output = llmserve("check", "--url", server.url, "--api-key", KEY)
+    print(output)
+    assert check_table(output)["m"]["streaming"][0] == "passed"
 
 
 def test_it_answers_and_says_truly_why_it_stopped(server):

@@ -41,6 +41,7 @@ MEMBERS = {
         "enable_lora",
         "max_loras",
         *("create_engine_config", "aggregate_engine_logging", "disable_log_stats"),
+        *("nnodes", "node_rank", "master_addr", "master_port"),
         *PARALLEL_SIZES,
     },
     ("vllm.config.scheduler", "SchedulerConfig"): {"policy"},
@@ -95,6 +96,12 @@ def test_these_are_the_ends_of_the_range_that_is_declared():
 def test_every_import_resolves(find):
     assert len(IMPORTS) > 5
     assert [name for name, module in IMPORTS.items() if not find(module, name)] == []
+
+
+def test_a_headless_node_is_started_from_parsed_flags_alone(find):
+    function = find("vllm.entrypoints.cli.serve", "run_headless")
+    assert ast.unparse(function.args) == "args: argparse.Namespace"
+    assert "AsyncEngineArgs.from_cli_args(args)" in ast.unparse(function)
 
 
 def test_known_drift_would_be_caught(find):

@@ -137,7 +137,11 @@ def test_a_fault_fails_its_own_check_and_no_other(serve, name):
         (ignoring("stream"), "streaming", "not an event stream"),
         (ignoring("stream_options"), "streaming", "no 'usage'"),
         (replacing(rb"data: \[DONE\]", b""), "streaming", "without [DONE]"),
-        (replacing(rb"data: \[DONE\]", rb'data: {"error":{"message":"A\\nB"}}'), "streaming", "A B"),
+        (
+            replacing(rb"data: \[DONE\]", rb'data: {"error":{"message":"A\\nB"}}'),
+            "streaming",
+            "A B",
+        ),
         (replacing(rb'"choices":\[', b'"choices":[7,'), "seeds", "not in OpenAI's format"),
         (replacing(rb'"content":"P"', b'"content":"</think>"'), "thinking", "marker"),
         (replacing(rb'"(content|reasoning\w*)":"."', rb'"\1":""'), "thinking", "arrived"),

@@ -15,6 +15,7 @@ from vllm.entrypoints.cli.serve import make_arg_parser
 from vllm.entrypoints.launchers.api_server.entry import build_async_engine_client
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
+from llmserve.worker.engines import vllm_headless
 from llmserve.worker.engines.vllm import load
 from llmserve.worker.placement import Instance
 from llmserve.worker.spec import ModelSpec
@@ -36,6 +37,16 @@ def config_of(start):
         except Resolved as resolved:
             return resolved.args[0]
     raise AssertionError("The engine was not created.")
+
+
+def config_of_headless(spec):
+    """Runs a headless node up to the point where it would start its workers."""
+    with (
+        mock.patch("vllm.entrypoints.cli.serve.MultiprocExecutor") as executor,
+        mock.patch.object(vllm_headless, "_watch"),
+    ):
+        vllm_headless.run(spec, on_leader_lost=None)
+    return dict(flatten(executor.call_args.args[0]))
 
 
 def flatten(value, prefix=""):
@@ -73,6 +84,9 @@ def resolve(parser, arguments, flags=None, h100=False, instance=(), environment=
         with mock.patch.dict(os.environ, environment):
             result["ours"] = config_of(load(ModelSpec(arguments, instance=Instance(*instance))))
             result["gpus"] = os.environ.get("CUDA_VISIBLE_DEVICES")
+        if arguments.get("nnodes"):
+            with mock.patch.dict(os.environ, environment):
+                result["headless"] = config_of_headless(ModelSpec(arguments | {"node_rank": 1}))
         if flags:
             with mock.patch.dict(os.environ, environment):
                 client = build_async_engine_client(parser.parse_args(flags))

@@ -24,6 +24,7 @@ ARGUMENTS = {
         "speculative_config": NGRAM,
         "aggregate_engine_logging": True,
     },
+    "three nodes": {"model": MODEL, "tensor_parallel_size": 3, "nnodes": 3},
 }
 # docs/serving.md gives the reason for each.
 DELIBERATE = {
@@ -65,7 +66,7 @@ def resolved(pytestconfig):
         text=True,
         check=True,
         cwd=Path(__file__).parents[2],
-        env=os.environ | VLLM_ENVIRONMENT,
+        env=os.environ | VLLM_ENVIRONMENT | {"VLLM_HOST_IP": "127.0.0.1"},
     )
     return json.loads(run.stdout.splitlines()[-1])
 
@@ -80,6 +81,14 @@ def test_the_configuration_is_that_of_vllm_serve(resolved, name, device):
     del differing["AsyncLLM.client_addresses"]  # Here None and {} both mean that there are none.
     copies = re.compile(r"speculative_config\.(draft|target)_(?=model_config)")
     assert {(copies.sub("", key), value) for key, value in differing.items()} == DELIBERATE.items()
+
+
+@pytest.mark.parametrize("device", ["CPU", "H100"])
+def test_a_headless_node_differs_from_its_leader_only_in_rank(resolved, device):
+    leader, node = (resolved[f"three nodes on {device}"][side] for side in ("ours", "headless"))
+    assert len(node) > 300
+    differing = {key for key in node if node[key] != leader.get(key)}
+    assert differing == {"instance_id", "parallel_config.node_rank"}
 
 
 def test_an_h100_gets_its_full_batch(resolved):

@@ -2,9 +2,9 @@
 multiNode:
   enabled: true
   nodes: 2
-  model: meta-llama/Llama-3.1-405B-Instruct-FP8 # A folder under /models saves downloads.
+  model: meta-llama/Llama-3.1-405B-Instruct-FP8 # See triton.cache, which saves downloads.
   name: llama
-  engineArgs: # These vLLM arguments go to both the leader's model.json and the workers' flags.
+  engineArgs: # These vLLM arguments go into the model.json that every node reads.
     tensor_parallel_size: 8
     pipeline_parallel_size: 2
     max_model_len: 32768

@@ -58,6 +58,11 @@ triton:
     targets:
       vllm:num_requests_waiting: 4
   sharedMemory: 1Gi
+  cache: # Keeps downloaded weights and compiled kernels for the next pod. Replicas share it.
+    enabled: false # This makes a ReadWriteMany claim, which is deleted on uninstall.
+    existingClaim: "" # Or name a claim of your own.
+    storageClass: ""
+    size: 200Gi
   extraArgs: []
   env: []
   resources:

@@ -17,6 +17,11 @@ namespace: {{ (first .).Release.Namespace | quote }}
 labels: {{- include "llmserve.labels" . | nindent 2 }}
 {{- end }}
 
+{{/* Takes COMPONENT_VALUES, which lack `cache` after `helm upgrade --reuse-values` from 0.1. */}}
+{{- define "llmserve.hasCache" -}}
+{{- if or (.cache).enabled (.cache).existingClaim }}true{{ end }}
+{{- end }}
+
 {{/* Renders what all pods share, with volumes last. Takes (list $ COMPONENT_VALUES). */}}
 {{- define "llmserve.pod" -}}
 {{- $root := first . }}{{ $own := last . -}}
@@ -37,6 +42,11 @@ volumes:
       claimName: {{ $root.Values.models.existingClaim | default (printf "%s-models" (include "llmserve.name" $root)) | quote }}
   - {name: home, emptyDir: {}}
   - {name: tmp, emptyDir: {}}
+  {{- if include "llmserve.hasCache" $own }}
+  - name: cache
+    persistentVolumeClaim:
+      claimName: {{ $own.cache.existingClaim | default (printf "%s-cache" (include "llmserve.name" $root)) | quote }}
+  {{- end }}
   {{- with $own.sharedMemory }}
   - {name: shm, emptyDir: {medium: Memory, sizeLimit: {{ quote . }}}}
   {{- end }}
@@ -51,6 +61,9 @@ resources: {{ toJson $own.resources }}
 volumeMounts:
   - {name: home, mountPath: /home/llmserve}
   - {name: tmp, mountPath: /tmp}
+  {{- if include "llmserve.hasCache" $own }}
+  - {name: cache, mountPath: /home/llmserve/.cache}
+  {{- end }}
   {{- if $own.sharedMemory }}
   - {name: shm, mountPath: /dev/shm}
   {{- end }}
@@ -102,4 +115,27 @@ ports:
   - {name: grpc, containerPort: 8001}
   - {name: metrics, containerPort: 8002}
 {{ include "llmserve.lifecycle" (list "metrics" $values.triton) }}
+{{- end }}
+
+{{/*
+Renders the init container that writes a group's model.json. That file holds the leader's address,
+so it cannot be on the shared volume, and each pod writes the same one. Takes (list $ VARIABLES).
+*/}}
+{{- define "llmserve.package" -}}
+{{- $root := first . }}{{ $group := $root.Values.multiNode }}
+{{- $arguments := merge (dict "nnodes" $group.nodes "master_addr" "$(LWS_LEADER_ADDRESS)" "distributed_executor_backend" "mp") $group.engineArgs -}}
+initContainers:
+  - name: package
+    {{- include "llmserve.container" (list $root $root.Values.triton) | nindent 4 }}
+      - {name: models, mountPath: /models, readOnly: true}
+    env: {{ toJson (last .) }}
+    args:
+      - package
+      - vllm
+      - {{ required "multiNode.model is needed" $group.model | quote }}
+      - {{ printf "--name=%s" (required "multiNode.name is needed" $group.name) | quote }}
+      - --model-repository=/home/llmserve/repository
+      {{- range $key, $value := $arguments }}
+      - {{ printf "--engine-arg=%s=%s" $key (ternary (toString $value) (toJson $value) (kindIs "string" $value)) | quote }}
+      {{- end }}
 {{- end }}
