@@ -10,7 +10,10 @@ from llmserve.metrics.exposition import parse
 
 _REQUESTS = "llmserve_requests_total"
 _GENERATED = "vllm:generation_tokens_total"
+_RUNNING = "llmserve_requests_running"
+_STORY = "Tell a very long story."
 _CANCELLED_TOKENS = 4096
+_PROBES, _PROBE_TOKENS = 3, 8
 _POLL_SECONDS = 0.5
 _SETTLE_SECONDS = 15
 
@@ -69,39 +72,30 @@ def check_cancelling(model: Model) -> str:
         before = _Scrape(server)
     except Failed as error:  # The check of the metrics reports that.
         raise NotApplicable("Without /metrics, a client cannot see the effect.") from error
-    with model.start("Tell a very long story.", max_tokens=limit, ignore_eos=True) as chunks:
+    with model.start(_STORY, max_tokens=limit, ignore_eos=True) as chunks:
         if not any(chunk.has_text for chunk in chunks):
             raise Failed("The stream ended with no text, though 'ignore_eos' is set.")
 
-    left = _wait_for(
-        server, lambda now: now.increase(before, _REQUESTS, outcome="disconnected") > 0
-    )
-    if not left:
-        raise Failed(
-            "The server did not see the client leave. A proxy may be buffering the stream."
-        )
-    after = _wait_for_engines(server, left)
-    generated = after.increase(before, _GENERATED) if after else limit
-    now = after or _Scrape(server)
-    is_busy = now.increase(before, _REQUESTS) > 1 or now.total("llmserve_requests_running")
-    model.run_prompt("Hello.")
-    if is_busy or not now.series(_GENERATED):
-        return "The server saw the client leave. Its metrics do not show when the engine stopped."
-    if generated >= limit:
-        raise Failed("The engine went on generating after the client had left.")
-    return f"The engine stopped after {generated:.0f} of {limit:,} tokens, and went on serving."
+    def has_left(now: _Scrape) -> bool:
+        return now.increase(before, _REQUESTS, outcome="disconnected") >= 1
 
+    if not _wait_for(server, has_left):
+        raise Failed("The server did not see the client leave. A proxy may buffer the stream.")
 
-def _wait_for_engines(server: Server, last: _Scrape) -> _Scrape | None:
-    """Waits until the engines make no more tokens, as their gauges may be stale when idle."""
-
-    def is_still(now: _Scrape) -> bool:
-        nonlocal last
-        earlier, last = last, now
-        return not now.increase(earlier, _GENERATED)
-
-    time.sleep(_POLL_SECONDS)
-    return _wait_for(server, is_still)
+    # An engine advances all of its requests together, however slow it is. So if the first one is
+    # still there, a second is counted as about twice its own tokens. Gauges may be stale.
+    for probes in range(1, _PROBES + 1):
+        time.sleep(_POLL_SECONDS)
+        start = _Scrape(server)
+        model.generate(_STORY, max_tokens=_PROBE_TOKENS, ignore_eos=True)
+        end = _Scrape(server)
+        has_others = end.increase(before, _REQUESTS) > 1 + probes or end.total(_RUNNING)
+        if has_others or not end.series(_GENERATED):
+            return "The server saw the client leave. Its metrics cannot show the engine stop."
+        generated = start.increase(before, _GENERATED)
+        if generated < limit and end.increase(start, _GENERATED) < 1.5 * _PROBE_TOKENS:
+            return f"The engine stopped within {generated:.0f} of {limit:,} tokens."
+    raise Failed("The engine went on generating after the client had left.")
 
 
 def _wait_for(server: Server, condition: Callable[[_Scrape], bool]) -> _Scrape | None:

@@ -9,10 +9,12 @@ from msgspec import Struct
 
 from llmserve.check.outcomes import NotApplicable
 from llmserve.check.replies import Chunk, Reply, Usage, fold
-from llmserve.check.server import Server
+from llmserve.check.server import ErrorReply, Server
 
 _CHAT, _COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 _ANSWER_TOKENS, _THINKING_TOKENS = 96, 2048
+# Half of this holds any conversation that a check sends, even with a token for each byte.
+_SUFFICIENT_CONTEXT = 2048
 
 
 class Markers(Struct):
@@ -67,7 +69,15 @@ class Model:
     def chat(self, messages: list[dict[str, Any]], **fields: Any) -> Reply:
         if not self.formats:
             raise NotApplicable("The model has no chat template.")
-        return self._send(_CHAT, {"messages": messages} | fields)
+        try:
+            return self._send(_CHAT, {"messages": messages} | fields)
+        except ErrorReply as reply:
+            is_short = self.context_length < _SUFFICIENT_CONTEXT
+            if is_short and reply.error.code == "context_length_exceeded":
+                raise NotApplicable(
+                    f"The context has only {self.context_length} tokens."
+                ) from reply
+            raise
 
     def complete(self, prompt: str, **fields: Any) -> Reply:
         return self._send(_COMPLETIONS, {"prompt": prompt} | fields)

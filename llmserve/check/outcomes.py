@@ -28,4 +28,4 @@ class NotApplicable(Exception):
 
 def excerpt(text: str) -> str:
     """Quotes the start of a text, with no character that could disturb a terminal."""
-    return repr(text[:_EXCERPT_LENGTH]) + ("..." if len(text) > _EXCERPT_LENGTH else "")
+    return repr(text if len(text) <= _EXCERPT_LENGTH else f"{text[:_EXCERPT_LENGTH]}...")

@@ -30,8 +30,8 @@ def check_streaming(model: Model) -> str:
         if tokens >= _TOKENS_IN_A_CHUNK and streamed.text_chunks < 2:
             raise Failed(f"{tokens} tokens arrived in {streamed.text_chunks} chunk of text.")
         if (whole.reasoning, whole.content) == (streamed.reasoning, streamed.content):
-            if not whole.text:
-                raise NotApplicable("The model wrote nothing.")
+            if streamed.text_chunks < 2:
+                raise NotApplicable(f"The model wrote only {excerpt(whole.text)}, in one chunk.")
             return (
                 f"{streamed.text_chunks} chunks make the unstreamed reply, {excerpt(whole.text)}."
             )

@@ -6,6 +6,7 @@ a server that ignores them. The schema has few and short instances, so that any 
 
 import contextlib
 import json
+from functools import partial
 from typing import Any
 
 import jsonschema_rs
@@ -14,7 +15,8 @@ from llmserve.check.model import Model, user
 from llmserve.check.outcomes import Failed, NotApplicable, excerpt
 from llmserve.check.replies import Call, Reply
 
-_PROMPT = user("Say hello in one short sentence.")
+_GREETING = "Say hello in one short sentence."
+_PROMPT = user(_GREETING)
 _SCHEMA = {
     "type": "object",
     "properties": {"shelf": {"type": "string", "enum": ["K7", "Q2"]}, "full": {"type": "boolean"}},
@@ -33,9 +35,8 @@ _HIDDEN_TOKENS = 16
 def check_schema(model: Model) -> str:
     schema = {"name": "stock", "schema": _SCHEMA}
     response_format = {"type": "json_schema", "json_schema": schema}
-    reply = model.generate(
-        _PROMPT["content"], response_format=response_format, temperature=0, **model.room_to_answer
-    )
+    send = partial(model.chat, [_PROMPT]) if model.formats else partial(model.complete, _GREETING)
+    reply = send(response_format=response_format, temperature=0, **model.room_to_answer)
     _require_answer(reply, reply.content)
     if not _is_instance(reply.content):
         raise Failed(f"The reply {excerpt(reply.content)} does not match the schema.")

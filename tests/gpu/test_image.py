@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import subprocess
 from typing import Literal
 
 import pytest
@@ -11,7 +12,7 @@ from llmserve.doctor.machine import Machine
 from llmserve.repository.releases import has_engines
 from llmserve.triton.installation import find
 from tests.check_table import check_table
-from tests.e2e.harness import KEY, MODEL, Server, eventually, llmserve
+from tests.e2e.harness import KEY, LLMSERVE, MODEL, Server, eventually, llmserve
 from tests.replies import chat_chunks, chat_reply, error_reply, streamed_text
 
 MACHINE = Machine.detect(find())
@@ -53,10 +54,15 @@ def choice(server, content="What is the capital of France?", **fields):
     return chat_reply(server.chat(content, **{"max_tokens": 48} | fields)).choices[0]
 
 
-def test_llmserve_check_finds_no_fault(server):
-    output = llmserve("check", "--url", server.url, "--api-key", KEY)
-    print(output)
-    assert check_table(output)["m"]["streaming"][0] == "passed"
+def test_llmserve_check_finds_no_fault(server, flavour):
+    command = [LLMSERVE, "check", "--url", server.url, "--api-key", KEY]
+    result = subprocess.run(command, capture_output=True, text=True)
+    print(result.stdout, result.stderr)
+    rows = check_table(result.stdout)["m"]
+    assert "metrics" in rows  # That is the last row.
+    # Up to Triton 26.07, the stock LLM-API model sends its whole reply at the end.
+    known = {"streaming"} if flavour == "llm-api" else set()
+    assert {check for check, (outcome, _) in rows.items() if outcome == "FAILED"} <= known
 
 
 def test_it_answers_and_says_truly_why_it_stopped(server):

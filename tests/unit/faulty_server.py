@@ -27,6 +27,8 @@ class ToyModel(ScriptedBackend):
     answer = "Purple elephants jog by the quay."
     thought = "Hmm."
     stops_when_cancelled = True
+    step_seconds = 0.001
+    """Only requests that set `ignore_eos` take this long for a token."""
 
     def __init__(self, card, generated):
         super().__init__(card)
@@ -43,15 +45,17 @@ class ToyModel(ScriptedBackend):
 
         async def generate():
             for count, token in enumerate(self._tokens(task), 1):
-                await asyncio.sleep(0.001 * task.sampling.ignore_eos)
+                await asyncio.sleep(self.step_seconds * task.sampling.ignore_eos)
                 self._generated.value += 1
                 finish = "stop" if token == END else "length" if count == task.max_tokens else None
-                emit(Delta([token], finish))
+                if not cancelled.is_set():
+                    emit(Delta([token], finish))
                 if finish:
                     return
 
+        cancelled = asyncio.Event()
         self._running.add(running := asyncio.create_task(generate()))
-        return running.cancel if self.stops_when_cancelled else lambda: None
+        return running.cancel if self.stops_when_cancelled else cancelled.set
 
     def _tokens(self, task):
         encode, text, thought = self.vocabulary.encode_rendered, self.answer, self.thought

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import re
 
+import httpx
 import pytest
 from typer.testing import CliRunner
 
@@ -154,14 +155,15 @@ def test_a_broken_reply_is_reported_in_its_row(serve, fault, check, words):
     assert words in rows_with(FAILED, server)[check]
 
 
-def test_an_engine_that_goes_on_after_a_cancel_fails_unless_others_may_be_using_it(serve):
-    server = serve(toy_card())
-    server.model.stops_when_cancelled = False
+@pytest.mark.parametrize("step_seconds", [0.001, 0.07], ids=["finishes", "slower than the polls"])
+def test_an_engine_that_goes_on_after_a_cancel_fails_unless_it_has_other_users(serve, step_seconds):
+    server = serve(toy_card(context_length=512))
+    server.model.stops_when_cancelled, server.model.step_seconds = False, step_seconds
     assert rows_with(FAILED, server) == {
         "cancelling": "The engine went on generating after the client had left."
     }
     server.other_requests = 1
-    assert "do not show when the engine stopped" in rows_with(PASSED, server)["cancelling"]
+    assert "cannot show the engine stop" in rows_with(PASSED, server)["cancelling"]
 
 
 def test_replies_that_differ_once_are_not_a_fault(serve):
@@ -185,6 +187,17 @@ def test_a_model_that_says_little_or_thinks_for_ever_is_not_a_fault(serve):
     server = serve(THINKER)
     server.model.answer, server.model.thought = "No.", "Hmm. " * 300
     assert list(rows_with(NOT_APPLICABLE, server)) == ["stop strings", "schema", "tool loop"]
+
+
+def test_a_context_that_is_too_short_for_a_check_is_not_a_fault(serve):
+    skipped = rows_with(NOT_APPLICABLE, serve(toy_card(context_length=256)))
+    assert skipped["tool loop"] == "The context has only 256 tokens."
+
+
+def test_a_stream_that_is_one_chunk_fails(serve):
+    server = serve(toy_card())
+    server.fault = replacing(rb'"delta":\{"content":"[^P]"', b'"delta":{"content":""')
+    assert rows_with(FAILED, server)["streaming"] == "24 tokens arrived in 1 chunk of text."
 
 
 def test_a_model_with_no_chat_template_is_checked_through_completions(serve):
@@ -222,9 +235,10 @@ def test_a_reply_that_drips_past_the_timeout_fails(serve):
 
 
 def test_it_waits_for_a_rate_limit(serve):
-    server = serve(EMBEDDER, admission=Admission([KeyLimits(requests_per_minute=60)] * 4))
-    for _ in range(6):  # That is more than a minute's requests.
-        assert len(rows_with(PASSED, server)) == 3
+    server = serve(EMBEDDER, admission=Admission([KeyLimits(requests_per_minute=240)] * 4))
+    with httpx.Client(base_url=server.url) as http:
+        assert any(http.post("/v1/embeddings").status_code == 429 for _ in range(2000))
+    assert len(rows_with(PASSED, server)) == 3
 
 
 def test_the_url_may_end_in_v1_and_the_key_is_sent(serve):

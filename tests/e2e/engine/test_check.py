@@ -9,6 +9,6 @@ def test_every_check_that_applies_passes(server):
     print(output)
     table = check_table(output)
     assert {model: len(rows) for model, rows in table.items()} == {"m": 9, "minilm": 3}
-    rows = {**table["minilm"], **table["m"]}
-    assert [check for check, (outcome, _) in rows.items() if outcome != "passed"] == ["thinking"]
-    assert rows["cancelling"][1].startswith("The engine stopped after")
+    others = [check for rows in table.values() for check in rows if rows[check][0] != "passed"]
+    assert others == ["thinking"]
+    assert table["m"]["cancelling"][1].startswith("The engine stopped within")
