@@ -18,8 +18,8 @@ from llmserve.packaging.package import package_for_serving
 from llmserve.repository.layout import family_of, folder_name
 from llmserve.repository.reader import StoredModel, checked_repository, current_models
 from llmserve.repository.rollout import plan_for
-from llmserve.worker.headless import Node
 from llmserve.worker.link import end_group
+from llmserve.worker.node import Node
 from llmserve.worker.spec import LoadError, ModelSpec
 
 _PACKAGE = Path(__file__).parents[1]

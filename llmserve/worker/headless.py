@@ -12,18 +12,10 @@ import sys
 import threading
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import NoReturn
 
 from llmserve.logs import configure_logging, log
-
-
-class Node(NamedTuple):
-    model: str
-    folder: str
-    """This version's folder holds the same `model.json` as the leader's."""
-    overrides: dict[str, Any]
-    """These engine arguments, such as `node_rank`, replace those of `model.json`."""
-    log_level: str
+from llmserve.worker.node import Node
 
 
 def main() -> None:
