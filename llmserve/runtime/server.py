@@ -23,6 +23,7 @@ from llmserve.repository.reader import checked_repository
 from llmserve.repository.rollout import LoadPlan, plan_for
 from llmserve.runtime.banner import banner
 from llmserve.runtime.frontend import REMOTE_STARTUP_SECONDS, Frontend
+from llmserve.runtime.headless import run_headless
 from llmserve.runtime.keys import read_keys
 from llmserve.runtime.listener import address_of, listen, listen_shared, url_of
 from llmserve.runtime.local_triton import LOCAL_REPLICA, LocalTriton
@@ -36,6 +37,10 @@ from llmserve.triton.process import scratch_dir
 
 
 def run_server(settings: Settings) -> None:
+    if settings.headless:
+        with interruptible(), scratch_dir() as scratch:
+            run_headless(None, _repository(settings, scratch), {}, log_level=settings.log_level)
+        return
     with interruptible(), _listen(settings) as listener, scratch_dir() as scratch:
         frontend = Frontend(settings, read_keys(settings), Profiles(), scratch)
         frontend.http.check_certificate()

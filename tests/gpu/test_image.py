@@ -8,7 +8,7 @@ from typing import Literal
 import pytest
 from pydantic import BaseModel
 
-from llmserve.doctor.machine import Machine
+from llmserve.doctor.machine import Machine, locate
 from llmserve.repository.releases import has_engines
 from llmserve.triton.installation import find
 from tests.check_table import check_table
@@ -24,6 +24,9 @@ if MACHINE.vllm and tuple(map(int, MACHINE.vllm.version.split(".")[:2])) >= (0, 
     FLAVOURS["llmserve"] = ("vllm", "--engine-python", shutil.which("python3"))
 if MACHINE.tensorrt_llm:
     FLAVOURS["llm-api"] = ("tensorrt-llm",)
+    if locate(python := shutil.which("python3"), "msgspec"):  # See docs/tensorrt-llm.md.
+        own = ("--backend", "llmserve", "--engine-python", python)
+        FLAVOURS["llmserve-tensorrt-llm"] = ("tensorrt-llm", *own)
     if has_engines(MACHINE.tensorrt_llm.version):
         FLAVOURS["engine"] = ("tensorrt-llm", "--build", "--max-batch-size", 8)
 assert FLAVOURS, "this machine's Triton has neither vLLM nor TensorRT-LLM: see docs/testing.md"
@@ -80,14 +83,20 @@ def test_streamed_and_unstreamed_agree(server):
     )
 
 
-def test_sampling_varies_unless_it_is_seeded(server):
+def test_sampling_varies_unless_it_is_seeded(server, flavour):
     def sample(**fields):
         return choice(
             server, "Tell a story.", temperature=1.5, max_tokens=12, **fields
         ).message.content
 
     assert sample() != sample()
-    assert sample(seed=1) == sample(seed=1)
+    if (
+        flavour in ("llm-api", "llmserve-tensorrt-llm")
+        and server.chat(seed=1, max_tokens=1).is_error
+    ):
+        assert error_reply(server.chat(seed=1), 400).param == "seed"  # 1.2's sampler ignores it.
+    else:
+        assert sample(seed=1) == sample(seed=1)
 
 
 def test_a_schema_is_enforced(server, flavour):

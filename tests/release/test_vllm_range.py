@@ -12,8 +12,11 @@ from pathlib import Path
 
 import pytest
 
+from llmserve.doctor.vllm_table import vllm_arguments
 from llmserve.protocol.tasks import Sampling
 from llmserve.repository.parser_names import VLLM_REASONING_PARSERS, VLLM_TOOL_CALL_PARSERS
+from llmserve.runtime.settings import Settings
+from llmserve.runtime.vllm_options import option_kinds
 from llmserve.worker.placement import PARALLEL_SIZES
 
 ROOT = Path(__file__).parents[2]
@@ -44,6 +47,9 @@ MEMBERS = {
         *("nnodes", "node_rank", "master_addr", "master_port"),
         *PARALLEL_SIZES,
     },
+    ("vllm.renderers.base", "BaseRenderer"): {"render_cmpl_async"},
+    ("vllm.multimodal.processing.context", "BaseProcessingInfo"): {"allowed_mm_limits"},
+    ("vllm.model_executor.models.interfaces", "SupportsMultiModal"): {"get_placeholder_str"},
     ("vllm.config.scheduler", "SchedulerConfig"): {"policy"},
     ("vllm.usage.usage_lib", "UsageContext"): {"OPENAI_API_SERVER"},
     ("vllm.outputs", "CompletionOutput"): {"token_ids", "logprobs", "finish_reason"},
@@ -102,6 +108,23 @@ def test_a_headless_node_is_started_from_parsed_flags_alone(find):
     function = find("vllm.entrypoints.cli.serve", "run_headless")
     assert ast.unparse(function.args) == "args: argparse.Namespace"
     assert "AsyncEngineArgs.from_cli_args(args)" in ast.unparse(function)
+
+
+def test_the_table_has_every_engine_argument_and_knows_the_switches(find):
+    for class_name in ("EngineArgs", "AsyncEngineArgs"):
+        for name, node in bindings(find("vllm.engine.arg_utils", class_name).body):
+            if isinstance(node, ast.AnnAssign) and not name.startswith("_"):
+                is_switch = ast.unparse(node.annotation) in ("bool", "bool | None")
+                assert (vllm_arguments()[name].kind == "switch") == is_switch, name
+
+
+def test_every_option_of_vllms_frontend_is_honoured_or_refused(find):
+    modules = ("vllm.entrypoints.common.cli_args", "vllm.entrypoints.openai.cli_args")
+    classes = (find(m, name) for m in modules for name in ("BaseFrontendArgs", "FrontendArgs"))
+    bodies = (found.body for found in classes if isinstance(found, ast.ClassDef))
+    names = {n for body in bodies for n, node in bindings(body) if isinstance(node, ast.AnnAssign)}
+    assert len(names) > 40
+    assert names - {*option_kinds(), *Settings.model_fields} == set()
 
 
 def test_known_drift_would_be_caught(find):

@@ -3,28 +3,30 @@
 import json
 import os
 import re
+import shlex
 import subprocess
 from pathlib import Path
+from unittest import mock
 
 import pytest
+from typer.testing import CliRunner
 
+from llmserve.cli.main import app
 from tests.e2e.engine.conftest import EMBEDDER, VLLM_ENVIRONMENT
 from tests.e2e.harness import MODEL
 
-NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 4}
-ARGUMENTS = {
-    "defaults": {"model": MODEL},
-    "embedding": {"model": EMBEDDER},
-    "tuned": {
-        "model": MODEL,
-        "max_model_len": 1024,
-        "max_num_batched_tokens": 512,
-        "tensor_parallel_size": 3,
-        "scheduling_policy": "priority",
-        "speculative_config": NGRAM,
-        "aggregate_engine_logging": True,
-    },
-    "three nodes": {"model": MODEL, "tensor_parallel_size": 3, "nnodes": 3},
+# Each of these follows both `llmserve serve` and `vllm serve`.
+COMMAND_LINES = {
+    "defaults": MODEL,
+    "embedding": f"""{EMBEDDER} --pooler-config '{{"use_activation": false}}'""",
+    "tuned": f"""
+        {MODEL} --max-model-len 1K --max_num_batched_tokens=512 -tp 3 --scheduling-policy priority
+        -sc '{{"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 4}}'
+        --aggregate-engine-logging --no-enable-prefix-caching --gpu-memory-utilization 0.5 -O1
+        --kv-events-config.publisher zmq --override-generation-config.top_k 5 --dtype half
+        --ignore-patterns '*.pt' '*.onnx' --enable-auto-tool-choice --tool-call-parser hermes
+    """,
+    "three nodes": f"{MODEL} -tp 3 --nnodes 3",
 }
 # docs/serving.md gives the reason for each.
 DELIBERATE = {
@@ -40,20 +42,23 @@ PLACEMENTS = {
 }
 
 
-def compared(arguments, h100):
-    flags = ["--served-model-name", "m"]
-    for name, value in arguments.items():
-        flags.append(f"--{name.replace('_', '-')}")
-        if value is not True:
-            flags.append(value if isinstance(value, str) else json.dumps(value))
-    return {"arguments": arguments | {"served_model_name": ["m"]}, "flags": flags, "h100": h100}
+def compared(command_line, h100):
+    flags = [*shlex.split(command_line), "--served-model-name", "m"]
+    with (
+        mock.patch("llmserve.runtime.server.run_server") as run_server,
+        mock.patch("llmserve.cli.serve.configure_logging"),
+    ):
+        assert CliRunner().invoke(app, ["serve", *flags]).exit_code == 0
+    (model,) = run_server.call_args.args[0].each_model()
+    arguments = model.engine_args | {"model": model.model, "served_model_name": ["m"]}
+    return {"arguments": arguments, "flags": ["--model", *flags], "h100": h100}
 
 
 @pytest.fixture(scope="module")
 def resolved(pytestconfig):
     cases = {
-        f"{name} on {device}": compared(arguments, device == "H100")
-        for name, arguments in ARGUMENTS.items()
+        f"{name} on {device}": compared(command_line, device == "H100")
+        for name, command_line in COMMAND_LINES.items()
         for device in ("CPU", "H100")
     }
     for name, (arguments, instance, _) in PLACEMENTS.items():
@@ -72,7 +77,7 @@ def resolved(pytestconfig):
 
 
 @pytest.mark.parametrize("device", ["CPU", "H100"])
-@pytest.mark.parametrize("name", ARGUMENTS)
+@pytest.mark.parametrize("name", COMMAND_LINES)
 def test_the_configuration_is_that_of_vllm_serve(resolved, name, device):
     ours, theirs = (resolved[f"{name} on {device}"][side] for side in ("ours", "theirs"))
     assert len(theirs) > 300
