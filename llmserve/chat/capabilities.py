@@ -47,6 +47,7 @@ class Prober:
             late_system=renders(plain, _SYSTEM, _ASK, _ANSWER, _SYSTEM, _ASK),
             repeated_roles=renders(plain, _ASK, _ASK),
             assistant_first=renders(plain, _ANSWER, _ASK),
+            empty_reply=renders(plain, _ASK, replace(_ANSWER, content=""), _ASK),
             names=renders(plain, replace(_ASK, name="-")),
             tool_role=renders(plain, _ASK, _ANSWER, Message("tool", "-", tool_call_id="1")),
             tools=self._shows(_TOOL),

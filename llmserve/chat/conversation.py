@@ -51,6 +51,8 @@ class Capabilities:
     """A system message may follow other messages."""
     repeated_roles: bool = False
     assistant_first: bool = False
+    empty_reply: bool = True
+    """An assistant's message may have neither text nor calls."""
     names: bool = False
     tools: bool = False
     needs_tools: bool = False
@@ -95,7 +97,7 @@ def adapt(messages: Sequence[Message], supports: Capabilities) -> list[Message]:
     if not supports.assistant_first:
         turns = _user_first(turns)
     if not (supports.repeated_roles and supports.system_role):
-        turns = _alternate_roles(turns)
+        turns = _alternate_roles(turns, "" if supports.empty_reply else "OK.")
     return turns
 
 
@@ -232,11 +234,11 @@ def _user_first(turns: list[Message]) -> list[Message]:
     return [*turns[:first], Message("user", ""), *turns[first:]]
 
 
-def _alternate_roles(turns: Sequence[Message]) -> list[Message]:
+def _alternate_roles(turns: Sequence[Message], filler: str) -> list[Message]:
     merged: list[Message] = []
     for turn in turns:
         if merged and (merged[-1].role, turn.role) == ("tool", "user"):
-            merged += [Message("assistant", ""), turn]
+            merged += [Message("assistant", filler), turn]
         elif merged and merged[-1].role == turn.role != "tool" and not merged[-1].tool_calls:
             merged[-1] = _merge(merged[-1], turn)
         else:

@@ -11,7 +11,8 @@ NEWEST_IN_TABLE = (0, 35)
 
 class Argument(NamedTuple):
     kind: str
-    """This is `switch`, `number`, `text`, `list` or `json`, or `-` if only old releases have it."""
+    """This is `switch`, `number`, `numbers`, `text`, `list` (of texts) or `json`. It is `-` if
+    only old releases have the argument."""
     since: str
     gone: str | None = None
 

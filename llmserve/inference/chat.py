@@ -45,9 +45,9 @@ def prepare_chat(model: TextModel, chat: Chat, options: GenerationOptions) -> Jo
         prompt = with_tokens(model, prompt, tokens, "add_special_tokens")
     if (keep := options.tokens_to_keep(model)) and keep < len(prompt.tokens):
         prompt = with_tokens(model, prompt, prompt.tokens[-keep:], "truncate_prompt_tokens")
-    reasoning_required = chat.effort not in (None, "none") or chat.template_variables.get(
-        "enable_thinking"
-    )
+    defaults = {} if chat.effort else model.prompt_options.default_chat_template_kwargs
+    enables_thinking = {**defaults, **chat.template_variables}.get("enable_thinking")
+    reasoning_required = chat.effort not in (None, "none") or enables_thinking
     has_calls = any(message.tool_calls for message in chat.messages)
     output = OutputSpec(
         template.format,

@@ -90,8 +90,13 @@ def prepare_completion(
         return job
     texts = []
     for prompt, task in zip(prompts, job.tasks[:: options.n], strict=True):
-        echoed = task.prompt if len(task.prompt) == keep else prompt  # It may have been truncated.
-        texts.append(echoed if isinstance(echoed, str) else model.vocabulary.decode(echoed))
+        if isinstance(prompt, list):
+            texts.append(model.vocabulary.decode(task.prompt if keep else prompt))
+        elif len(task.prompt) == keep:  # It may have been truncated.
+            has_added_bos = special and task.prompt[0] == model.vocabulary.bos
+            texts.append(model.vocabulary.decode(task.prompt[has_added_bos:]))
+        else:
+            texts.append(prompt)
     echoes = [text for text in texts for _ in range(options.n)]
     return replace(job, decoding=replace(job.decoding, echoes=echoes))
 

@@ -48,6 +48,8 @@ def load_settings(
                 pairs = key_values(value, origins[name], as_json=kind == "json")
                 value = given.get(name, {}) | pairs
             given[name] = value
+            if "models" not in values:
+                _override_in_models(given.get("models"), name, pairs if kind else value)
     for name, value in given.items():
         is_secret = not model.model_fields[name].repr
         if any(map(stands_for_a_secret if is_secret else has_variable, _texts(value))):
@@ -70,6 +72,17 @@ def load_settings(
             inside = inside[2:] and [inside[0], *(key for key in inside[2:] if key != "profile")]
         where = f", {'.'.join(inside)}" if name in ("profiles", "models") and inside else ""
         raise UsageError(f"{origins[name]}{where}: {reason}") from error
+
+
+def _override_in_models(models: Any, name: str, value: Any) -> None:
+    """Lets a source above the file override what the file's models set for themselves."""
+    for model in models if isinstance(models, list) else ():
+        if isinstance(model, dict):
+            for own in (model, model["profile"]):
+                if isinstance(value, dict) and isinstance(own.get(name), dict):
+                    own[name] = own[name] | value
+                else:
+                    own.pop(name, None)
 
 
 def _translated_flags(flags: Mapping[str, Any], settings: Mapping[str, Setting]) -> dict[str, Any]:

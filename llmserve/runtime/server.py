@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import socket
 from dataclasses import replace
 from pathlib import Path
@@ -37,6 +38,8 @@ from llmserve.triton.process import scratch_dir
 
 
 def run_server(settings: Settings) -> None:
+    if settings.hf_token:
+        os.environ["HF_TOKEN"] = settings.hf_token  # Engines inherit it.
     if settings.headless:
         with interruptible(), scratch_dir() as scratch:
             run_headless(None, _repository(settings, scratch), {}, log_level=settings.log_level)

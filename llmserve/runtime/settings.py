@@ -215,6 +215,8 @@ class Settings(TritonSettings):
     """Set a key of model.json, such as max_model_len. The value is read as JSON if it can be."""
     lora_modules: Annotated[Adapters, Setting(Section.MODEL, "NAME=PATH")] = {}
     """Serve this LoRA adapter, a Hugging Face id or a folder, as a model called NAME."""
+    hf_token: Annotated[Text | None, Field(repr=False), Setting(Section.MODEL, "TOKEN")] = None
+    """Download with this Hugging Face token, in place of HF_TOKEN."""
     headless: Annotated[bool, Setting(Section.MODEL)] = False
     """Run one more node of a vLLM model that spans machines, as `llmserve headless` does."""
     max_batch_size: Annotated[_Positive | None, Setting(Section.MODEL)] = None

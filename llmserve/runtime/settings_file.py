@@ -62,6 +62,9 @@ class _Reader:
             if (first := spellings.setdefault(written.replace("-", "_"), written)) != written:
                 raise UsageError(f"{where} sets both '{first}' and '{written}': keep one of them")
         values = {name: mapping[written] for name, written in spellings.items()}
+        for name in [name for name in values if name[:3] == "no_" and name[3:] in vllm]:
+            if values[name] is True and option_kinds()[name[3:]] == "switch":
+                spellings[name[3:]], values[name[3:]] = spellings[name], not values.pop(name)
         if unknown := sorted(values.keys() - {*own, *vllm}):
             close = difflib.get_close_matches(unknown[0].lower(), [*own, *vllm], n=1)
             advice = f": did you mean '{close[0]}'?" if close else ""

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from llmserve.doctor.vllm_table import vllm_arguments
 from llmserve.runtime.vllm_options import option_kinds, read_scalar
 
 _SHORT = {
@@ -38,6 +39,7 @@ _SHORT = {
 # Where llmserve repeats a flag, vLLM lists several values after it.
 _ALWAYS_LISTS = ("--allowed-media-domains", "--lora-modules")
 _LISTS = (*_ALWAYS_LISTS, "--served-model-name")
+_TEMPLATE_VARIABLES = "--default-chat-template-kwargs"
 
 
 class FlagError(Exception):
@@ -65,7 +67,9 @@ def split_flags(
             own += [flag + has_value + value, *(words.popleft() for _ in range(count))]
             # A word after a flag's value is a MODEL to llmserve, and one more value to vLLM.
             if count and (flag in _ALWAYS_LISTS or (has_model and written_flags.count(flag) == 1)):
-                own += _more_values(flag, words)
+                own += _more_values(flag, own[-1], words)
+        elif flag == _TEMPLATE_VARIABLES and len(keys) == 1 and (has_value or words):
+            own += [flag, f"{keys[0]}={value if has_value else words.popleft()}"]
         elif flag.startswith("-") and (found := _find(flag, own_flags)):
             name, is_negated = found
             if has_value:
@@ -88,8 +92,14 @@ def _find(flag: str, own_flags: Mapping[str, int]) -> tuple[str, bool] | None:
         return name, False
     if kinds.get(name.removeprefix("no_")) == "switch":
         return name.removeprefix("no_"), True
-    flags = [*own_flags, *(f"--{name.replace('_', '-')}" for name in kinds)]
-    if close := difflib.get_close_matches(flag, flags, n=1, cutoff=0.75):
+    if old := vllm_arguments().get(name):
+        raise FlagError(f"vLLM {old.gone} dropped {flag}, so remove it.")
+    flags = dict.fromkeys(own_flags, "") | {f"--{n.replace('_', '-')}": n for n in kinds}
+    # A flag may be cut short. vLLM's own log advises --kv-cache-memory, which lacks its `-bytes`.
+    longer = [other for other in flags if other.startswith(flag)]
+    if len(longer) == 1 and longer[0] not in own_flags:
+        return flags[longer[0]], False
+    if close := difflib.get_close_matches(flag, list(flags.keys() - {flag}), n=1, cutoff=0.8):
         raise FlagError(f"No such option: {flag}. Did you mean {close[0]}?")
     return None
 
@@ -104,7 +114,9 @@ def _read_value(name: str, keys: list[str], words: deque[str], options: dict[str
         if isinstance(options.get(name), dict):
             raise FlagError(f"Give {flag} either whole or key by key.")
         options[name] = (
-            [words.popleft(), *_until_flag(words)] if kind == "list" else words.popleft()
+            [words.popleft(), *_until_flag(words)]
+            if kind in ("list", "numbers")
+            else words.popleft()
         )
         return
     # This is the form `--speculative-config.method ngram`, where a key with a `+` is a list.
@@ -114,19 +126,23 @@ def _read_value(name: str, keys: list[str], words: deque[str], options: dict[str
         if not isinstance(target := target.setdefault(key, {}), dict):
             raise FlagError(f"Give {flag} either whole or key by key.")
     if last.endswith("+"):
-        target[last[:-1]] = [*target.get(last[:-1], ()), *words.popleft().split(",")]
+        earlier = target.get(last[:-1])
+        target[last[:-1]] = (earlier if isinstance(earlier, list) else []) + words.popleft().split(
+            ","
+        )
     else:
         target[last] = read_scalar(words.popleft())
 
 
-def _more_values(flag: str, words: deque[str]) -> list[str]:
+def _more_values(flag: str, first: str, words: deque[str]) -> list[str]:
     """Rewrites a list of values as a repeated flag."""
     if flag in _LISTS:
         return [word for value in _until_flag(words) for word in (flag, value)]
-    has_word = flag == "--api-key" and words and not words[0].startswith("-")
-    # Taken for a MODEL, a second key would be sent to Hugging Face, and shown in the error.
-    if has_word and not (re.fullmatch(r"[\w.-]+/[\w.-]+", words[0]) or Path(words[0]).is_dir()):
-        raise FlagError("Repeat --api-key for each key, and put each MODEL before it.")
+    if flag == "--api-key" and words and not words[0].startswith("-"):
+        # Taken for a MODEL, a second key would be sent to Hugging Face, and shown in the error.
+        is_hub_id = "/" not in first and re.fullmatch(r"[\w.-]+/[\w.-]+", words[0])
+        if not (is_hub_id or Path(words[0]).is_dir()):
+            raise FlagError("Repeat --api-key for each key, and put each MODEL before it.")
     return []
 
 

@@ -28,6 +28,7 @@ _RENAMED = {
     "model": _Renamed("text", "models"),
     "api_server_count": _Renamed("number", "workers"),
     "allowed_origins": _Renamed("json", "cors_origin"),
+    "shutdown_timeout": _Renamed("number", "drain_seconds"),
     "ssl_certfile": _Renamed("text", "tls_cert"),
     "ssl_keyfile": _Renamed("text", "tls_key"),
 }
@@ -101,7 +102,7 @@ def option_kinds() -> dict[str, str]:
 
 def engine_options() -> set[str]:
     """Returns the options that concern one model's engine, and not the whole server."""
-    return option_kinds().keys() & vllm_arguments()
+    return (option_kinds().keys() & vllm_arguments()) - _RENAMED.keys()
 
 
 def with_translated(
@@ -158,10 +159,10 @@ def _read(name: str, given: Any) -> Any:
             except ValueError as error:
                 raise ValueError(f"this is not valid JSON: {error}") from error
         case "list", _:
-            items = given if isinstance(given, list) else [given]
-            if name == "device_ids":  # This list alone is written with commas.
-                items = ",".join(map(str, items)).split(",")
-            return [int(item) if str(item).isdecimal() else item for item in items]
+            return list(map(str, given if isinstance(given, list) else [given]))
+        case "numbers", _:  # `device_ids` is written with commas, and may hold UUIDs.
+            items = ",".join(map(str, given if isinstance(given, list) else [given])).split(",")
+            return [int(item) if item.isdecimal() else item for item in items]
         case "text", int() | float() if not isinstance(given, bool):
             return str(given)
     return given

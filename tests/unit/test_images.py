@@ -47,6 +47,7 @@ def tool_loop():
         ("trl/qwen3_vl", "<|image_pad|>", True),
         ("trl/qwen2_5_vl", "<|image_pad|>", False),
         ("trl/gemma3", "<start_of_image>", False),
+        ("llama.cpp/mistralai-Ministral-3-14B-Reasoning-2512", "[IMG]", False),
         ("trl/idefics3", "<image>", False),
         ("trl/qwen2_5", "<picture>", True),  # InternVL's models have a template for text alone.
         ("trl/llama3_1", "<picture>", True),

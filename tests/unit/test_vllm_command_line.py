@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 
 from llmserve.api.root_path import RootPathMiddleware
 from llmserve.cli.main import app
+from llmserve.protocol.card import ALL_FEATURES
 from llmserve.routing.text_model import PromptOptions
 from llmserve.runtime.vllm_flags import FlagError, split_flags
 from tests.formats.corpus import qwen3
@@ -71,7 +72,9 @@ def run(monkeypatch):
         ),
         ("m --dtype half --engine-arg step_ms=5", {"dtype": "half", "step_ms": 5}),
         ("m --enable-auto-tool-choice --enable-lora --response-role assistant", {}),
-        ("m --lora-separator -tp", {}),
+        ("m --lora-separator -tp --hf-token t --shutdown-timeout 60", {}),
+        ("m --kv-cache-memory=1G", {"kv_cache_memory_bytes": 2**30}),
+        ("m --kv-cache-dtype-skip-layers 0 1", {"kv_cache_dtype_skip_layers": ["0", "1"]}),
     ],
 )
 def test_engine_flags(run, line, arguments):
@@ -84,7 +87,8 @@ def test_frontend_flags(run):
         """m --served_model_name a b --allowed-origins '["*"]' --root-path /llm/ -asc 2
         --lora-modules x=/x '{"name": "y", "path": "/y"}' --allowed-media-domains a.test B.test:81
         --default-chat-template-kwargs '{"enable_thinking": false}' --log-level DEBUG
-        --tool-call-parser qwen3_coder --reasoning-parser qwen3 --tokenizer t""",
+        --tool-call-parser qwen3_coder --reasoning-parser qwen3 --tokenizer t
+        --shutdown-timeout 60""",
         VLLM_API_KEY="k",
     )
     (model,) = settings.each_model()
@@ -93,7 +97,9 @@ def test_frontend_flags(run):
     assert (settings.cors_origin, settings.root_path, settings.workers) == (["*"], "/llm", 2)
     assert settings.allowed_media_domains == ["a.test", "b.test:81"]
     assert settings.default_chat_template_kwargs == {"enable_thinking": False}
-    assert settings.api_key == ["k"]
+    assert (settings.api_key, settings.drain_seconds) == (["k"], 60)
+    dotted = run("m --default-chat-template-kwargs.enable_thinking false")
+    assert dotted.default_chat_template_kwargs == {"enable_thinking": False}
 
 
 @pytest.mark.parametrize(
@@ -129,6 +135,8 @@ def test_a_model_may_still_follow_a_flags_value(run, line, models):
         ("m --lora-modules a=/x a=/y", "two adapters are called 'a'"),
         ("m --allowed-media-domains https://a.test", "a host's exact name"),
         ("m --api-key first second", "Repeat --api-key"),
+        ("m --api-key sk/first sk/second", "Repeat --api-key"),
+        ("m --guided-decoding-backend auto", "dropped --guided-decoding-backend"),
         ("--model-repository . -tp 2", "in a repository, model.json says this"),
     ],
 )
@@ -139,7 +147,16 @@ def test_a_mistake_gets_the_way_out(run, line, message):
 
 
 WORDS = ["m", "1", "--", "-", "=", "", "-O", "-tp", "-cc", "-cc.a", "-cc.a+", "-cc.a.b=1", "-cc."]
-WORDS += ["--port", "--api-key", "--lora-modules", "--no-enforce-eager", "--device-ids", "--seed.x"]
+WORDS += [
+    "-cc.a=1",
+    "-cc.a+=b",
+    "--port",
+    "--api-key",
+    "--lora-modules",
+    "--no-enforce-eager",
+    "--device-ids",
+    "--seed.x",
+]
 
 
 @given(st.lists(st.sampled_from(WORDS), max_size=6))
@@ -157,7 +174,7 @@ def test_any_command_line_is_read_or_refused(words):
 def test_vllms_file_and_flags_that_override_it(run, tmp_path):
     (file := tmp_path / "vllm.yaml").write_text(
         "model: m\nport: 8000\nmax-model-len: 8K\ntensor-parallel-size: 4\nrevision: 123\n"
-        "enable-prefix-caching: false\nenable-auto-tool-choice: true\nlora-modules: [a=/a]\n"
+        "no-enable-prefix-caching: true\nenable-auto-tool-choice: true\nlora-modules: [a=/a]\n"
         "speculative-config:\n  method: ngram\n"
     )
     settings = run(f"--config {file} -tp 2")
@@ -180,6 +197,8 @@ def test_each_model_in_the_file_has_its_own_settings(run, tmp_path):
     assert (plain.name, plain.engine, plain.engine_args["max_model_len"]) == ("plain", "auto", 1)
     assert (own.name, own.engine, own.profile.chat_template) == ("own", "vllm", tmp_path / "t")
     assert own.engine_args == {"dtype": "half", "max_model_len": 2}
+    _, own = run(f"--config {file} --max-model-len 3", LLMSERVE_ENGINE="synthetic").each_model()
+    assert (own.engine, own.engine_args["max_model_len"]) == ("synthetic", 3)
 
 
 @pytest.mark.parametrize(
@@ -208,6 +227,12 @@ async def test_a_request_overrides_the_default_template_variables():
     ):
         assert (await api.chat(**fields)).status_code == 200
         assert ("</think>" not in api.prompt) == thinks
+
+
+async def test_thinking_that_is_on_by_default_is_not_dropped_for_a_constraint():
+    options = PromptOptions(default_chat_template_kwargs={"enable_thinking": True})
+    api = Api(qwen3(features=ALL_FEATURES - {"grammar"}), options)
+    assert (await api.chat(response_format={"type": "json_object"})).status_code == 400
 
 
 async def test_a_root_path_changes_no_routes_protection():

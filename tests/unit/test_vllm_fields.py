@@ -151,10 +151,8 @@ async def test_a_raw_prompt_keeps_its_end(api, fields, prompt):
 
 
 async def test_an_echo_shows_the_truncated_prompt(api):
-    reply = await api.complete(
-        prompt="12345", truncate_prompt_tokens=2, echo=True, add_special_tokens=False
-    )
-    assert reply.json()["choices"][0]["text"] == "45Hello"
+    reply = await api.complete(prompt="12345", truncate_prompt_tokens=2, echo=True)
+    assert reply.json()["choices"][0]["text"] == "5Hello"
 
 
 async def test_a_chat_keeps_its_end_and_gets_one_bos(api):
