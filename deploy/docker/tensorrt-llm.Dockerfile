@@ -10,6 +10,14 @@ RUN --mount=target=/src python3 -m venv --without-pip /opt/llmserve \
     && PIP_CONSTRAINT= python3 -m pip --python /opt/llmserve/bin/python \
         install --no-cache-dir "/src[otel]"
 
+# `--engine-python tensorrt-llm-python` runs llmserve's own engine on the image's TensorRT-LLM. The
+# packages that it adds stay out of the stock backends' way.
+RUN PIP_CONSTRAINT= python3 -m pip install --no-cache-dir --no-deps --target /opt/engine-packages \
+        msgspec prometheus-client "llguidance>=1.7.6,<1.8" \
+    && printf '#!/bin/sh\nPYTHONPATH=/opt/engine-packages:$PYTHONPATH exec python3 "$@"\n' \
+        >/usr/local/bin/tensorrt-llm-python \
+    && chmod +x /usr/local/bin/tensorrt-llm-python
+
 # The build fails if the base holds another version, or one that its backend cannot use.
 RUN report=$(/opt/llmserve/bin/llmserve doctor); status=$?; echo "$report"; [ $status = 0 ] \
     && echo "$report" | grep -qF "TensorRT-LLM: ${TENSORRT_LLM_VERSION}"

@@ -13,6 +13,7 @@ _GENERATED = "vllm:generation_tokens_total"
 _RUNNING = "llmserve_requests_running"
 _STORY = "Tell a very long story."
 _CANCELLED_TOKENS = 4096
+_UNSEEN = "The server saw the client leave. Its metrics cannot show the engine stop."
 _PROBES, _PROBE_TOKENS = 3, 8
 _POLL_SECONDS = 0.5
 _SETTLE_SECONDS = 15
@@ -80,6 +81,8 @@ def check_cancelling(model: Model) -> str:
         return now.increase(before, _REQUESTS, outcome="disconnected") >= 1
 
     if not _wait_for(server, has_left):
+        if limit < _CANCELLED_TOKENS // 4:
+            raise NotApplicable(f"A reply of {limit} tokens may have ended before the client left.")
         raise Failed("The server did not see the client leave. A proxy may buffer the stream.")
 
     # An engine advances all of its requests together, however slow it is. So if the first one is
@@ -91,9 +94,11 @@ def check_cancelling(model: Model) -> str:
         end = _Scrape(server)
         has_others = end.increase(before, _REQUESTS) > 1 + probes or end.total(_RUNNING)
         if has_others or not end.series(_GENERATED):
-            return "The server saw the client leave. Its metrics cannot show the engine stop."
+            return _UNSEEN
         generated = start.increase(before, _GENERATED)
-        if generated < limit and end.increase(start, _GENERATED) < 1.5 * _PROBE_TOKENS:
+        if (with_probe := end.increase(start, _GENERATED)) < _PROBE_TOKENS:
+            return _UNSEEN  # The counter is stale, or is another model's.
+        if generated < limit and with_probe < 1.5 * _PROBE_TOKENS:
             return f"The engine stopped within {generated:.0f} of {limit:,} tokens."
     raise Failed("The engine went on generating after the client had left.")
 

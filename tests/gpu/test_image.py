@@ -8,7 +8,7 @@ from typing import Literal
 import pytest
 from pydantic import BaseModel
 
-from llmserve.doctor.machine import Machine, locate
+from llmserve.doctor.machine import Machine
 from llmserve.repository.releases import has_engines
 from llmserve.triton.installation import find
 from tests.check_table import check_table
@@ -24,9 +24,10 @@ if MACHINE.vllm and tuple(map(int, MACHINE.vllm.version.split(".")[:2])) >= (0, 
     FLAVOURS["llmserve"] = ("vllm", "--engine-python", shutil.which("python3"))
 if MACHINE.tensorrt_llm:
     FLAVOURS["llm-api"] = ("tensorrt-llm",)
-    if locate(python := shutil.which("python3"), "msgspec"):  # See docs/tensorrt-llm.md.
-        own = ("--backend", "llmserve", "--engine-python", python)
-        FLAVOURS["llmserve-tensorrt-llm"] = ("tensorrt-llm", *own)
+    # This one fails, with the way out, until the packages in docs/tensorrt-llm.md are added.
+    python = shutil.which("tensorrt-llm-python") or shutil.which("python3")
+    own = ("--backend", "llmserve", "--engine-python", python)
+    FLAVOURS["llmserve-tensorrt-llm"] = ("tensorrt-llm", *own)
     if has_engines(MACHINE.tensorrt_llm.version):
         FLAVOURS["engine"] = ("tensorrt-llm", "--build", "--max-batch-size", 8)
 assert FLAVOURS, "this machine's Triton has neither vLLM nor TensorRT-LLM: see docs/testing.md"

@@ -43,6 +43,7 @@ MEMBERS = {
         "structured_outputs_config",
         "enable_lora",
         "max_loras",
+        "create_model_config",
         *("create_engine_config", "aggregate_engine_logging", "disable_log_stats"),
         *("nnodes", "node_rank", "master_addr", "master_port"),
         *PARALLEL_SIZES,

@@ -16,7 +16,8 @@ from vllm.entrypoints.launchers.api_server.entry import build_async_engine_clien
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from llmserve.worker.engines import vllm_headless
-from llmserve.worker.engines.vllm import load
+from llmserve.worker.engines.vllm import _speculation_refuses_min_p, load
+from llmserve.worker.engines.vllm_config import engine_arguments
 from llmserve.worker.placement import Instance
 from llmserve.worker.spec import ModelSpec
 
@@ -84,6 +85,10 @@ def resolve(parser, arguments, flags=None, h100=False, instance=(), environment=
         with mock.patch.dict(os.environ, environment):
             result["ours"] = config_of(load(ModelSpec(arguments, instance=Instance(*instance))))
             result["gpus"] = os.environ.get("CUDA_VISIBLE_DEVICES")
+        if arguments.get("speculative_config"):
+            config = engine_arguments(ModelSpec(arguments)).create_engine_config()
+            configs = config.speculative_config, None
+            result["refuses min_p"] = list(map(_speculation_refuses_min_p, configs))
         if arguments.get("nnodes"):
             with mock.patch.dict(os.environ, environment):
                 result["headless"] = config_of_headless(ModelSpec(arguments | {"node_rank": 1}))

@@ -96,6 +96,10 @@ def test_a_headless_node_differs_from_its_leader_only_in_rank(resolved, device):
     assert differing == {"instance_id", "parallel_config.node_rank"}
 
 
+def test_min_p_is_known_to_be_refused_only_beside_speculation(resolved):
+    assert resolved["tuned on CPU"]["refuses min_p"] == [True, False]
+
+
 def test_an_h100_gets_its_full_batch(resolved):
     ours = resolved["defaults on H100"]["ours"]
     assert ours["scheduler_config.max_num_seqs"] == "1024"

@@ -29,6 +29,11 @@ _GUIDANCE_SINCE = "25.11"
 
 def model_json_recipe(options: PackageOptions) -> Recipe:
     engine, is_stock = options.kind, options.is_stock
+    if options.quantize and engine == "tensorrt-llm":
+        raise RepositoryError(
+            "--quantize needs --build: for --backend llmserve, give a checkpoint that is already"
+            " quantised"
+        )
     options.allow_only(
         "the stock backend" if is_stock else f"a {engine} model",
         *("revision", "trust_remote_code", "tokenizer", "copy_weights", "adapter", "engine_arg"),

@@ -39,6 +39,7 @@ from llmserve.worker.engines.vllm_config import (
 )
 from llmserve.worker.engines.vllm_images import ImageInput
 from llmserve.worker.engines.vllm_tokenizer import files_of, tokenizer_for_grammars
+from llmserve.worker.engines.withdrawal import withdraw
 from llmserve.worker.images import fitted
 from llmserve.worker.spec import LoadError, ModelSpec
 
@@ -105,6 +106,9 @@ class VllmEngine:
             on_gpu=not current_platform.is_cpu(),
             extensions=EXTENSIONS if has_priority else EXTENSIONS - {"priority"},
         )
+        if _speculation_refuses_min_p(llm.vllm_config.speculative_config):
+            reason = "this release of vLLM cannot apply them with speculative decoding"
+            self.card = withdraw(self.card, ("min_p", "logit_bias"), reason)
         self._keys = map(str, itertools.count())
 
     @property
@@ -178,6 +182,16 @@ class VllmEngine:
             output_kind=RequestOutputKind.DELTA,
             detokenize=False,
         )
+
+
+def _speculation_refuses_min_p(speculative_config: Any) -> bool:
+    """Asks vLLM's own check, which covers `logit_bias` too, and which 0.35 no longer has."""
+    try:
+        if check := getattr(SamplingParams(min_p=0.5), "_validate_spec_decode", None):
+            check(speculative_config)
+    except Exception as error:
+        return _is_client_error(error)
+    return False
 
 
 def _delta(output: Any, task: Generate | Embed, is_first: bool) -> Delta:

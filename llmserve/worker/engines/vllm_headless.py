@@ -12,6 +12,7 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from llmserve.logs import log
 from llmserve.worker.engines.vllm_config import engine_arguments, set_environment
+from llmserve.worker.engines.vllm_tokenizer import tokenizer_for_grammars
 from llmserve.worker.spec import ModelSpec
 
 _RETRY_SECONDS = 1
@@ -32,7 +33,10 @@ def run(spec: ModelSpec, on_leader_lost: Callable[[], None]) -> None:
     for field in dataclasses.fields(arguments):
         setattr(flags, field.name, getattr(arguments, field.name))
     flags.api_server_count = 0
-    run_headless(flags)
+    # A data-parallel node enforces grammars itself.
+    with tokenizer_for_grammars(arguments.create_model_config()) as changes:
+        vars(flags).update(changes)
+        run_headless(flags)
 
 
 def _watch(leader: tuple[str, int], on_lost: Callable[[], None]) -> None:

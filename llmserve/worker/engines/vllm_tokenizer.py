@@ -3,6 +3,7 @@
 import contextlib
 import tempfile
 from collections.abc import Iterator
+from typing import Any
 
 from vllm.config import ModelConfig
 from vllm.tokenizers import cached_tokenizer_from_config
@@ -23,17 +24,20 @@ def files_of(config: ModelConfig, names: list[str]) -> CheckpointOptions:
 
 
 @contextlib.contextmanager
-def tokenizer_for_grammars(config: ModelConfig) -> Iterator[None]:
+def tokenizer_for_grammars(config: ModelConfig) -> Iterator[dict[str, Any]]:
     """Points `config` at a converted tokenizer if it needs one. Start the engine in this block.
 
     vLLM can give llguidance only a fast tokenizer or Mistral's Tekken. With any other, a request
-    that has a grammar is refused, or in 0.27 raises inside the engine's own process.
+    that has a grammar is refused, or in 0.27 raises inside the engine's own process. The block
+    gets the arguments that were changed.
     """
     tokenizer = cached_tokenizer_from_config(config)
     if hasattr(tokenizer, "backend_tokenizer") or getattr(tokenizer, "is_tekken", False):
-        yield
+        yield {}
         return
     with tempfile.TemporaryDirectory(prefix="llmserve-tokenizer-") as folder:
         as_fast(tokenizer, files_of(config, []).tokenizer_file).save_pretrained(folder)
-        config.tokenizer, config.tokenizer_revision, config.tokenizer_mode = folder, None, "hf"
-        yield
+        changes = {"tokenizer": folder, "tokenizer_revision": None, "tokenizer_mode": "hf"}
+        for name, value in changes.items():
+            setattr(config, name, value)
+        yield changes

@@ -17,8 +17,10 @@ from llmserve.worker.engines.base import Engine
 from llmserve.worker.engines.stats import Measured
 from llmserve.worker.engines.tensorrt_llm.adapters import adapter_folder, lora_config
 from llmserve.worker.engines.tensorrt_llm.options import Options
-from llmserve.worker.engines.tensorrt_llm.probes import Prober, proved_card, withdraw
+from llmserve.worker.engines.tensorrt_llm.probes import Prober, proved_card
 from llmserve.worker.engines.tensorrt_llm.ranks import leave_mpi_job, show_own_gpus
+from llmserve.worker.engines.withdrawal import withdraw
+from llmserve.worker.fast_tokenizer import as_fast
 from llmserve.worker.spec import LoadError, ModelSpec
 
 if TYPE_CHECKING:
@@ -47,6 +49,7 @@ async def load_unmeasured(spec: ModelSpec) -> "TensorRtLlmEngine":
     tokenizer = options.load_tokenizer(
         transformers.AutoTokenizer, trust_remote_code=options.trust_remote_code
     )
+    tokenizer = as_fast(tokenizer, options.tokenizer_file)  # Grammars need a fast one.
     folders = {name: adapter_folder(source) for name, source in spec.adapters.items()}
     engine = _start(options, _card(options, tokenizer, tuple(folders)), tokenizer, folders)
     try:

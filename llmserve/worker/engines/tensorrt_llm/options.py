@@ -44,10 +44,17 @@ class Options(CheckpointOptions):
     kv_cache_config: dict[str, Any] | None = None
     speculative_config: dict[str, Any] | None = None
     sampler_type: str | None = None
+    quantization: str | None = None
+    """This is here only to be refused with the way out."""
     extra_llm_api_options: dict[str, Any] = field(default_factory=dict)
     """This holds any other arguments of `LLM`, as the YAML file of `trtllm-serve` does."""
 
     def __post_init__(self) -> None:
+        if self.quantization:
+            raise ValueError(
+                "TensorRT-LLM takes 'quantization' from the checkpoint: remove it, and serve one"
+                " that is already quantised, such as by NVIDIA's ModelOpt"
+            )
         for key in self.extra_llm_api_options:
             if key in _RESERVED:
                 raise ValueError(f"llmserve sets '{key}' itself: remove it")

@@ -14,11 +14,12 @@ from msgspec.structs import replace
 
 from llmserve.constraints.grammar import NO_FORCING, json_rule
 from llmserve.logs import log
-from llmserve.protocol.card import SAMPLING_FEATURES, Feature, ModelCard
+from llmserve.protocol.card import Feature, ModelCard
 from llmserve.protocol.delta import Delta, error_for
 from llmserve.protocol.errors import ServingError
 from llmserve.protocol.tasks import Generate, Sampling
 from llmserve.worker.engines.base import Engine
+from llmserve.worker.engines.withdrawal import withdraw
 
 _TOKENS = 8
 _OVERWHELMING = 1000.0
@@ -124,19 +125,6 @@ async def proved_card(prober: Prober, card: ModelCard) -> ModelCard:
         log.warning("%s: beam search is off: TensorRT-LLM returns no logits", card.names[0])
         card = replace(card, max_logprobs=0)
     return card
-
-
-def withdraw(card: ModelCard, features: tuple[Feature, ...], reason: str) -> ModelCard:
-    """Also resets the model's own default for a feature, or every request would be refused."""
-    log.warning("%s: %s will be refused: %s", card.names[0], " and ".join(features), reason)
-    defaults = card.defaults
-    for name in SAMPLING_FEATURES.intersection(features):
-        if (given := getattr(defaults, name)) != (neutral := getattr(Sampling(), name)):
-            log.warning(
-                "%s: the model's default %s of %s is not applied", card.names[0], name, given
-            )
-            defaults = replace(defaults, **{name: neutral})
-    return replace(card, features=card.features.difference(features), defaults=defaults)
 
 
 async def _passes(probe: Awaitable[bool]) -> bool:
