@@ -7,6 +7,7 @@ from pathlib import Path
 
 from benchmarks import (
     engines,
+    frontends,
     isolation,
     masks,
     operations,
@@ -19,6 +20,7 @@ from benchmarks import (
 from benchmarks.report import Bench
 
 _BENCHMARKS = {
+    "frontends": frontends.frontends,
     "cost": streaming.cost,
     "capacity": streaming.capacity,
     "structured": streaming.structured,

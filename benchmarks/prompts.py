@@ -25,6 +25,8 @@ _TURNS = 50
 def conversation(bench: Bench) -> None:
     card = card_from_files(Profile(names=["m"], tokenizer=MODEL, context_length=10**5), "none")
     watching, fresh = (TextModel(card, 1, PromptOptions(), BalancerOptions()) for _ in range(2))
+    for model in (watching, fresh):
+        model.vocabulary.accelerate()
     warm, cold = [], []
     for seed in range(bench.rounds):
         messages = [

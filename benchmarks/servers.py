@@ -36,6 +36,10 @@ class Running(NamedTuple):
         """Returns the CPU time of the frontend, Triton, its stubs and the engines."""
         return sum(sum(process.cpu_times()[:2]) for process in self.family())
 
+    def megabytes(self) -> float:
+        """Returns their memory, in which each shared page counts once."""
+        return sum(process.memory_full_info().pss for process in self.family()) / 1e6
+
 
 @contextlib.contextmanager
 def running(

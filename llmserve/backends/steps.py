@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import secrets
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 import msgspec
@@ -29,6 +29,7 @@ _PING_AFTER_MISSED_HEARTBEATS = 3
 _GIVE_UP_AFTER_MISSED_HEARTBEATS = 10 / messages.HEARTBEAT_SECONDS
 _PING_ID = "ping"
 _PING_SECONDS = 3
+_MAX_BATCH, _MAX_BATCHED_BYTES = 64, 2**16
 
 _frames = msgspec.msgpack.Decoder(messages.Frame)
 
@@ -40,7 +41,17 @@ class _Generation:
     missed_heartbeats: int = 0
 
 
+@dataclass(slots=True)
+class _Batch:
+    request_id: str
+    """Triton's log and traces show the first task's."""
+    first_id: int
+    tasks: list[msgspec.Raw] = field(default_factory=list)
+
+
 class StepBackend:
+    _batch: _Batch | None
+
     def __init__(self, triton: Triton, model: ModelVersion, description: bytes) -> None:
         self.card = msgspec.msgpack.decode(description, type=ModelCard)
         self.is_outdated = False
@@ -76,13 +87,20 @@ class StepBackend:
 
     def start(self, task: Task, emit: Emit) -> Cancel:
         id_ = next(self._ids)
-        start = messages.Start(self._channel, id_, messages.encode_task(task), self._checksum)
-        self._send(f"{task.origin.request_id}/{id_}", start)
+        encoded = messages.encode_task(task)
+        if not self._batch:
+            self._batch = _Batch(task.origin.request_id, id_)
+            asyncio.get_running_loop().call_soon(self._send_batch)
+        self._batch.tasks.append(encoded)
         generation = self._generations[id_] = _Generation(emit)
+        is_full = len(self._batch.tasks) == _MAX_BATCH or len(encoded) > _MAX_BATCHED_BYTES
+        if is_full or not self.card.takes_batches:
+            self._send_batch()
 
         def cancel() -> None:
             if generation.emit and id_ in self._generations:
                 generation.emit = None
+                self._send_batch()
                 # Cancelling through gRPC would lose the frames that this request carries.
                 self._send("", messages.Abort(self._channel, [id_]))
 
@@ -99,6 +117,7 @@ class StepBackend:
         self._channel = secrets.token_hex(8)
         self._sorter = FrameSorter()
         self._generations: dict[int, _Generation] = {}
+        self._batch = None
         self._stream: Stream | None = None
         self._is_pinging = False
 
@@ -113,6 +132,18 @@ class StepBackend:
         for generation in list(generations.values()):
             if generation.emit:
                 generation.emit(failed("unavailable", reason))
+
+    def _send_batch(self) -> None:
+        """Sends the tasks of one turn of the event loop together, as each request costs Triton."""
+        if not (batch := self._batch):
+            return
+        self._batch, first, tasks = None, batch.first_id, batch.tasks
+        if len(tasks) == 1:
+            start = messages.Start(self._channel, first, tasks[0], self._checksum)
+            self._send(f"{batch.request_id}/{first}", start)
+        else:
+            starts = messages.StartBatch(self._channel, first, tasks, self._checksum)
+            self._send(f"{batch.request_id}/{first}-{first + len(tasks) - 1}", starts)
 
     def _send(self, request_id: str, call: messages.EngineMessage) -> None:
         if self._stream is None:
@@ -146,8 +177,10 @@ class StepBackend:
         elif response.error:
             # An abort has no id, and nothing waits for it.
             if response.request_id:
-                id_ = int(response.request_id.rpartition("/")[2])
-                self._deliver(id_, self._failure(response.error))
+                first, _, last = response.request_id.rpartition("/")[2].partition("-")
+                failure = self._failure(response.error)
+                for id_ in range(int(first), int(last or first) + 1):
+                    self._deliver(id_, failure)
         elif RESPONSE_TENSOR in response.outputs:
             content = response.outputs[RESPONSE_TENSOR].content
             for frame in self._sorter.add(_frames.decode(content)):

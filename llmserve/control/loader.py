@@ -125,6 +125,7 @@ class ModelLoader:
             model = TextModel(card, int(stored.version), options, self._balancing)
         except UsageError as error:
             raise CannotServe(str(error)) from error
+        model.vocabulary.accelerate()
         if formats := model.formats:
             log.info("%s: %s", model.name, formats)
             if formats.warning:

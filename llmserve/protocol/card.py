@@ -97,6 +97,8 @@ class ModelCard(
     """There is one for each image that a task may have, for a template that writes none itself."""
     reasoning_parser: str | None = None
     """`model.json` names this format for the model's reasoning, which the frontend parses."""
+    takes_batches: bool = False
+    """It is false if the model has several instances, over which Triton spreads single tasks."""
 
     @property
     def task_type(self) -> type[Task]:

@@ -1,6 +1,8 @@
 """Defines the MessagePack messages that a frontend and an engine exchange through Triton."""
 
-from msgspec import Raw, Struct, msgpack, structs
+from typing import Annotated
+
+from msgspec import Meta, Raw, Struct, msgpack, structs
 
 from llmserve.protocol.delta import Delta
 from llmserve.protocol.tasks import Embed, Task
@@ -28,6 +30,16 @@ class Start(Struct, tag="Generate", rename={"task": "request"}):
     """This is the CRC-32 of the frontend's card. After a reload, ids may mean other tokens."""
 
 
+class StartBatch(Struct, tag=True):
+    """Starts tasks that arrived together. It is sent only if the card `takes_batches`."""
+
+    channel: str
+    first_id: int
+    """The other tasks have the ids that follow."""
+    tasks: Annotated[list[Raw], Meta(min_length=1)]
+    card_checksum: int
+
+
 class Abort(Struct, tag=True):
     """Ends each generation as `cancelled` in a frame. It has no answer, and may be repeated."""
 
@@ -35,7 +47,7 @@ class Abort(Struct, tag=True):
     ids: list[int]
 
 
-EngineMessage = Describe | Ping | Start | Abort
+EngineMessage = Describe | Ping | Start | StartBatch | Abort
 
 
 def encode_task(task: Task) -> Raw:

@@ -8,7 +8,7 @@ import re
 import threading
 from array import array
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 from tokenizers import AddedToken
 
@@ -24,7 +24,9 @@ class TurnCache:
         self._bytes = 0
         self._lock = threading.Lock()
 
-    def encode(self, text: str, encode_all: Callable[[list[str]], list[list[int]]]) -> list[int]:
+    def encode(
+        self, text: str, encode_all: Callable[[list[str]], Sequence[Sequence[int]]]
+    ) -> list[int]:
         starts = [0, *(match.start() for match in self._separators.finditer(text, 1))]
         turns = [text[start:end] for start, end in zip(starts, [*starts[1:], None], strict=True)]
         with self._lock:

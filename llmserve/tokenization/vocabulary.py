@@ -4,7 +4,7 @@ import copy
 import json
 import re
 import secrets
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property, partial
 from typing import Any, Literal, Self
 
@@ -13,6 +13,7 @@ from tokenizers import Tokenizer
 
 from llmserve.protocol.card import ModelCard, TextInput
 from llmserve.protocol.errors import ContextExceeded, InvalidRequest
+from llmserve.tokenization.accelerated import AcceleratedEncoder
 from llmserve.tokenization.added_tokens import AddedTokens
 from llmserve.tokenization.turn_cache import TurnCache
 
@@ -35,6 +36,7 @@ class Vocabulary:
         self._tokenizer.no_padding()
         self._tokenizer.no_truncation()
         self._added = self._tokenizer.get_added_tokens_decoder()
+        self._accelerated: AcceleratedEncoder | None = None
         self._pieces: dict[int, bytes] = {}
 
         bos, unknown = map(card.tokenizer.special_tokens.get, ("bos_token", "unk_token"))
@@ -51,6 +53,10 @@ class Vocabulary:
         self._control_initial, self._control_start = _control_regexes(self._controls)
         template_text = template + "".join(card.tokenizer.special_tokens.values())
         self._turns = TurnCache(list(self._added.values()), template_text)
+
+    def accelerate(self) -> None:
+        """Makes encoding several times faster where it can, for a second and tens of megabytes."""
+        self._accelerated = AcceleratedEncoder.equal_to(self._tokenizer, self._tokenizer.to_str())
 
     def without_escaping(self, tokens: Iterable[int]) -> Self:
         """Returns a copy whose `escape` leaves these tokens as they are."""
@@ -101,15 +107,12 @@ class Vocabulary:
 
     def encode_rendered(self, text: str) -> list[int]:
         """Encodes a chat template's output, which has its own BOS if the model wants one."""
-        encode_all = partial(_encode_all, self._tokenizer_for(text), add_special_tokens=False)
-        return self._turns.encode(text, encode_all)
+        return self._turns.encode(text, partial(self._encode_plain, self._tokenizer_for(text)))
 
     def encode_raw(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """Encodes a prompt whose author may have written control tokens, a BOS included."""
-        tokens = _encode(self._tokenizer_for(text), text, add_special_tokens=add_special_tokens)
-        if add_special_tokens and tokens[:2] == [self.bos, self.bos] and self._adds_bos:
-            return tokens[1:]
-        return tokens
+        tokens = list(self._encode_plain(self._tokenizer_for(text), [text])[0])
+        return self.with_special_tokens(tokens) if add_special_tokens else tokens
 
     def encode_truncated(
         self, text: str, limit: int, side: Literal["left", "right"], add_special_tokens: bool
@@ -217,6 +220,11 @@ class Vocabulary:
         special = frozenset(filter(whole.is_special_token, self._added))
         return AddedTokens(whole.vocab_size, tuple(self.end_tokens), added, special)
 
+    def _encode_plain(self, tokenizer: Tokenizer, texts: list[str]) -> Sequence[Sequence[int]]:
+        accelerated = self._accelerated if tokenizer is self._tokenizer else None
+        encoded = accelerated.encode(texts) if accelerated else None
+        return encoded or _encode_all(tokenizer, texts, add_special_tokens=False)
+
     def _tokenizer_for(self, text: str) -> Tokenizer:
         self.check_length(text)
         return self._unescaping_tokenizer if _ESCAPE in text else self._tokenizer
@@ -224,7 +232,7 @@ class Vocabulary:
     @cached_property
     def _affixes(self) -> tuple[list[int], list[int]]:
         """Holds the special tokens that the tokenizer puts before a text, and after it."""
-        encoding = self._tokenizer.encode("a")
+        encoding = self._tokenizer.encode("a A 1")
         own = [at for at, sequence in enumerate(encoding.sequence_ids) if sequence is not None]
         return encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]
 

@@ -12,6 +12,7 @@ from typing import Any
 import transformers  # Its classes import torch, which `llmserve doctor` must not load.
 from tokenizers import AddedToken, Tokenizer, processors
 
+from llmserve.tokenization.samples import SAMPLES
 from llmserve.worker.spec import LoadError
 from llmserve.worker.tiktoken_conversion import convert, find_encoding
 
@@ -23,19 +24,6 @@ TOKENIZER_ADVICE = (
     " 'tokenizer' in model.json; for a Mistral model on vLLM, also set 'tokenizer_mode' to 'hf'"
 )
 _TEMPLATE_WRITER = "mistral_common.integrations.chat_templates.chat_templates"
-
-# Tokenizers of one vocabulary differ most in how they split case, digits, spaces and scripts.
-_SAMPLES = (
-    "The quick brown fox doesn't jump; IT'S McDonald's, they've said... (\"or 'not'\")?!",
-    "Pi is 3.14159265358979, 1,000,000 > 1e-5, 0x1F, 2024-12-31T23:59:59Z, ½ ² ٣٤٥ ४२",
-    "def parseHTTPResponse(self, *args):\n\tif x_1 != {}:  # no\r\n        return a//b\n\n\n",
-    '{"name": "get_weather", "arguments": {"city": "São Paulo", "days": [1, 2]}}',
-    'See <a href="/a/b?c=d&e=%20">this</a>,  two spaces,   three \n \t and a last one ',
-    "Größe, naïve cafe\u0301, İstanbul, Tiếng Việt, ǅ ﬁ, Привет, Ελληνικά",
-    "你好\uff0c世界。GPU显存不足abc中文 日本語のテキスト、カタカナ 한국어 문장",
-    "مرحبا بالعالم שלום עולם नमस्ते दुनिया สวัสดีชาวโลก",
-    "Emoji 🦜👩\u200d👩\u200d👧🇳🇴, rare 鱻𠀀, spaces\u00a0\u2003\u3000and controls\x00\x1b\x7f",
-)
 
 
 def as_fast(tokenizer: Any, find: FindFile) -> Any:
@@ -127,7 +115,7 @@ def _mistral_template(mistral: Any, find: FindFile) -> Any:
 
 def _first_difference(tokenizer: Any, backend: Tokenizer) -> str | None:
     """Returns a sample, or an added token's text, to which the two give different ids."""
-    for text in _SAMPLES:
+    for text in SAMPLES:
         if backend.encode(text).ids != tokenizer.encode(text, add_special_tokens=True):
             return text
     # These are looked up by id, because `mistral_common` never reads a special token from text.

@@ -20,7 +20,9 @@ from llmserve.protocol.messages import (
     EngineMessage,
     Ping,
     Start,
+    StartBatch,
 )
+from llmserve.protocol.tasks import Task
 from llmserve.worker import wire
 from llmserve.worker.aborts import AbortForwarder
 from llmserve.worker.engines.base import Engine
@@ -63,7 +65,11 @@ async def _load(launch: wire.Launch) -> Engine:
         spec = ModelSpec.read(launch.model, Path(launch.repository, launch.version))
         instance = Instance(launch.position, launch.gpu)
         engine = await load_engine(launch.parameters, replace(spec, instance=instance))
-        engine.card = msgspec.structs.replace(engine.card, reasoning_parser=spec.reasoning_parser)
+        engine.card = msgspec.structs.replace(
+            engine.card,
+            reasoning_parser=spec.reasoning_parser,
+            takes_batches=launch.is_only_instance,
+        )
         return engine
     except (LoadError, ModuleNotFoundError):
         raise
@@ -121,12 +127,13 @@ class Host(asyncio.Protocol):
 
     def _dispatch(self, handle: int, call: EngineMessage) -> None:
         match call:
-            case Start() if call.card_checksum != self._checksum:
+            case Start() | StartBatch() if call.card_checksum != self._checksum:
                 self._send(Kind.ERROR, handle, wire.MODEL_CHANGED.encode())
             case Start():
-                task = self._tasks.decode(call.task)
-                log.debug("%s: %s begins", self._engine.card.names[0], task.origin.request_id)
-                self._steps.generate(handle, call, task)
+                self._steps.generate(handle, call.channel, call.id, [self._decode(call.task)])
+            case StartBatch():
+                tasks = list(map(self._decode, call.tasks))
+                self._steps.generate(handle, call.channel, call.first_id, tasks)
             case Abort():
                 self._aborts.forward(call.channel, self._steps.abort(call))
                 self._send(Kind.CLOSE, handle, b"")
@@ -136,6 +143,11 @@ class Host(asyncio.Protocol):
                 self._send(Kind.LAST_REPLY, handle, msgspec.msgpack.encode({}))
             case _:
                 assert_never(call)
+
+    def _decode(self, encoded: msgspec.Raw) -> Task:
+        task: Task = self._tasks.decode(encoded)
+        log.debug("%s: %s begins", self._engine.card.names[0], task.origin.request_id)
+        return task
 
     def _send(self, kind: Kind, handle: int, payload: bytes) -> None:
         self._transport.write(wire.pack(kind, handle, payload))

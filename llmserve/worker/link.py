@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from llmserve.worker import wire
-from llmserve.worker.placement import Instance
+from llmserve.worker.placement import Instance, instance_count
 from llmserve.worker.wire import Kind
 
 PULSE_SUFFIX = ".pulse"
@@ -88,6 +88,7 @@ class EngineLink:
             instance=args["model_instance_name"],
             position=instance.position,
             gpu=instance.gpu,
+            is_only_instance=instance_count(config) == 1,
             repository=args["model_repository"],
             parameters=parameters,
             sockets_dir=host["sockets_dir"],

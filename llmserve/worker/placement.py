@@ -38,6 +38,11 @@ class Instance(NamedTuple):
         return range(first, first + needed)
 
 
+def instance_count(config: Mapping[str, Any]) -> int:
+    """Counts the instances in a model's config, as Triton has completed it."""
+    return sum(group["count"] * max(1, len(group["gpus"])) for group in config["instance_group"])
+
+
 def is_multi_node(arguments: Mapping[str, Any]) -> bool:
     return any(arguments.get(key) not in (None, "mp", "uni", 1) for key in MULTI_NODE_KEYS)
 

@@ -1,11 +1,12 @@
 """Implements the engine's half of the step protocol, which sends one Triton response per step.
 
-Each generation is one Triton request. A frame holds the deltas of all of a frontend's generations,
-and is sent as a response to any one of them, since Triton takes about as long to pass on one token
-as five hundred.
+A Triton request starts one generation, or several that arrived together, and ends with the last. A
+frame holds the deltas of all of a frontend's generations, and is sent as a response to any one of
+those requests, since Triton takes about as long to pass on one token as five hundred.
 """
 
 import secrets
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -14,7 +15,7 @@ from typing import NamedTuple
 import msgspec
 
 from llmserve.protocol.delta import Cancel, Delta
-from llmserve.protocol.messages import Abort, Frame, Start
+from llmserve.protocol.messages import Abort, Frame
 from llmserve.protocol.tasks import Task
 from llmserve.worker.engines.base import Engine
 from llmserve.worker.wire import Kind
@@ -33,6 +34,8 @@ class _Series:
     id: int = field(default_factory=lambda: secrets.randbits(63))
     frames_sent: int = 0
     live: dict[int, _Generation] = field(default_factory=dict)
+    unfinished: Counter[int] = field(default_factory=Counter)
+    """This counts each handle's live generations."""
     deltas: list[tuple[int, Delta]] = field(default_factory=list)
     ended: list[int] = field(default_factory=list)
     """These are the handles whose last delta is in `deltas`."""
@@ -51,14 +54,17 @@ class StepMultiplexer:
         self._after_step = after_step
         self._series: dict[str, _Series] = {}
 
-    def generate(self, handle: int, call: Start, task: Task) -> None:
-        series = self._series.get(call.channel) or _Series(call.channel)
-        if call.id in series.live:
+    def generate(self, handle: int, channel: str, first_id: int, tasks: list[Task]) -> None:
+        series = self._series.get(channel) or _Series(channel)
+        ids = range(first_id, first_id + len(tasks))
+        if any(id_ in series.live for id_ in ids):
             self._send(Kind.ERROR, handle, b"This generation id is already in use.")
             return
-        cancel = self._engine.start(task, partial(self._record, series, call.id))
-        series.live[call.id] = _Generation(handle, cancel)
-        self._series[call.channel] = series
+        for id_, task in zip(ids, tasks, strict=True):
+            cancel = self._engine.start(task, partial(self._record, series, id_))
+            series.live[id_] = _Generation(handle, cancel)
+        series.unfinished[handle] = len(tasks)
+        self._series[channel] = series
 
     def abort(self, call: Abort) -> list[int]:
         """Returns the ids that this engine does not hold."""
@@ -88,8 +94,12 @@ class StepMultiplexer:
         if not series.deltas:
             self._after_step(partial(self._flush, series))
         series.deltas.append((generation, delta))
-        if delta.is_last:
-            series.ended.append(series.live.pop(generation).handle)
+        if delta.finish or delta.failure:
+            handle = series.live.pop(generation).handle
+            series.unfinished[handle] -= 1
+            if not series.unfinished[handle]:
+                del series.unfinished[handle]
+                series.ended.append(handle)
 
     def _flush(self, series: _Series) -> None:
         if series.deltas:

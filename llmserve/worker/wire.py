@@ -27,6 +27,7 @@ class Launch(NamedTuple):
     instance: str
     position: int
     gpu: int | None
+    is_only_instance: bool
     repository: str
     parameters: dict[str, str]
     sockets_dir: str

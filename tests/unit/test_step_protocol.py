@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from llmserve.backends.frames import FrameSorter
 from llmserve.protocol.delta import Delta
-from llmserve.protocol.messages import Abort, Frame, Start, encode_task
+from llmserve.protocol.messages import Abort, Frame
 from llmserve.protocol.tasks import Generate
 from llmserve.worker import wire
 from llmserve.worker.steps import StepMultiplexer
@@ -28,7 +28,7 @@ class Rig:
 
     def generate(self, number, channel="a"):
         task = Generate([number], 9)
-        self.steps.generate(number, Start(channel, number, encode_task(task)), task)
+        self.steps.generate(number, channel, number, [task])
 
     def end_step(self):
         while self._deferred:

@@ -1,9 +1,8 @@
 """Runs a model on vLLM's `AsyncLLM`, in the releases that llmserve's `vllm` extra allows."""
 
-import contextlib
 import hashlib
 import itertools
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -16,6 +15,7 @@ from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOu
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
 
+from llmserve.logs import log
 from llmserve.protocol.card import ALL_FEATURES, EXTENSIONS
 from llmserve.protocol.delta import (
     GRAMMAR_FAILED,
@@ -30,7 +30,7 @@ from llmserve.protocol.delta import (
 from llmserve.protocol.errors import ENGINE_STOPPED, InvalidRequest
 from llmserve.protocol.tasks import Embed, Generate
 from llmserve.worker.checkpoint import make_card
-from llmserve.worker.engines.base import Engine, start_generator
+from llmserve.worker.engines.base import Engine
 from llmserve.worker.engines.vllm_config import (
     MAX_LOGPROBS,
     USAGE_CONTEXT,
@@ -38,6 +38,7 @@ from llmserve.worker.engines.vllm_config import (
     engine_arguments,
 )
 from llmserve.worker.engines.vllm_images import ImageInput
+from llmserve.worker.engines.vllm_requests import Requests
 from llmserve.worker.engines.vllm_tokenizer import files_of, tokenizer_for_grammars
 from llmserve.worker.engines.withdrawal import withdraw
 from llmserve.worker.images import fitted
@@ -81,6 +82,7 @@ class VllmEngine:
     ) -> None:
         self._llm = llm
         self._adapters = adapters
+        self._requests = Requests(llm)
         self._images = ImageInput(llm)
         config = llm.model_config
         generation_config = config.try_get_generation_config()
@@ -116,41 +118,27 @@ class VllmEngine:
         return not self._llm.errored
 
     def start(self, task: Generate | Embed, emit: Emit) -> Cancel:
-        return start_generator(self._deltas(task), emit)
+        has_logprobs = isinstance(task, Generate) and task.logprobs is not None
+        add, to_delta = partial(self._add, task), partial(_to_delta, task)
+        return self._requests.start(add, to_delta, emit, has_logprobs=has_logprobs)
 
     def close(self) -> None:
         self._llm.shutdown()
 
-    async def _deltas(self, task: Generate | Embed) -> AsyncGenerator[Delta]:
+    async def _add(self, task: Generate | Embed) -> Any:
         origin = task.origin
-        key = f"{origin.request_id}/{next(self._keys)}"
-        trace = {"traceparent": origin.traceparent} if origin.traceparent else None
-        adapter = self._adapters[task.adapter] if task.adapter else None
-        try:
-            if isinstance(task, Embed):
-                run, parameters = self._llm.encode, PoolingParams(task="embed")
-                prompt = tokens_input(task.prompt)
-            else:
-                prompt = await self._prompt(task)
-                if task.images:
-                    task = fitted(task, len(prompt["prompt_token_ids"]), self.card.context_length)
-                run = partial(self._llm.generate, priority=task.priority)
-                parameters = self._parameters(task)
-            outputs = run(prompt, parameters, key, lora_request=adapter, trace_headers=trace)
-            # vLLM aborts a request whose generator is closed.
-            async with contextlib.aclosing(outputs):
-                is_first = True
-                async for output in outputs:
-                    yield _delta(output, task, is_first)
-                    is_first = False
-        except InvalidRequest as error:
-            yield refused(error, "messages")
-        except EngineDeadError:
-            yield failed("unavailable", ENGINE_STOPPED)
-        except Exception as error:
-            if not _is_client_error(error):
-                raise
-            yield failed("invalid", f"vLLM refused the request: {error}")
+        add = partial(
+            self._llm.add_request,
+            f"{origin.request_id}/{next(self._keys)}",
+            lora_request=self._adapters[task.adapter] if task.adapter else None,
+            trace_headers={"traceparent": origin.traceparent} if origin.traceparent else None,
+        )
+        if isinstance(task, Embed):
+            return await add(tokens_input(task.prompt), PoolingParams(task="embed"))
+        prompt = await self._prompt(task)
+        if task.images:
+            task = fitted(task, len(prompt["prompt_token_ids"]), self.card.context_length)
+        return await add(prompt, self._parameters(task), priority=task.priority)
 
     async def _prompt(self, task: Generate) -> Any:
         if task.images:
@@ -181,6 +169,7 @@ class VllmEngine:
             structured_outputs=task.grammar and StructuredOutputsParams(grammar=task.grammar),
             output_kind=RequestOutputKind.DELTA,
             detokenize=False,
+            skip_clone=True,  # vLLM would make a deep copy.
         )
 
 
@@ -192,6 +181,25 @@ def _speculation_refuses_min_p(speculative_config: Any) -> bool:
     except Exception as error:
         return _is_client_error(error)
     return False
+
+
+def _to_delta(task: Generate | Embed, output: Any, is_first: bool) -> Delta:
+    """This runs in vLLM's output loop, where an exception would end every request."""
+    try:
+        return _failure(output) if isinstance(output, Exception) else _delta(output, task, is_first)
+    except Exception as error:
+        return _failure(error)
+
+
+def _failure(error: Exception) -> Delta:
+    if isinstance(error, InvalidRequest):
+        return refused(error, "messages")
+    if isinstance(error, EngineDeadError):
+        return failed("unavailable", ENGINE_STOPPED)
+    if _is_client_error(error):
+        return failed("invalid", f"vLLM refused the request: {error}")
+    log.error("A request failed", exc_info=error)
+    return failed("failed", "The engine failed to generate.")
 
 
 def _delta(output: Any, task: Generate | Embed, is_first: bool) -> Delta:

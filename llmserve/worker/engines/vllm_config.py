@@ -43,6 +43,8 @@ def configure(spec: ModelSpec, arguments: AsyncEngineArgs) -> VllmConfig:
 def set_environment(spec: ModelSpec, arguments: AsyncEngineArgs) -> None:
     # A forked worker would inherit the relay's socket, and hide this process's death from it.
     os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+    # vLLM would cut a step's outputs into slices of 128, and each would become a frame.
+    os.environ.setdefault("VLLM_V1_OUTPUT_PROC_CHUNK_SIZE", "65536")
     if spec.arguments.keys().isdisjoint(MULTI_NODE_KEYS):  # Its workers can stay on loopback.
         os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")

@@ -1,0 +1,71 @@
+"""Starts llmserve, `vllm serve` and vLLM's Rust frontend, each on a paced core of its own."""
+
+import contextlib
+import json
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoTokenizer
+
+from benchmarks import servers
+from benchmarks.engines import VLLM_ON_A_CPU
+from benchmarks.pace import CONTEXT
+from benchmarks.servers import Running
+from tests.e2e.harness import KEY, LLMSERVE, free_port
+
+MODEL = "ibm-granite/granite-4.0-350m"
+NAMES = ("llmserve", "vllm-rs", "vllm serve")
+ARGUMENTS = {"path": "src/harbour.py", "content": "print('the ferry turned slowly')\n" * 12}
+_CALL = f"<tool_call>\n{json.dumps({'name': 'tool_0', 'arguments': ARGUMENTS})}\n</tool_call>"
+
+
+@contextlib.contextmanager
+def serving(name: str, python: Path, *flags: object) -> Iterator[Running]:
+    """All three get the same flags, as far as they have them."""
+    port = free_port()
+    start: list[Any] = {
+        "llmserve": [
+            LLMSERVE,
+            "serve",
+            "--engine-python",
+            python,
+            "--max-concurrent-requests",
+            8192,
+            MODEL,
+        ],
+        "vllm-rs": [python.with_name("vllm-rs"), "serve", MODEL],
+        # `vllm serve` runs this module, but first looks for a distribution that a CPU build lacks.
+        "vllm serve": [python, "-m", "vllm.entrypoints.openai.api_server", "--model", MODEL],
+    }[name]
+    shared = [
+        *("--served-model-name", "m", "--host", "127.0.0.1", "--port", "{port}", "--api-key", KEY),
+        *("--tool-call-parser", "hermes", *["--enable-auto-tool-choice"] * (name != "vllm-rs")),
+        *engine_flags(port),
+    ]
+    with (
+        core(python, port),
+        servers.running([*start, *shared, *flags], "/health", VLLM_ON_A_CPU) as server,
+    ):
+        yield server
+
+
+def engine_flags(port: int) -> list[object]:
+    return [
+        *("--max-model-len", CONTEXT, "--data-parallel-size", 1, "--data-parallel-size-local", 0),
+        *("--data-parallel-address", "127.0.0.1", "--data-parallel-rpc-port", port),
+    ]
+
+
+@contextlib.contextmanager
+def core(python: Path, port: int) -> Iterator[None]:
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    filler = tokenizer.encode(" the quick brown fox jumps over a dog")
+    call = [*tokenizer.encode(_CALL), tokenizer.eos_token_id]
+    command = [python, "-m", "benchmarks.paced_core", str(port), str(filler), str(call)]
+    with subprocess.Popen(command, cwd=Path(__file__).parents[1]) as process:
+        try:
+            yield
+        finally:
+            process.kill()
