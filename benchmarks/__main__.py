@@ -14,6 +14,7 @@ from benchmarks import (
     prompts,
     requests,
     retrieval,
+    scaling,
     streaming,
     tensors,
 )
@@ -21,6 +22,7 @@ from benchmarks.report import Bench
 
 _BENCHMARKS = {
     "frontends": frontends.frontends,
+    "scaling": scaling.scaling,
     "cost": streaming.cost,
     "capacity": streaming.capacity,
     "structured": streaming.structured,

@@ -42,7 +42,7 @@ def serving(name: str, python: Path, *flags: object) -> Iterator[Running]:
     shared = [
         *("--served-model-name", "m", "--host", "127.0.0.1", "--port", "{port}", "--api-key", KEY),
         *("--tool-call-parser", "hermes", *["--enable-auto-tool-choice"] * (name != "vllm-rs")),
-        *engine_flags(port),
+        *(f"--{key.replace('_', '-')}={value}" for key, value in engine_arguments(port).items()),
     ]
     with (
         core(python, port),
@@ -51,11 +51,14 @@ def serving(name: str, python: Path, *flags: object) -> Iterator[Running]:
         yield server
 
 
-def engine_flags(port: int) -> list[object]:
-    return [
-        *("--max-model-len", CONTEXT, "--data-parallel-size", 1, "--data-parallel-size-local", 0),
-        *("--data-parallel-address", "127.0.0.1", "--data-parallel-rpc-port", port),
-    ]
+def engine_arguments(core_port: int) -> dict[str, object]:
+    return {
+        "max_model_len": CONTEXT,
+        "data_parallel_size": 1,
+        "data_parallel_size_local": 0,
+        "data_parallel_address": "127.0.0.1",
+        "data_parallel_rpc_port": core_port,
+    }
 
 
 @contextlib.contextmanager

@@ -24,6 +24,7 @@ RECORD_KEY = "llmserve.record"
 _REQUEST_ID = re.compile(rb"[A-Za-z0-9_.:+=-]{1,128}")
 _PROBES = (*PROBE_PATHS, "/metrics")
 _MAX_LOGGED_PATH, _MAX_LOGGED_BODY = 200, 16_384
+_encode_line = json.JSONEncoder(separators=(",", ":")).encode
 
 
 @dataclass(frozen=True)
@@ -80,4 +81,4 @@ class RequestLogMiddleware:
             line["body"] = record.body[:_MAX_LOGGED_BODY].decode(errors="replace")
         # The line is ASCII, so that a client's text cannot end it or control a terminal.
         with contextlib.suppress(OSError):
-            sys.stderr.write(json.dumps(line, separators=(",", ":")) + "\n")
+            sys.stderr.write(_encode_line(line) + "\n")

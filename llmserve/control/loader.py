@@ -16,6 +16,7 @@ from llmserve.backends.steps import StepBackend
 from llmserve.backends.tensors import TensorBackend
 from llmserve.errors import UsageError
 from llmserve.logs import log
+from llmserve.memory import release_free_memory
 from llmserve.metrics.sources import ReadMetrics
 from llmserve.protocol.card import ModelCard
 from llmserve.repository.layout import family_of
@@ -126,6 +127,7 @@ class ModelLoader:
         except UsageError as error:
             raise CannotServe(str(error)) from error
         model.vocabulary.accelerate()
+        release_free_memory()
         if formats := model.formats:
             log.info("%s: %s", model.name, formats)
             if formats.warning:

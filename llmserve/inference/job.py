@@ -120,7 +120,8 @@ def prepare(
     is_echo_scored = options.echo and options.logprobs is not None
     tasks = []
     for prompt in prompts:
-        check_token_ids(model, prompt.tokens, param)
+        if model.vocabulary.has_tokens_beyond_model:
+            check_token_ids(model, prompt.tokens, param)
         _check_token_level_options(model, prompt, options)
         task = Generate(
             prompt.tokens,

@@ -10,7 +10,7 @@ from functools import partial
 from itertools import accumulate
 from typing import Generic, TypeVar
 
-from prometheus_client import CollectorRegistry, Metric
+from prometheus_client import CollectorRegistry, Metric, values
 from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
@@ -51,8 +51,8 @@ class Counter(_Family[Count]):
 
     def collect(self) -> Iterator[Metric]:
         family = self._new_family()
-        for values, count in self._series.items():
-            family.add_metric(values, count.value)
+        for labels, count in self._series.items():
+            family.add_metric(labels, count.value)
         yield family
 
 
@@ -73,7 +73,21 @@ class Histogram(_Family[Buckets]):
     def collect(self) -> Iterator[Metric]:
         family = self._new_family()
         names = [*map(floatToGoString, self._bounds), "+Inf"]
-        for values, buckets in self._series.items():
+        for labels, buckets in self._series.items():
             counts = list(zip(names, accumulate(buckets.counts), strict=True))
-            family.add_metric(values, counts, buckets.sum)
+            family.add_metric(labels, counts, buckets.sum)
         yield family
+
+
+class _UnlockedValue(values.MutexValue):
+    def inc(self, amount: float) -> None:
+        self._value += amount
+
+    def set(self, value: float, timestamp: float | None = None) -> None:
+        self._value = value
+
+
+def drop_locks() -> None:
+    """Makes the metrics that prometheus-client creates from now on take no lock either."""
+    if values.ValueClass is values.MutexValue:
+        values.ValueClass = _UnlockedValue

@@ -1,10 +1,11 @@
 """Tunes the interpreter for a server whose event loop must never wait long."""
 
 import contextlib
-import gc
 import os
 import resource
 import sys
+
+from llmserve.memory import freeze_objects
 
 
 def tune() -> None:
@@ -16,7 +17,4 @@ def tune() -> None:
     with contextlib.suppress(ValueError, OSError):
         _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
-    # A full collection that had to scan the imported modules would stall every stream.
-    gc.collect()
-    gc.freeze()
-    gc.set_threshold(10_000)
+    freeze_objects()

@@ -36,6 +36,8 @@ class Vocabulary:
         self._tokenizer.no_padding()
         self._tokenizer.no_truncation()
         self._added = self._tokenizer.get_added_tokens_decoder()
+        self.has_tokens_beyond_model = max(self._tokenizer.get_vocab().values()) >= self.size
+        """If this is true, even ids from the tokenizer have to be checked."""
         self._accelerated: AcceleratedEncoder | None = None
         self._pieces: dict[int, bytes] = {}
 

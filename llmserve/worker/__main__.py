@@ -9,6 +9,7 @@ import socket
 import sys
 import threading
 import time
+from importlib.util import find_spec
 
 from llmserve.logs import configure_logging, discard_unread_output, log
 from llmserve.worker import wire
@@ -32,6 +33,15 @@ def _exit_with_workers() -> None:
     os._exit(1)
 
 
+def _new_loop() -> asyncio.AbstractEventLoop:
+    """vLLM's environment has uvloop, and so does llmserve's own. Another engine's may not."""
+    if not find_spec("uvloop"):
+        return asyncio.new_event_loop()
+    import uvloop
+
+    return uvloop.new_event_loop()
+
+
 def main() -> None:
     launch = wire.Launch(**json.loads(sys.argv[1]))
     discard_unread_output()  # Libraries print as they load, and the terminal may have closed.
@@ -45,7 +55,8 @@ def main() -> None:
     try:
         from llmserve.worker.host import run
 
-        asyncio.run(run(launch, relay))
+        with asyncio.Runner(loop_factory=_new_loop) as runner:
+            runner.run(run(launch, relay))
     except ModuleNotFoundError as error:
         advice = f"{sys.executable} cannot import {error.name}: install it there"
         relay.sendall(wire.pack(wire.Kind.NOT_LOADED, payload=advice.encode()))

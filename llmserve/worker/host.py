@@ -12,6 +12,7 @@ import msgspec
 from prometheus_client import REGISTRY
 
 from llmserve.logs import log
+from llmserve.memory import freeze_objects, release_free_memory
 from llmserve.metrics.exporter import LabelledRegistry, serve_metrics
 from llmserve.protocol.messages import (
     HEARTBEAT_SECONDS,
@@ -43,6 +44,8 @@ async def run(launch: wire.Launch, relay: socket.socket) -> None:
     except LoadError as error:
         relay.sendall(wire.pack(wire.Kind.NOT_LOADED, payload=str(error).encode()))
         return
+    freeze_objects()
+    release_free_memory()
     # The sockets are named after the stub, so they replace those of an engine that crashed.
     metrics, aborts = (Path(launch.sockets_dir, f"{os.getppid()}.{x}") for x in ("prom", "abort"))
     aborts.unlink(missing_ok=True)

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import msgspec
+from vllm.envs import enable_envs_cache
 from vllm.inputs import tokens_input
 from vllm.lora.request import LoRARequest
 from vllm.platforms import current_platform
@@ -16,6 +17,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
 
 from llmserve.logs import log
+from llmserve.metrics.counters import drop_locks
 from llmserve.protocol.card import ALL_FEATURES, EXTENSIONS
 from llmserve.protocol.delta import (
     GRAMMAR_FAILED,
@@ -55,6 +57,7 @@ async def load(spec: ModelSpec) -> Engine:
     arguments = engine_arguments(spec)
     if not finds_device():
         raise LoadError("vLLM finds no device that it was built for: try --engine transformers")
+    drop_locks()  # vLLM updates dozens of metrics at each step, all from this event loop.
     config = configure(spec, arguments)
     with tokenizer_for_grammars(config.model_config):
         llm = AsyncLLM.from_vllm_config(
@@ -64,6 +67,7 @@ async def load(spec: ModelSpec) -> Engine:
             aggregate_engine_logging=arguments.aggregate_engine_logging,
             disable_log_stats=arguments.disable_log_stats,
         )
+    enable_envs_cache()  # Or vLLM would read the environment for every token.
     tasks = await llm.get_supported_tasks()
     if "generate" not in tasks and "embed" not in tasks:
         raise LoadError("this model neither generates nor embeds text")

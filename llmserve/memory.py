@@ -1,0 +1,17 @@
+"""Settles a process's memory once its models have loaded."""
+
+import ctypes
+import gc
+
+
+def release_free_memory() -> None:
+    """Returns to the system what parsing a tokenizer has left free, which is tens of megabytes."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # Only glibc has it.
+        trim(0)
+
+
+def freeze_objects() -> None:
+    """A full collection that had to scan the imported modules would stall every stream."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(10_000)
