@@ -16,7 +16,6 @@ from benchmarks import paced
 from benchmarks.load import Body, burst, chat, encode
 from benchmarks.pace import CALL_TOKENS, INSTANT_TOKENS
 from benchmarks.report import Bench, ratios
-from benchmarks.requests import prose
 from benchmarks.servers import Running
 from benchmarks.streaming import watch
 from tests.e2e.harness import KEY
@@ -25,21 +24,7 @@ from tests.replies import total
 _STREAMS = (64, 96, 128, 192, 256, 384, 512, 768, 1024, 1280, 1536, 2048, 2560, 3072, 4096)
 _MIN_PACE = 0.9
 _INSTANT = encode(chat(max_tokens=INSTANT_TOKENS))
-_LONG_WORDS, _HISTORY_TURNS, _AGENT_TURNS = 5200, 50, 10
-_PARAMETERS = {
-    "type": "object",
-    "properties": {
-        name: {"type": "string", "description": prose(8, 0)} for name in paced.ARGUMENTS
-    },
-    "required": list(paced.ARGUMENTS),
-}
-_TOOLS = [
-    {
-        "type": "function",
-        "function": {"name": f"tool_{n}", "description": prose(30, n), "parameters": _PARAMETERS},
-    }
-    for n in range(20)
-]
+_LONG_TOKENS, _HISTORY_TURNS, _AGENT_TURNS = 6000, 50, 10
 
 _seeds = itertools.count()
 
@@ -49,9 +34,8 @@ def frontends(bench: Bench) -> None:
     with contextlib.ExitStack() as stack:
         running, seconds = {}, {}
         for name in paced.NAMES:
-            start = time.monotonic()
             running[name] = stack.enter_context(paced.serving(name, bench.vllm_python))
-            seconds[name] = [time.monotonic() - start]
+            seconds[name] = [time.time() - running[name].process.create_time()]
             _check_replies(running[name])
 
         def compare(what: str, measure: Callable[[Running], float], limit: float | None) -> None:
@@ -87,12 +71,12 @@ def event_cost(server: Running) -> float:
 
 
 def streams_held(server: Running) -> int:
-    """A count has two tries, because another tenant of the machine can spoil one."""
+    """Returns at most the last of `_STREAMS`. A count has two tries, as noise can spoil one."""
 
     def holds(streams: int) -> bool:
         return any(watch(server, streams).share_of_pace >= _MIN_PACE for _ in range(2))
 
-    return _STREAMS[max(0, bisect_left(_STREAMS, True, key=lambda n: not holds(n)) - 1)]
+    return (0, *_STREAMS)[bisect_left(_STREAMS, True, key=lambda n: not holds(n))]
 
 
 def request_cost(server: Running) -> float:
@@ -106,7 +90,9 @@ def latency(server: Running) -> float:
 
 
 def long_latency(server: Running) -> float:
-    bodies = (chat(prose(_LONG_WORDS, next(_seeds)), max_tokens=INSTANT_TOKENS) for _ in range(40))
+    bodies = (
+        chat(paced.text(_LONG_TOKENS, next(_seeds)), max_tokens=INSTANT_TOKENS) for _ in range(40)
+    )
     return _median_ms(server, list(map(encode, bodies)))
 
 
@@ -118,15 +104,15 @@ def agent_turn(server: Running) -> float:
 
 
 def _agent_requests() -> list[Body]:
-    messages: list[Body] = [{"role": "user", "content": prose(40, next(_seeds))}]
-    requests = []
+    messages: list[Body] = [{"role": "user", "content": paced.text(40, next(_seeds))}]
+    requests, tools = [], list(map(_tool, range(20)))
     for turn in range(_HISTORY_TURNS + _AGENT_TURNS):
         function = {
             "name": f"tool_{turn % 20}",
             "arguments": f'{{"path": "{turn}.txt", "content": ""}}',
         }
         call = {"id": f"call_{turn}", "type": "function", "function": function}
-        result = prose(444 if turn < _HISTORY_TURNS else 100, next(_seeds))
+        result = paced.text(508 if turn < _HISTORY_TURNS else 100, next(_seeds))
         messages = [
             *messages,
             {"role": "assistant", "content": "", "tool_calls": [call]},
@@ -136,12 +122,25 @@ def _agent_requests() -> list[Body]:
             {
                 "model": "m",
                 "messages": messages,
-                "tools": _TOOLS,
+                "tools": tools,
                 "stream": True,
                 "max_tokens": CALL_TOKENS,
             }
         )
     return requests[_HISTORY_TURNS - 1 :]
+
+
+def _tool(number: int) -> Body:
+    properties = {
+        key: {"type": "string", "description": paced.text(8, 0)} for key in paced.ARGUMENTS
+    }
+    parameters = {"type": "object", "properties": properties, "required": list(properties)}
+    function = {
+        "name": f"tool_{number}",
+        "description": paced.text(30, number),
+        "parameters": parameters,
+    }
+    return {"type": "function", "function": function}
 
 
 def _median_ms(server: Running, requests: list[bytes]) -> float:
@@ -159,7 +158,9 @@ def _check_replies(server: Running) -> None:
         (call,) = reply["choices"][0]["message"]["tool_calls"]
         assert json.loads(call["function"]["arguments"]) == paced.ARGUMENTS
         assert 29_000 < reply["usage"]["prompt_tokens"] < 31_000, reply["usage"]
-        usage = post(json=chat(prose(_LONG_WORDS, 0), max_tokens=INSTANT_TOKENS)).json()["usage"]
+        usage = post(json=chat(paced.text(_LONG_TOKENS, 0), max_tokens=INSTANT_TOKENS)).json()[
+            "usage"
+        ]
         assert 5_900 < usage["prompt_tokens"] < 6_500, usage
         metrics = http.get("/metrics").text
     assert total(metrics, "vllm:prefix_cache_queries") == total(metrics, "vllm:prompt_tokens") > 0

@@ -1,9 +1,12 @@
 """Starts llmserve, `vllm serve` and vLLM's Rust frontend, each on a paced core of its own."""
 
 import contextlib
+import itertools
 import json
+import random
 import subprocess
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -61,9 +64,27 @@ def engine_arguments(core_port: int) -> dict[str, object]:
     }
 
 
+def text(tokens: int, seed: int) -> str:
+    """Returns words of one token each, which follow Zipf's law as a language's do."""
+    words, weights = _words()
+    return "".join(random.Random(seed).choices(words, cum_weights=weights, k=tokens))
+
+
+@cache
+def _words() -> tuple[list[str], list[float]]:
+    pieces = _tokenizer().convert_ids_to_tokens(range(100_000))
+    words = [f" {p[1:]}" for p in pieces if p[0] == "Ġ" and p[1:].isascii() and p[1:].isalpha()]
+    return words, list(itertools.accumulate(1 / rank for rank in range(1, len(words) + 1)))
+
+
+@cache
+def _tokenizer() -> Any:
+    return AutoTokenizer.from_pretrained(MODEL)
+
+
 @contextlib.contextmanager
 def core(python: Path, port: int) -> Iterator[None]:
-    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    tokenizer = _tokenizer()
     filler = tokenizer.encode(" the quick brown fox jumps over a dog")
     call = [*tokenizer.encode(_CALL), tokenizer.eos_token_id]
     command = [python, "-m", "benchmarks.paced_core", str(port), str(filler), str(call)]

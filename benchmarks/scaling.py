@@ -24,7 +24,8 @@ _INSTANT = encode(chat(max_tokens=INSTANT_TOKENS))
 
 
 def scaling(bench: Bench) -> None:
-    assert (python := bench.vllm_python), "give --vllm-python"
+    python = bench.vllm_python
+    assert python, "give --vllm-python"
     with contextlib.ExitStack() as stack:
         (first, replica), (second, _) = (stack.enter_context(_replica(python)) for _ in range(2))
         layouts = {

@@ -86,8 +86,8 @@ class StepBackend:
         return not self._generations
 
     def start(self, task: Task, emit: Emit) -> Cancel:
-        id_ = next(self._ids)
         encoded = messages.encode_task(task)
+        id_ = next(self._ids)  # Nothing may fail from here on, as a batch's ids must have no gap.
         if not self._batch:
             self._batch = _Batch(task.origin.request_id, id_)
             asyncio.get_running_loop().call_soon(self._send_batch)

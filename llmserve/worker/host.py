@@ -153,4 +153,5 @@ class Host(asyncio.Protocol):
         return task
 
     def _send(self, kind: Kind, handle: int, payload: bytes) -> None:
-        self._transport.write(wire.pack(kind, handle, payload))
+        if not self._transport.is_closing():
+            self._transport.write(wire.pack(kind, handle, payload))

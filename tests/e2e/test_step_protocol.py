@@ -15,6 +15,7 @@ from transformers import PreTrainedTokenizerFast
 
 from llmserve.backends.steps import StepBackend
 from llmserve.metrics.sources import Scraper, Source, http_reader, socket_sources
+from llmserve.protocol.messages import Start, StartBatch
 from llmserve.protocol.tasks import Generate, Sampling
 from llmserve.triton.base import ModelVersion
 from llmserve.triton.client import TritonClient
@@ -23,6 +24,7 @@ from llmserve.triton.installation import install_bundled
 from llmserve.triton.launch import Launch
 from llmserve.triton.process import TritonProcess, scratch_dir
 from llmserve.worker.staging import stage_backends
+from llmserve.worker.wire import MODEL_CHANGED
 from tests.e2e.harness import MODEL, alive, write_model
 from tests.replies import total
 
@@ -101,6 +103,35 @@ async def triton():
             )
             yield Triton(client, scraper, launch)
             assert await client.is_live()
+
+
+@pytest.mark.parametrize(("model", "requests"), [("one", 2), ("two", 70)])
+async def test_tasks_cross_triton_together_unless_it_has_to_spread_them(
+    triton, monkeypatch, model, requests
+):
+    async with triton.frontend(model) as backend:
+        sent, send = [], backend._send
+        monkeypatch.setattr(backend, "_send", lambda *call: (sent.append(call[1]), send(*call)))
+        generations = [Generation(backend, 1 + number % 5) for number in range(70)]
+        await asyncio.gather(*(generation.check() for generation in generations))
+        assert sum(isinstance(call, Start | StartBatch) for call in sent) == requests
+
+
+async def test_a_task_that_cannot_be_sent_gives_no_other_the_wrong_reply(triton):
+    async with triton.frontend("one") as backend:
+        generations = [Generation(backend, 1)]
+        with pytest.raises(OverflowError):
+            Generation(backend, 2**64)
+        generations += [Generation(backend, length) for length in (2, 3)]
+        await asyncio.gather(*(generation.check() for generation in generations))
+
+
+async def test_a_refused_batch_fails_each_of_its_tasks(triton):
+    async with triton.frontend("one") as backend:
+        backend._checksum += 1
+        generations = [Generation(backend, 1) for _ in range(3)]
+        lasts = await asyncio.wait_for(asyncio.gather(*(each.last for each in generations)), 60)
+        assert [last.failure.message for last in lasts] == [MODEL_CHANGED] * 3
 
 
 async def test_one_triton_response_carries_a_whole_step(triton, monkeypatch):

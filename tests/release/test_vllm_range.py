@@ -4,6 +4,7 @@ The official wheels need a GPU to run, so they are only read.
 """
 
 import ast
+import re
 import subprocess
 import sys
 import tomllib
@@ -31,8 +32,8 @@ IMPORTS = {
 # The engine uses these without importing them by name.
 MEMBERS = {
     ("vllm.v1.engine.async_llm", "AsyncLLM"): {
-        *("from_vllm_config", "generate", "get_tokenizer", "errored", "shutdown"),
-        *("encode", "add_lora", "get_supported_tasks"),
+        *("from_vllm_config", "add_request", "get_tokenizer", "errored", "shutdown"),
+        *("abort", "add_lora", "get_supported_tasks"),
     },
     ("vllm.config.model", "ModelConfig"): {
         *("try_get_generation_config", "generation_config", "override_generation_config"),
@@ -48,6 +49,8 @@ MEMBERS = {
         *("nnodes", "node_rank", "master_addr", "master_port"),
         *PARALLEL_SIZES,
     },
+    ("vllm.v1.engine", "EngineCoreOutput"): {"request_id", "new_token_ids", "finish_reason"},
+    ("vllm.v1.engine.output_processor", "RequestOutputCollector"): {"put", "get_nowait"},
     ("vllm.renderers.base", "BaseRenderer"): {"render_cmpl_async"},
     ("vllm.multimodal.processing.context", "BaseProcessingInfo"): {"allowed_mm_limits"},
     ("vllm.model_executor.models.interfaces", "SupportsMultiModal"): {"get_placeholder_str"},
@@ -126,6 +129,27 @@ def test_every_option_of_vllms_frontend_is_honoured_or_refused(find):
     names = {n for body in bodies for n, node in bindings(body) if isinstance(node, ast.AnnAssign)}
     assert len(names) > 40
     assert names - {*option_kinds(), *Settings.model_fields} == set()
+
+
+def test_a_steps_outputs_can_be_taken_whole(find):
+    processor = find("vllm.v1.engine.output_processor", "OutputProcessor")
+    methods = dict(bindings(processor.body))
+    step = ["engine_core_timestamp", "iteration_stats"]
+    for name, first in (
+        ("process_outputs", ["self", "engine_core_outputs", *step]),
+        ("_update_stats_from_output", ["self", "req_state", "engine_core_output", *step]),
+    ):
+        assert [argument.arg for argument in methods[name].args.args][: len(first)] == first
+    for used in ("self.request_states", "self.stream_interval", "req_state.queue.put("):
+        assert used in ast.unparse(processor)
+    assert "propagate_error" in methods
+    add_request = dict(bindings(find("vllm.v1.engine.async_llm", "AsyncLLM").body))["add_request"]
+    keywords = {"request_id", "prompt", "params", "lora_request", "trace_headers", "priority"}
+    assert keywords <= {argument.arg for argument in add_request.args.args}
+    # The method is looked up at each step, so replacing it on the instance has an effect.
+    llm = ast.unparse(find("vllm.v1.engine.async_llm", "AsyncLLM"))
+    assert re.search(r"output_processor\.process_outputs\([\w.]+, [\w.]+, [\w.]+(\)|, \w+=)", llm)
+    assert "envs.VLLM_V1_OUTPUT_PROC_CHUNK_SIZE" in llm
 
 
 def test_known_drift_would_be_caught(find):

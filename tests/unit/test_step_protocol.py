@@ -49,6 +49,19 @@ def test_a_step_is_one_response_per_frontend():
     assert [[number for number, _ in frame.deltas] for frame in rig.frames()] == [[0, 1, 2], [3]]
 
 
+def test_a_batchs_request_ends_with_its_last_generation():
+    rig = Rig()
+    rig.steps.generate(7, "a", 1, [Generate([number], 9) for number in (1, 2, 3)])
+    rig.emits[1](Delta([7], "stop"))
+    rig.steps.abort(Abort("a", [2]))
+    rig.end_step()
+    rig.emits[3](Delta([7], "length"))
+    rig.end_step()
+    assert [sent[:2] for sent in rig.sent] == [(Kind.REPLY, 7), (Kind.LAST_REPLY, 7)]
+    finishes = [(number, delta.finish) for frame in rig.frames() for number, delta in frame.deltas]
+    assert finishes == [(1, "stop"), (2, "cancelled"), (3, "length")]
+
+
 def test_an_abort_for_another_engine_is_handed_back():
     rig = Rig()
     rig.generate(1)

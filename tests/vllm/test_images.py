@@ -1,5 +1,7 @@
 """Runs SmolVLM on real vLLM, and compares it with plain transformers."""
 
+import json
+
 import PIL.Image
 import pytest
 import torch
@@ -18,15 +20,9 @@ def server(pytestconfig):
     with Server(
         *(VISION_MODEL, "--served-model-name", "m", "--engine", "vllm"),
         *("--engine-python", pytestconfig.getoption("engine_python")),
-        *(
-            "--engine-arg",
-            "dtype=float32",
-            "--engine-arg",
-            "enforce_eager=true",
-            "--engine-arg",
-            "max_model_len=200",
-        ),
-        *("--engine-arg", 'mm_processor_kwargs={"size": {"longest_edge": 512}}'),
+        *("--dtype", "float32", "--enforce-eager", "--max-model-len", 200),
+        *("--mm-processor-kwargs", json.dumps({"size": SIZE})),
+        *("--limit-mm-per-prompt.image", 2, "--skip-mm-profiling"),
         env=VLLM_ENVIRONMENT,
     ) as server:
         yield server

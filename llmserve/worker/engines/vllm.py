@@ -40,7 +40,7 @@ from llmserve.worker.engines.vllm_config import (
     engine_arguments,
 )
 from llmserve.worker.engines.vllm_images import ImageInput
-from llmserve.worker.engines.vllm_requests import Requests
+from llmserve.worker.engines.vllm_requests import Requests, Translation
 from llmserve.worker.engines.vllm_tokenizer import files_of, tokenizer_for_grammars
 from llmserve.worker.engines.withdrawal import withdraw
 from llmserve.worker.images import fitted
@@ -123,26 +123,32 @@ class VllmEngine:
 
     def start(self, task: Generate | Embed, emit: Emit) -> Cancel:
         has_logprobs = isinstance(task, Generate) and task.logprobs is not None
-        add, to_delta = partial(self._add, task), partial(_to_delta, task)
-        return self._requests.start(add, to_delta, emit, has_logprobs=has_logprobs)
+        prepare, to_delta = partial(self._arguments, task), partial(_delta, task)
+        return self._requests.start(Translation(prepare, to_delta, _failure, has_logprobs), emit)
 
     def close(self) -> None:
         self._llm.shutdown()
 
-    async def _add(self, task: Generate | Embed) -> Any:
+    async def _arguments(self, task: Generate | Embed) -> dict[str, Any]:
         origin = task.origin
-        add = partial(
-            self._llm.add_request,
-            f"{origin.request_id}/{next(self._keys)}",
-            lora_request=self._adapters[task.adapter] if task.adapter else None,
-            trace_headers={"traceparent": origin.traceparent} if origin.traceparent else None,
-        )
+        common = {
+            "request_id": f"{origin.request_id}/{next(self._keys)}",
+            "lora_request": self._adapters[task.adapter] if task.adapter else None,
+            "trace_headers": {"traceparent": origin.traceparent} if origin.traceparent else None,
+        }
         if isinstance(task, Embed):
-            return await add(tokens_input(task.prompt), PoolingParams(task="embed"))
+            return common | {
+                "prompt": tokens_input(task.prompt),
+                "params": PoolingParams(task="embed"),
+            }
         prompt = await self._prompt(task)
         if task.images:
             task = fitted(task, len(prompt["prompt_token_ids"]), self.card.context_length)
-        return await add(prompt, self._parameters(task), priority=task.priority)
+        return common | {
+            "prompt": prompt,
+            "params": self._parameters(task),
+            "priority": task.priority,
+        }
 
     async def _prompt(self, task: Generate) -> Any:
         if task.images:
@@ -187,14 +193,6 @@ def _speculation_refuses_min_p(speculative_config: Any) -> bool:
     return False
 
 
-def _to_delta(task: Generate | Embed, output: Any, is_first: bool) -> Delta:
-    """This runs in vLLM's output loop, where an exception would end every request."""
-    try:
-        return _failure(output) if isinstance(output, Exception) else _delta(output, task, is_first)
-    except Exception as error:
-        return _failure(error)
-
-
 def _failure(error: Exception) -> Delta:
     if isinstance(error, InvalidRequest):
         return refused(error, "messages")
@@ -206,7 +204,7 @@ def _failure(error: Exception) -> Delta:
     return failed("failed", "The engine failed to generate.")
 
 
-def _delta(output: Any, task: Generate | Embed, is_first: bool) -> Delta:
+def _delta(task: Generate | Embed, output: Any, is_first: bool) -> Delta:
     if isinstance(task, Embed):
         vector = output.outputs.data.float().cpu().numpy().astype("<f4").tobytes()
         return Delta([], "stop", prefill=Prefill(len(task.prompt), embedding=vector))

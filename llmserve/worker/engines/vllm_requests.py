@@ -1,55 +1,65 @@
 """Adds requests to vLLM, and emits each step's outputs from vLLM's own output loop.
 
 `AsyncLLM.generate` would give each request an output object, a queue and a task to wake at every
-step, only for the step to be joined up again into one frame.
+step, only for the step to be joined up again into one frame. An exception in vLLM's loop would end
+every request, so none may escape from here.
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable
-from typing import Any
+import contextlib
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, NamedTuple
 
 from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.engine.exceptions import EngineDeadError
 
 from llmserve.protocol.delta import Cancel, Delta, Emit
 
 _running: set[asyncio.Task[None]] = set()  # The event loop holds tasks only weakly.
 
 
+class Translation(NamedTuple):
+    """Translates between one task and vLLM."""
+
+    prepare: Callable[[], Awaitable[dict[str, Any]]]
+    """Returns the arguments of `AsyncLLM.add_request`."""
+    to_delta: Callable[[Any, bool], Delta]
+    """Takes one of vLLM's outputs, and whether that is the request's first."""
+    to_failure: Callable[[Exception], Delta]
+    has_logprobs: bool
+
+
 class Requests:
     def __init__(self, llm: AsyncLLM) -> None:
-        self.llm = llm
-        self.decoding: dict[str, Emit] = {}
+        self._llm = llm
+        self._decoding: dict[str, _Request] = {}
         """These requests have had their first output, and need only token ids until their last."""
-        self._processor = llm.output_processor
-        self._process_outputs = self._processor.process_outputs
-        self._processor.process_outputs = self._take_step
+        self._processor = processor = llm.output_processor
+        self._process_outputs = processor.process_outputs
+        processor.process_outputs = self._take_step
+        # vLLM's loop ends after this call. Its own error might pass for the fault of a request.
+        propagate_error = processor.propagate_error
+        processor.propagate_error = lambda _: propagate_error(EngineDeadError())
 
-    def start(
-        self,
-        add: Callable[[], Awaitable[Any]],
-        to_delta: Callable[[Any, bool], Delta],
-        emit: Emit,
-        *,
-        has_logprobs: bool,
-    ) -> Cancel:
-        """Runs `add`, which returns vLLM's queue for a new request.
-
-        `to_delta` is given each output or exception, and whether that is the request's first.
-        """
-        needs_outputs = has_logprobs or self._processor.stream_interval > 1
-        request = _Request(self, to_delta, emit, needs_outputs)
-        _in_background(request.add(add))
-        return request.cancel
+    def start(self, translation: Translation, emit: Emit) -> Cancel:
+        needs_outputs = translation.has_logprobs or self._processor.stream_interval > 1
+        # A request that needs every output enters itself in a table that nothing reads.
+        return _Request(
+            self._llm, translation, emit, {} if needs_outputs else self._decoding
+        ).cancel
 
     def _take_step(self, outputs: list[Any], timestamp: float, stats: Any, **rest: Any) -> Any:
         """Leaves first and last outputs to vLLM. For the rest, it only updates vLLM's metrics."""
         states, update = self._processor.request_states, self._processor._update_stats_from_output
         others = []
         for output in outputs:
-            emit = self.decoding.get(output.request_id)
-            if emit and output.finish_reason is None and output.new_token_ids:
+            request = self._decoding.get(output.request_id)
+            if request and output.finish_reason is None and output.new_token_ids:
                 update(states[output.request_id], output, timestamp, stats)
-                emit(Delta(output.new_token_ids))
+                try:
+                    request.emit(Delta(output.new_token_ids))
+                except Exception as error:
+                    request.fail(error)
             else:
                 others.append(output)
         return self._process_outputs(others, timestamp, stats, **rest)
@@ -59,59 +69,72 @@ class _Request:
     """Takes the place of vLLM's queue for one request."""
 
     def __init__(
-        self,
-        requests: Requests,
-        to_delta: Callable[[Any, bool], Delta],
-        emit: Emit,
-        needs_outputs: bool,
+        self, llm: AsyncLLM, translation: Translation, emit: Emit, decoding: dict[str, "_Request"]
     ) -> None:
-        self._requests, self._to_delta, self._emit = requests, to_delta, emit
-        self._needs_outputs = needs_outputs
-        self._id: str | None = None
+        self.emit = emit
+        self._llm, self._translation, self._decoding = llm, translation, decoding
+        self._id = ""
         self._is_first, self._has_ended = True, False
+        self._preparing: asyncio.Task[None] | None = _in_background(self._add())
 
-    async def add(self, add: Callable[[], Awaitable[Any]]) -> None:
-        if self._has_ended:
-            return
+    def put(self, output: Any) -> None:
+        if isinstance(output, Exception):
+            self.fail(output)
+        elif not self._has_ended:
+            try:
+                self._deliver(self._translation.to_delta(output, self._is_first))
+            except Exception as error:
+                self.fail(error)
+
+    def fail(self, error: Exception) -> None:
+        if not self._has_ended:
+            self.cancel()
+            with contextlib.suppress(Exception):  # `emit` may be what has failed.
+                self.emit(self._translation.to_failure(error))
+
+    def cancel(self) -> None:
+        if not self._has_ended:
+            self._end()
+            if self._preparing:
+                self._preparing.cancel()
+            self._abort()
+
+    async def _add(self) -> None:
         try:
-            queue = await add()
+            arguments = await self._translation.prepare()
+            self._preparing = None  # If it were cancelled from here on, it could not be aborted.
+            queue = await self._llm.add_request(**arguments)
             self._id = queue.request_id
-            if state := self._requests.llm.output_processor.request_states.get(self._id):
+            if state := self._llm.output_processor.request_states.get(self._id):
                 state.queue = self
             if self._has_ended:
                 self._abort()
             elif early := queue.get_nowait():
                 self.put(early)
         except Exception as error:
-            self.put(error)
+            self._preparing = None
+            self.fail(error)
 
-    def put(self, output: Any) -> None:
-        if self._has_ended:
-            return
-        delta, self._is_first = self._to_delta(output, self._is_first), False
+    def _deliver(self, delta: Delta) -> None:
+        self._is_first = False
+        self.emit(delta)
         if delta.failure:
             self.cancel()
         elif delta.finish:
             self._end()
-        elif self._id and not self._needs_outputs:
-            self._requests.decoding[self._id] = self._emit
-        self._emit(delta)
-
-    def cancel(self) -> None:
-        if not self._has_ended:
-            self._end()
-            self._abort()
+        elif not self._has_ended:
+            self._decoding[self._id] = self
 
     def _end(self) -> None:
         self._has_ended = True
-        self._requests.decoding.pop(self._id or "", None)
+        self._decoding.pop(self._id, None)
 
     def _abort(self) -> None:
-        llm = self._requests.llm
-        if self._id and not llm.errored:
-            _in_background(llm.abort(self._id, internal=True))
+        if self._id and not self._llm.errored:
+            _in_background(self._llm.abort(self._id, internal=True))
 
 
-def _in_background(work: Any) -> None:
+def _in_background(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
     _running.add(task := asyncio.create_task(work))
     task.add_done_callback(_running.discard)
+    return task
