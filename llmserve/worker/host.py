@@ -52,9 +52,8 @@ async def run(launch: wire.Launch, relay: socket.socket) -> None:
     labels = {"model": launch.model, "version": launch.version, "model_instance": launch.instance}
     try:
         # The interpreter's own metrics would be mistaken for the frontend's.
-        await serve_metrics(
-            metrics, LabelledRegistry(REGISTRY, labels, exclude=("process_", "python_")).expose
-        )
+        registry = LabelledRegistry(REGISTRY, labels, exclude=("process_", "python_"))
+        _server = await serve_metrics(metrics, registry.expose)  # uvloop keeps no reference to it.
         await Host(engine, aborts).serve(relay)
         if engine.healthy:  # A broken engine's socket stays, so that scrapes show it as down.
             metrics.unlink(missing_ok=True)
