@@ -52,7 +52,12 @@ def test_streams_side_by_side(server, model):
 
     with ThreadPoolExecutor(16) as pool:
         assert set(pool.map(stream, range(64))) == {TEXT}
-    assert server.metric("nv_inference_request_success", model=model) >= 64
+    triton_requests = server.metric("nv_inference_request_success", model=model)
+    if model == "m":  # On llmserve's backend, the 16 that run at once may share a Triton request.
+        assert server.metric("vllm:request_success_total", model=model) == 64
+        assert triton_requests >= 64 / 16
+    else:
+        assert triton_requests >= 64
 
 
 def test_tensor_models(server):
