@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Coroutine
 from typing import Any, Protocol
 
 from llmserve.logs import log
@@ -10,6 +10,12 @@ from llmserve.protocol.card import ModelCard
 from llmserve.protocol.delta import Cancel, Delta, Emit, failed
 
 _running: set[asyncio.Task[None]] = set()  # The event loop holds tasks only weakly.
+
+
+def in_background(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    _running.add(task := asyncio.create_task(work))
+    task.add_done_callback(_running.discard)
+    return task
 
 
 def start_generator(deltas: AsyncGenerator[Delta], emit: Emit) -> Cancel:
@@ -27,9 +33,7 @@ def start_generator(deltas: AsyncGenerator[Delta], emit: Emit) -> Cancel:
             if not task.cancelling():
                 emit(failed("failed", "The engine failed to generate."))
 
-    task = asyncio.create_task(forward())
-    _running.add(task)
-    task.add_done_callback(_running.discard)
+    task = in_background(forward())
     return task.cancel
 
 

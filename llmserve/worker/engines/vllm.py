@@ -1,6 +1,5 @@
 """Runs a model on vLLM's `AsyncLLM`, in the releases that llmserve's `vllm` extra allows."""
 
-import hashlib
 import itertools
 from collections.abc import Mapping
 from functools import partial
@@ -33,6 +32,7 @@ from llmserve.protocol.errors import ENGINE_STOPPED, InvalidRequest
 from llmserve.protocol.tasks import Embed, Generate
 from llmserve.worker.checkpoint import make_card
 from llmserve.worker.engines.base import Engine
+from llmserve.worker.engines.conversions import from_ranked, salt_digest
 from llmserve.worker.engines.vllm_config import (
     MAX_LOGPROBS,
     USAGE_CONTEXT,
@@ -159,8 +159,7 @@ class VllmEngine:
         else:
             prompt = tokens_input(task.prompt)
         if task.cache_salt:
-            # An external KV cache may put the salt in a key or a path, so it gets only a digest.
-            prompt["cache_salt"] = hashlib.sha256(task.cache_salt.encode()).hexdigest()
+            prompt["cache_salt"] = salt_digest(task.cache_salt)
         return prompt
 
     def _parameters(self, task: Generate) -> SamplingParams:
@@ -231,12 +230,8 @@ def _delta(task: Generate | Embed, output: Any, is_first: bool) -> Delta:
 
 
 def _logprobs(tokens: list[int], positions: list[dict[int, Any]], top: int) -> list[Logprobs]:
-    def convert(token: int, found: dict[int, Any]) -> Logprobs:
-        ranked = sorted(found.items(), key=lambda item: item[1].rank)[:top]
-        others = [(other, entry.logprob) for other, entry in ranked]
-        return Logprobs(found[token].logprob, others, found[token].rank)
-
-    return [convert(*position) for position in zip(tokens, positions, strict=True)]
+    pairs = zip(positions, tokens, strict=True)
+    return [from_ranked(found, token, top) for found, token in pairs]
 
 
 def _is_client_error(error: Exception) -> bool:

@@ -7,15 +7,14 @@ every request, so none may escape from here.
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
 
 from llmserve.protocol.delta import Cancel, Delta, Emit
-
-_running: set[asyncio.Task[None]] = set()  # The event loop holds tasks only weakly.
+from llmserve.worker.engines.base import in_background
 
 
 class Translation(NamedTuple):
@@ -75,7 +74,7 @@ class _Request:
         self._llm, self._translation, self._decoding = llm, translation, decoding
         self._id = ""
         self._is_first, self._has_ended = True, False
-        self._preparing: asyncio.Task[None] | None = _in_background(self._add())
+        self._preparing: asyncio.Task[None] | None = in_background(self._add())
 
     def put(self, output: Any) -> None:
         if isinstance(output, Exception):
@@ -131,10 +130,4 @@ class _Request:
 
     def _abort(self) -> None:
         if self._id and not self._llm.errored:
-            _in_background(self._llm.abort(self._id, internal=True))
-
-
-def _in_background(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-    _running.add(task := asyncio.create_task(work))
-    task.add_done_callback(_running.discard)
-    return task
+            in_background(self._llm.abort(self._id, internal=True))

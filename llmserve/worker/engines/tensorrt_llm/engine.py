@@ -1,7 +1,6 @@
 """Runs tasks on an `LLM`, and turns its outputs and errors into deltas."""
 
 import contextlib
-import hashlib
 from collections.abc import AsyncGenerator, Iterator, Mapping
 from typing import Any
 
@@ -16,7 +15,8 @@ from llmserve.protocol.delta import GRAMMAR_FAILED, Cancel, Delta, Emit, Logprob
 from llmserve.protocol.errors import ENGINE_STOPPED
 from llmserve.protocol.tasks import Generate
 from llmserve.worker.engines.base import start_generator
-from llmserve.worker.engines.tensorrt_llm.logprobs import from_logits, from_sampler
+from llmserve.worker.engines.conversions import from_ranked, salt_digest
+from llmserve.worker.engines.tensorrt_llm.logprobs import from_logits
 from llmserve.worker.engines.tensorrt_llm.sampling import sampling_params
 
 _GREEDY_ONLY = "This model decodes only greedily. Set 'temperature' to 0."
@@ -71,7 +71,7 @@ class TensorRtLlmEngine:
             params,
             lora_request=self._adapters[task.adapter] if task.adapter else None,
             streaming=params.max_tokens > 1,
-            cache_salt=task.cache_salt and hashlib.sha256(task.cache_salt.encode()).hexdigest(),
+            cache_salt=task.cache_salt and salt_digest(task.cache_salt),
         )
         try:
             yield result
@@ -102,7 +102,7 @@ class TensorRtLlmEngine:
     async def _logprobs(self, task: Generate, output: Any, position: int, token: int) -> Logprobs:
         reported = output.logprobs or ()
         if position < len(reported) and token in reported[position]:
-            return from_sampler(reported[position], token, task)
+            return from_ranked(reported[position], token, task.logprobs)
         if output.generation_logits is not None:
             return from_logits(output.generation_logits[position], token, task)
         logits = await self._next_logits(task, task.prompt + output.token_ids[:position])

@@ -1,16 +1,9 @@
-"""Reads one position's log probabilities, from the sampler's report or from the logits."""
-
-from typing import Any
+"""Reads one position's log probabilities from its logits."""
 
 import torch
 
 from llmserve.protocol.delta import Logprobs
 from llmserve.protocol.tasks import Generate
-
-
-def from_sampler(found: dict[int, Any], token: int, task: Generate) -> Logprobs:
-    ranked = sorted(found.items(), key=lambda item: item[1].rank)[: task.logprobs]
-    return Logprobs(found[token].logprob, [(other, entry.logprob) for other, entry in ranked])
 
 
 def from_logits(logits: torch.Tensor, token: int, task: Generate) -> Logprobs:
