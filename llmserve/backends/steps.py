@@ -17,7 +17,15 @@ from llmserve.protocol.card import ModelCard
 from llmserve.protocol.delta import Cancel, Delta, Emit, failed
 from llmserve.protocol.errors import ENGINE_SILENT, ENGINE_STOPPED
 from llmserve.protocol.tasks import Task
-from llmserve.triton.base import ModelVersion, Response, Stream, Triton, infer, is_dead_stub
+from llmserve.triton.base import (
+    CLOSE_SECONDS,
+    ModelVersion,
+    Response,
+    Stream,
+    Triton,
+    infer,
+    is_dead_stub,
+)
 from llmserve.triton.errors import TritonError
 from llmserve.triton.tensors import Signature, Tensor
 from llmserve.worker.wire import MODEL_CHANGED, REQUEST_TENSOR, RESPONSE_TENSOR
@@ -30,6 +38,7 @@ _GIVE_UP_AFTER_MISSED_HEARTBEATS = 10 / messages.HEARTBEAT_SECONDS
 _PING_ID = "ping"
 _PING_SECONDS = 3
 _MAX_BATCH, _MAX_BATCHED_BYTES = 64, 2**16
+_SHUTTING_DOWN = "The server is shutting down."
 
 _frames = msgspec.msgpack.Decoder(messages.Frame)
 
@@ -110,8 +119,16 @@ class StepBackend:
         return await self.answers(self._triton, self._model)
 
     def close(self) -> None:
+        """Fails what still runs, and gives Triton a moment to end the streams by itself."""
         self._watchdog.cancel()
-        self.fail_all("The server is shutting down.")
+        self._send_batch()
+        if running := list(self._generations):
+            self._send("", messages.Abort(self._channel, running))
+        for stream in self._readers:
+            self._retire(stream)
+        for id_ in running:
+            self._deliver(id_, failed("unavailable", _SHUTTING_DOWN))
+        asyncio.get_running_loop().call_later(CLOSE_SECONDS, self.fail_all, _SHUTTING_DOWN)
 
     def _open_channel(self) -> None:
         self._channel = secrets.token_hex(8)

@@ -9,6 +9,9 @@ from tritonclient.grpc.model_config_pb2 import ModelConfig
 from llmserve.triton.errors import TritonError
 from llmserve.triton.tensors import Tensor, Tensors
 
+CLOSE_SECONDS = 1
+"""Triton gets this long to end a stream by itself. If one is cancelled just as its request ends,
+Triton may crash, or keep the request and so never finish unloading the model."""
 # Triton wraps this around a backend's own words.
 _WRAPPING = re.compile(
     r"^.*?TritonModelException: | At: /.*$|^load failed for .*? is at \w+ state: "

@@ -10,7 +10,14 @@ import grpc
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
-from llmserve.triton.base import ModelState, ModelVersion, Response, Result, TensorRequest
+from llmserve.triton.base import (
+    CLOSE_SECONDS,
+    ModelState,
+    ModelVersion,
+    Response,
+    Result,
+    TensorRequest,
+)
 from llmserve.triton.errors import TritonError, TritonInvalidArgument, TritonUnavailable
 from llmserve.triton.listing import read_index
 from llmserve.triton.tensors import Tensor, Tensors, as_json, as_plain
@@ -125,7 +132,7 @@ class TritonClient:
         return GrpcStream(self._stub, model, self._metadata)
 
     async def aclose(self) -> None:
-        await self._channel.close()
+        await self._channel.close(CLOSE_SECONDS)
 
     async def _call(self, method: str, seconds: int | None = _QUERY_SECONDS, **fields: Any) -> Any:
         request = getattr(service_pb2, f"{method}Request")(**fields)

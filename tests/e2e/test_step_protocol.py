@@ -164,9 +164,20 @@ async def test_a_frontend_that_dies_takes_only_its_own_generations(triton):
         async with triton.frontend("one") as dying:
             lost = [Generation(dying, ENDLESS) for _ in range(3)]
             await triton.until("vllm:num_requests_running", 4)
+            dying.fail_all("It has died.")  # This cancels its streams, and sends no abort.
         assert [generation.last.result().failure.kind for generation in lost] == ["unavailable"] * 3
         await staying.check()
         await triton.until("vllm:num_requests_running", 0)
+
+
+async def test_a_frontend_that_stops_lets_triton_end_its_streams(triton):
+    async with triton.frontend("one") as backend:
+        unfinished = Generation(backend, ENDLESS)
+        await Generation(backend, 3).check()
+        streams = list(backend._readers)
+    assert unfinished.last.result().failure.kind == "unavailable"
+    assert {(await stream._call.code()).name for stream in streams} == {"OK"}
+    await triton.until("vllm:num_requests_running", 0)
 
 
 async def test_each_engine_is_told_which_instance_it_is(triton):
