@@ -16,7 +16,8 @@ class Encoder(Protocol):
 
     def full_reply(self, events: list[Event], usage: Usage) -> dict[str, Any]: ...
 
-    def start(self) -> bytes: ...
+    def start(self, usage: Usage) -> bytes:
+        """Is called once the first events are ready, when the prompt's usage is known."""
 
     def event(self, event: Event) -> bytes: ...
 

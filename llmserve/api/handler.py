@@ -160,7 +160,7 @@ class RequestHandler:
         self._stream_encoder = encoder
         headers = _STREAM_HEADERS + self._raw_headers()
         await self._send({"type": "http.response.start", "status": 200, "headers": headers})
-        await self._write(encoder.start() + b"".join(map(encoder.event, first)))
+        await self._write(encoder.start(run.usage) + b"".join(map(encoder.event, first)))
         if connection := connection_of(self.scope):
             run.write_directly = partial(_write_directly, connection, encoder)
         async for events in run:

@@ -199,7 +199,7 @@ class ChoiceDecoder:
         if reason == "stop":
             self._verify()
         self.reason = "tool_calls" if reason == "stop" and self._calls else reason
-        self._events.append(Finish(self._choice, self.reason))
+        self._events.append(Finish(self._choice, self.reason, self._stops.matched))
 
     def _verify(self) -> None:
         output = self._output

@@ -49,6 +49,8 @@ class CallDelta(Struct, gc=False):
 class Finish(Struct):
     choice: int
     reason: FinishReason
+    stop: str | None = None
+    """This is the stop string that ended the choice, if one did."""
 
 
 class PromptTokens(Struct):
@@ -95,6 +97,7 @@ class Choice:
     calls: list[CollectedCall] = field(default_factory=list)
     logprobs: list[TokenLogprob] = field(default_factory=list)
     reason: FinishReason | None = None
+    stop: str | None = None
 
 
 def fold(events: Iterable[Event]) -> list[Choice]:
@@ -112,5 +115,5 @@ def fold(events: Iterable[Event]) -> list[Choice]:
             case CallDelta():
                 choice.calls[event.index].arguments += event.arguments
             case Finish():
-                choice.reason = event.reason
+                choice.reason, choice.stop = event.reason, event.stop
     return [choices[index] for index in range(len(choices))]

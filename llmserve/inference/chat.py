@@ -32,6 +32,13 @@ class Chat:
     template_variables: Mapping[str, Any] = field(default_factory=dict)
     effort: str | None = None
     effort_param: str = "reasoning_effort"
+    thinking_budget: int | None = None
+    """Reasoning is ended after this many tokens. It is inert for a model that does not reason."""
+    thinking_budget_param: str = "thinking_token_budget"
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    """The model continues the last message, which is the assistant's, and starts no new turn."""
+    continue_param: str = "continue_final_message"
 
 
 def prepare_chat(model: TextModel, chat: Chat, options: GenerationOptions) -> Job:

@@ -30,6 +30,8 @@ class GenerationOptions:
     n: int = 1
     max_tokens: int | None = None
     max_tokens_param: str = "max_tokens"
+    max_tokens_is_ceiling: bool = False
+    """If this is set, a `max_tokens` beyond the context is lowered to fit, and is not refused."""
     default_max_tokens: int | None = None
     """This applies as far as the context allows. None means all the rest of the context."""
     stops: Sequence[str] = ()
@@ -131,7 +133,8 @@ def prepare(
             max(alternatives, default=None),
             prompt_logprobs=is_echo_scored or options.prompt_logprobs is not None,
             images=prompt.images,
-            fit_context=bool(prompt.images) and options.max_tokens is None,
+            fit_context=bool(prompt.images)
+            and (options.max_tokens is None or options.max_tokens_is_ceiling),
             priority=options.priority,
             cache_salt=options.cache_salt,
             adapter=model.adapter,
@@ -259,10 +262,10 @@ def token_limit(
         return min(
             room, model.prompt_options.default_max_tokens or options.default_max_tokens or room
         )
-    if options.max_tokens > room:
+    if options.max_tokens > room and not options.max_tokens_is_ceiling:
         raise ContextExceeded(
             f"{limit} However, you requested {prompt_tokens + options.max_tokens} tokens"
             f" ({prompt_tokens} in the {param}, {options.max_tokens} in the completion).",
             param=options.max_tokens_param,
         )
-    return options.max_tokens
+    return min(room, options.max_tokens)

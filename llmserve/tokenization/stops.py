@@ -8,6 +8,7 @@ class StopFilter:
 
     def __init__(self, stops: Sequence[str], *, include_stop: bool = False) -> None:
         self.stopped = False
+        self.matched: str | None = None
         self._stops = stops
         self._include_stop = include_stop
         self._buffer = ""
@@ -25,6 +26,7 @@ class StopFilter:
             self.stopped = True
             self._buffer = ""
             end, start = min(found)
+            self.matched = text[start:end]
             return text[: end if self._include_stop else start]
         # A match can start no earlier than the last one did, which keeps the work linear.
         self._matched = [

@@ -6,8 +6,9 @@ from pydantic import Field
 
 from llmserve.api.encoding import Encoder, encode_json
 from llmserve.api.openai.chunks import ChunkEncoder, token_text
-from llmserve.api.openai.fields import IGNORED_FIELDS, Effort, GenerationBody
+from llmserve.api.openai.fields import IGNORED_FIELDS, Effort, GenerationBody, ThinkingBudget
 from llmserve.api.openai.messages import ChatMessages
+from llmserve.api.openai.prefill import WithPrefill
 from llmserve.api.openai.tools import ChatToolChoice, ChatTools, read_chat_tools, tool_use
 from llmserve.api.parsing import Integer
 from llmserve.decoding.events import (
@@ -40,11 +41,9 @@ _TEXT_FIELDS: dict[str | int, tuple[str, ...]] = {
 _TokenLimit = Annotated[Integer, Field(ge=1)]
 
 
-class ChatBody(GenerationBody):
+class ChatBody(GenerationBody, WithPrefill):
     ignored_fields: ClassVar = IGNORED_FIELDS | {"prediction"}
     no_op_values: ClassVar = GenerationBody.no_op_values | {
-        "add_generation_prompt": (True,),
-        "continue_final_message": (False,),
         "echo": (False,),
         "include_reasoning": (True,),
         "length_penalty": (1,),
@@ -64,6 +63,7 @@ class ChatBody(GenerationBody):
     tool_choice: ChatToolChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = None
+    thinking_token_budget: ThinkingBudget = None
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
 
     def prepare(self, model: TextModel) -> tuple[Job, Encoder]:
@@ -85,8 +85,11 @@ class ChatBody(GenerationBody):
             use=tool_use(tools, self.tool_choice, parallel=self.parallel_tool_calls),
             template_variables=self.chat_template_kwargs,
             effort=self.reasoning_effort,
+            thinking_budget=self.thinking_token_budget,
         )
-        return prepare_chat(model, chat, options), ChatEncoder(self, model.vocabulary)
+        return prepare_chat(model, self.with_ending(chat), options), ChatEncoder(
+            self, model.vocabulary
+        )
 
 
 class ChatEncoder(ChunkEncoder):
@@ -111,7 +114,7 @@ class ChatEncoder(ChunkEncoder):
         ]
         return self.reply(choices, events, usage)
 
-    def start(self) -> bytes:
+    def start(self, usage: Usage) -> bytes:
         if self.details:  # Each choice's first chunk has to wait for its prompt's details.
             return b""
         return b"".join(self._delta(index, _ROLE) for index in range(self._body.n))

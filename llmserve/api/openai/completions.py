@@ -91,7 +91,7 @@ class CompletionEncoder(ChunkEncoder):
         ]
         return self.reply(choices, events, usage)
 
-    def start(self) -> bytes:
+    def start(self, usage: Usage) -> bytes:
         return b""
 
     def event(self, event: Event) -> bytes:

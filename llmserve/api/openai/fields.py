@@ -29,6 +29,10 @@ def _not_zero(count: int) -> int:
 
 
 Truncation = Annotated[Integer, Field(ge=-1), AfterValidator(_not_zero)]
+# As in vLLM, -1 means no limit.
+ThinkingBudget = Annotated[
+    Annotated[Integer, Field(ge=-1)] | None, AfterValidator(lambda n: None if n == -1 else n)
+]
 Probability = Annotated[float, _in_range("top_p")]
 Temperature = Annotated[float, _in_range("temperature")]
 Priority = Annotated[Integer, Field(ge=-(2**63), lt=2**63)]

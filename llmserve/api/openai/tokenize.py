@@ -7,6 +7,7 @@ from pydantic import Field
 
 from llmserve.api.handler import RequestHandler
 from llmserve.api.openai.messages import ChatMessage, ChatMessages
+from llmserve.api.openai.prefill import WithPrefill
 from llmserve.api.openai.tools import ChatTools, read_chat_tools, tool_use
 from llmserve.api.parsing import ModelBody
 from llmserve.inference.chat import Chat, encode_chat
@@ -14,12 +15,8 @@ from llmserve.protocol.errors import InvalidRequest, Unsupported
 from llmserve.routing.text_model import TextModel
 
 
-class TokenizeBody(ModelBody):
-    no_op_values: ClassVar = {
-        "add_generation_prompt": (True,),
-        "continue_final_message": (False,),
-        "return_token_strs": (False,),
-    }
+class TokenizeBody(ModelBody, WithPrefill):
+    no_op_values: ClassVar = {"return_token_strs": (False,)}
 
     prompt: str | None = None
     add_special_tokens: bool | None = None
@@ -46,7 +43,7 @@ class TokenizeBody(ModelBody):
             use=tool_use(tools, "auto", parallel=True),
             template_variables=self.chat_template_kwargs,
         )
-        prompt = encode_chat(model, chat)
+        prompt = encode_chat(model, self.with_ending(chat))
         if prompt.images:
             raise Unsupported("messages", "only the engine knows how many tokens an image takes")
         return prompt.tokens

@@ -27,7 +27,7 @@ class ResponseEncoder:
     def __init__(self, settings: _Json, call_names: Mapping[str, dict[str, str]]) -> None:
         self._call_names = call_names
         self._items: list[_Json] = []
-        self._response: _Json = settings | {
+        self.response: _Json = settings | {
             "id": new_id("resp_"),
             "object": "response",
             "created_at": int(time.time()),
@@ -36,6 +36,7 @@ class ResponseEncoder:
             "incomplete_details": None,
             "output": self._items,
         }
+        """This is the response so far. It is complete once `end` has been called."""
         self._open_item: _Json | None = None
         self._written: list[str] = []
         self._numbers = itertools.count()
@@ -44,9 +45,9 @@ class ResponseEncoder:
         for event in events:
             self.event(event)
         self.end(usage)
-        return self._response
+        return self.response
 
-    def start(self) -> bytes:
+    def start(self, usage: Usage) -> bytes:
         return self._response_event("created") + self._response_event("in_progress")
 
     def event(self, event: Event) -> bytes:
@@ -62,7 +63,7 @@ class ResponseEncoder:
                 return self._write(event.arguments)
             case Finish():
                 status = "incomplete" if event.reason == "length" else "completed"
-                self._response["status"] = status
+                self.response["status"] = status
                 # Even a reply with nothing in it is a message.
                 return (b"" if self._items else self._continue("message")) + self._end_item(status)
             case PromptTokens() | OutputTokens():
@@ -71,7 +72,7 @@ class ResponseEncoder:
                 assert_never(event)
 
     def end(self, usage: Usage) -> bytes:
-        self._response["usage"] = {
+        self.response["usage"] = {
             "input_tokens": usage.prompt_tokens,
             "input_tokens_details": {
                 "cached_tokens": usage.cached_tokens or 0,
@@ -81,19 +82,19 @@ class ResponseEncoder:
             "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         }
-        if self._response["status"] == "incomplete":
-            self._response["incomplete_details"] = {"reason": "max_output_tokens"}
+        if self.response["status"] == "incomplete":
+            self.response["incomplete_details"] = {"reason": "max_output_tokens"}
         else:
-            self._response["completed_at"] = int(time.time())
-        return self._response_event(self._response["status"])
+            self.response["completed_at"] = int(time.time())
+        return self._response_event(self.response["status"])
 
     def error(self, error: ServingError) -> bytes:
         if self._open_item:  # The item gets no `done` event, because agents would act on it.
             self._open_item["status"] = "incomplete"
         failure = {"code": "server_error", "message": error.message}
-        self._response |= {"status": "failed", "error": failure}
+        self.response |= {"status": "failed", "error": failure}
         # SDKs raise on a top-level `error`; without it, a failure would pass for the stream's end.
-        return self._sse("failed", response=self._response, **error_body(error))
+        return self._sse("failed", response=self.response, **error_body(error))
 
     def _continue(self, kind: str) -> bytes:
         if self._open_item and self._open_item["type"] == kind:
@@ -145,7 +146,7 @@ class ResponseEncoder:
         return self._sse(f"output_item.{stage}", output_index=index, item=self._items[index])
 
     def _response_event(self, stage: str) -> bytes:
-        return self._sse(stage, response=self._response)
+        return self._sse(stage, response=self.response)
 
     def _sse(self, kind: str, **fields: Any) -> bytes:
         data = {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}

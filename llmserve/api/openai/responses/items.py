@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, Tag, model_validator
+from pydantic import Field, Tag
 
 from llmserve.api.openai.messages import (
     IMAGE_OPTIONS,
@@ -16,7 +16,7 @@ from llmserve.api.openai.messages import (
     message_of,
 )
 from llmserve.api.openai.thinking import WithThinking, text_in
-from llmserve.api.parsing import OpenObject, RequestObject, by_type, unsupported
+from llmserve.api.parsing import OpenObject, by_type
 from llmserve.chat.conversation import Message, ToolCall
 from llmserve.protocol.errors import Unsupported
 from llmserve.protocol.tasks import Image
@@ -76,11 +76,11 @@ class ReasoningItem(OpenObject):
         return message_of("assistant", self.content).content or text_in(self.summary)
 
 
-class ItemReference(RequestObject):
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse(cls, given: Any) -> Any:
-        raise unsupported("an 'item_reference' needs stored state; send the item itself")
+class ItemReference(OpenObject):
+    """Names a stored item, which takes its place before the conversation is read."""
+
+    type: Literal["item_reference"] = "item_reference"
+    id: str
 
 
 InputItem = Annotated[
