@@ -44,7 +44,6 @@ class Prober:
             and renders(plain, Message("developer", "-"), _ASK),
             # Mistral Nemo's template renders it only when the last message is the user's.
             system_role=renders(plain, _SYSTEM, _ASK) and renders(plain, _SYSTEM, _ASK, _ANSWER),
-            late_system=renders(plain, _SYSTEM, _ASK, _ANSWER, _SYSTEM, _ASK),
             repeated_roles=renders(plain, _ASK, _ASK),
             assistant_first=renders(plain, _ANSWER, _ASK),
             empty_reply=renders(plain, _ASK, replace(_ANSWER, content=""), _ASK),
@@ -54,7 +53,8 @@ class Prober:
             needs_tools=bool(self._variables),
             required_tool_fields=tuple(filter(self._requires, ("description", "parameters"))),
         )
-        return self._with_reasoning(self._with_tool_history(supports), reasoning_on)
+        supports = self._with_reasoning(self._with_tool_history(supports), reasoning_on)
+        return replace(supports, late_system=self._keeps_system_in_place(supports))
 
     def with_images(self, supports: Capabilities) -> Capabilities:
         def shows(*messages: Message) -> bool:
@@ -94,6 +94,17 @@ class Prober:
             serialise(tagged, supports), self._variables | {**variables}
         )
         return prompt is not None and all(text in prompt for text in expected)
+
+    def _keeps_system_in_place(self, supports: Capabilities) -> bool:
+        """Some templates gather every system message at the front, or repeat the last one there."""
+        before = _loop("1") if supports.tool_history else [_ASK, _ANSWER]
+        early, late = replace(before[-1], content="<early>"), Message("system", "<late>")
+        for after in ([], [_ASK], [_ANSWER, _ASK]):
+            messages = [_SYSTEM, *before[:-1], early, late, *after]
+            prompt = self._renderer.attempt(serialise(messages, supports), self._variables) or ""
+            if not 0 <= prompt.find("<early>") < prompt.find("<late>"):
+                return False
+        return self.renders(supports, _SYSTEM, _ASK, _ANSWER, _SYSTEM, _ASK)
 
     def _shows(self, tool: Tool) -> bool:
         return tool.name in (self.prompt({"tools": [tool.serialise()]}, "") or "")

@@ -48,7 +48,7 @@ class Capabilities:
     developer_role: bool = False
     system_role: bool = False
     late_system: bool = False
-    """A system message may follow other messages."""
+    """A system message that follows other messages is rendered in its place."""
     repeated_roles: bool = False
     assistant_first: bool = False
     empty_reply: bool = True
@@ -89,9 +89,9 @@ def adapt(messages: Sequence[Message], supports: Capabilities) -> list[Message]:
     if not supports.parallel_calls:
         turns = _one_call_per_turn(turns)
     if supports.repeated_roles and not supports.text_with_calls:
-        turns = _text_before_calls(turns)
+        turns = text_before_calls(turns)
     if not supports.late_system:
-        turns = _system_first(turns)
+        turns = _one_system_message(turns)
     if not supports.system_role:
         turns = [replace(turn, role="user") if turn.role == "system" else turn for turn in turns]
     if not supports.assistant_first:
@@ -101,10 +101,22 @@ def adapt(messages: Sequence[Message], supports: Capabilities) -> list[Message]:
     return turns
 
 
-def last_text_before_calls(messages: Sequence[Message]) -> list[Message]:
-    """Gives a turn of its own to any text beside the calls whose results end the conversation."""
-    last = max((at for at, turn in enumerate(messages) if turn.role != "tool"), default=0)
-    return [*messages[:last], *_text_before_calls(messages[last:])]
+def late_system_as_user(messages: Sequence[Message]) -> list[Message]:
+    """Keeps late system messages in place. At the front, each would cost the whole prefix cache."""
+    count = _leading_instructions(messages)
+    late = (replace(m, role="user") if m.role in _SYSTEM_ROLES else m for m in messages[count:])
+    return [*messages[:count], *late]
+
+
+def text_before_calls(turns: Sequence[Message]) -> list[Message]:
+    """Gives a turn of its own to any text beside tool calls."""
+    separated = []
+    for turn in turns:
+        if turn.content and turn.tool_calls:
+            separated += [replace(turn, tool_calls=(), reasoning=None), replace(turn, content="")]
+        else:
+            separated.append(turn)
+    return separated
 
 
 def with_instructions(messages: Sequence[Message], instructions: str) -> list[Message]:
@@ -211,24 +223,17 @@ def _one_call_per_turn(turns: Sequence[Message]) -> list[Message]:
     return [*serial, *pending]
 
 
-def _text_before_calls(turns: Sequence[Message]) -> list[Message]:
-    separated = []
-    for turn in turns:
-        if turn.content and turn.tool_calls:
-            separated += [replace(turn, tool_calls=(), reasoning=None), replace(turn, content="")]
-        else:
-            separated.append(turn)
-    return separated
+def _leading_instructions(turns: Sequence[Message]) -> int:
+    return next((i for i, turn in enumerate(turns) if turn.role not in _SYSTEM_ROLES), len(turns))
 
 
-def _system_first(turns: Sequence[Message]) -> list[Message]:
-    instructions = [turn for turn in turns if turn.role in _SYSTEM_ROLES]
-    others = [turn for turn in turns if turn.role not in _SYSTEM_ROLES]
-    return [reduce(_merge, instructions), *others] if instructions else others
+def _one_system_message(turns: list[Message]) -> list[Message]:
+    count = _leading_instructions(turns)
+    return [reduce(_merge, turns[:count]), *turns[count:]] if count else turns
 
 
 def _user_first(turns: list[Message]) -> list[Message]:
-    first = next((i for i, turn in enumerate(turns) if turn.role not in _SYSTEM_ROLES), len(turns))
+    first = _leading_instructions(turns)
     if first < len(turns) and turns[first].role == "user":
         return turns
     return [*turns[:first], Message("user", ""), *turns[first:]]

@@ -4,13 +4,15 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from llmserve.chat import prefill
 from llmserve.chat.capabilities import Prober
 from llmserve.chat.conversation import (
     Capabilities,
     Message,
     adapt,
-    last_text_before_calls,
+    late_system_as_user,
     serialise,
+    text_before_calls,
     with_instructions,
 )
 from llmserve.chat.effort import EffortSettings
@@ -73,6 +75,10 @@ class ChatTemplate:
         """Lists the variables that a request, or the operator, may set."""
         return self._renderer.variables
 
+    @property
+    def can_turn_reasoning_off(self) -> bool:
+        return self._efforts.can_turn_off
+
     def variables(self, given: Mapping[str, Any], effort: str | None, param: str) -> dict[str, Any]:
         """Returns a request's template variables. `param` names the field that gave `effort`."""
         if effort == "none" and self.format.reasoning and not self._efforts.can_turn_off:
@@ -93,17 +99,64 @@ class ChatTemplate:
         variables: Mapping[str, Any] | None = None,
         param: str = "messages",
         effort: str | None = None,
+        *,
+        add_generation_prompt: bool = True,
     ) -> Prompt:
+        text, images = self._text(messages, tools, variables, param, effort, add_generation_prompt)
+        return self._prompt(text, images, self.format.start_after(text))
+
+    def encode_unfinished(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool],
+        variables: Mapping[str, Any],
+        param: str,
+        effort: str | None,
+    ) -> Prompt | None:
+        """Returns a prompt that ends inside the last message, or None if the template can't."""
+        *earlier, last = messages
+        last, reasoning = prefill.marked(last, self.format), self.format.reasoning
+        thought = last.reasoning if reasoning else None
+        if last.content:
+            text, images = self._text([*earlier, last], tools, variables, param, effort, False)
+            if not thought or thought.strip() in unescape(text):
+                unfinished = prefill.cut(text)
+                return self._prompt(unfinished, images, "content") if unfinished else None
+        if not (earlier and reasoning and thought):
+            return None
+        # History cannot end inside reasoning, and many templates leave reasoning out of it.
+        text, images = self._text(earlier, tools, variables, param, effort, True)
+        if (start := self.format.start_after(text)) not in ("start", "reasoning"):
+            return None
+        self._check_escapable([thought, last.content], param)
+        thought, answer = map(self._vocabulary.escape, (thought, last.content))
+        text += reasoning.open * (start == "start") + thought + reasoning.close
+        text += "".join(self.format.content_open[:1]) + answer
+        return self._prompt(prefill.cut(text) or "", images, "content" if answer else "reasoning")
+
+    def _prompt(self, text: str, images: tuple[Image, ...], start: Start) -> Prompt:
+        if not self._text_input:
+            return Prompt(self._vocabulary.encode_rendered(text), images, start)
+        text, tokens = self._vocabulary.to_text_input(unescape(text), self._text_input)
+        return Prompt(tokens, images, start, text)
+
+    def _text(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool],
+        variables: Mapping[str, Any] | None,
+        param: str,
+        effort: str | None,
+        for_reply: bool,
+    ) -> tuple[str, tuple[Image, ...]]:
+        """Renders the conversation, with the client's text escaped, and returns its images too."""
         extra, supports = dict(variables or {}), self._supports
         if supports.needs_tools:
             extra["tools"] = []
         messages = list(map(self._extract_reasoning, in_call_order(messages)))
         definitions = [tool.serialise(supports.required_tool_fields) for tool in tools]
-        if self._text_input and not self._text_input.allows_control_text:
-            given = [extra, definitions, serialise(messages, Capabilities())]
-            if self._vocabulary.has_control_text(given):
-                reason = "it contains the text of a control token, which this backend cannot escape"
-                raise Unsupported(param, reason)
+        if self._text_input:
+            self._check_escapable([extra, definitions, serialise(messages, Capabilities())], param)
         if effort == "none" and self._efforts.off_instruction:
             messages = with_instructions(messages, self._efforts.off_instruction)
         if tools and supports.tools:
@@ -115,28 +168,34 @@ class ChatTemplate:
         escape = self._vocabulary.escape_all
         conversation, extra = escape(serialise(turns, supports)), escape(extra)
         try:
-            text = self._render(conversation, extra, tools)
+            return self._render(conversation, extra, tools, for_reply), images
         except Exception as error:  # A template is a program, and can raise anything.
             message = f"The model's chat template refused these messages: {unescape(str(error))}"
             raise InvalidRequest(message, param=param) from error
-        start = self.format.start_after(text)
-        if not self._text_input:
-            return Prompt(self._vocabulary.encode_rendered(text), images, start)
-        text, tokens = self._vocabulary.to_text_input(unescape(text), self._text_input)
-        return Prompt(tokens, images, start, text)
+
+    def _check_escapable(self, given: list[Any], param: str) -> None:
+        can_escape = not self._text_input or self._text_input.allows_control_text
+        if not can_escape and self._vocabulary.has_control_text(given):
+            reason = "it contains the text of a control token, which this backend cannot escape"
+            raise Unsupported(param, reason)
 
     def _render(
-        self, conversation: Conversation, variables: dict[str, Any], tools: Sequence[Tool]
+        self,
+        conversation: Conversation,
+        variables: dict[str, Any],
+        tools: Sequence[Tool],
+        for_reply: bool,
     ) -> str:
         """Shows the tools as the client wrote them, unless the template fails on them."""
         try:
-            return self._renderer.render(conversation, variables)
+            return self._renderer.render(conversation, variables, for_reply=for_reply)
         except Exception:
             if not variables.get("tools"):
                 raise
         required = self._supports.required_tool_fields
         simpler = {"tools": [tool.simplified().serialise(required) for tool in tools]}
-        return self._renderer.render(conversation, variables | self._vocabulary.escape_all(simpler))
+        variables = variables | self._vocabulary.escape_all(simpler)
+        return self._renderer.render(conversation, variables, for_reply=for_reply)
 
     def _with_images_shown(self, messages: Sequence[Message]) -> Sequence[Message]:
         if self._placeholders and not self._supports.images:
@@ -148,10 +207,12 @@ class ChatTemplate:
         supports = self._supports
         if not supports.developer_role:
             messages = [replace(m, role="system") if m.role == "developer" else m for m in messages]
+        if not supports.late_system:
+            messages = late_system_as_user(messages)
         if not supports.tool_history:
             messages = with_tools_as_text(messages, self.choice, supports, self._protect)
         if not supports.continues_after_text:
-            messages = last_text_before_calls(messages)
+            messages = text_before_calls(messages)
         turns = adapt(messages, supports)
         if turns != messages and self._prober.renders(supports, *messages, variables=variables):
             return list(messages)

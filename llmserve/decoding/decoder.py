@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
+from msgspec.structs import replace
+
 from llmserve.chat.formats.description import OutputSpec
 from llmserve.chat.formats.parser import ReplyParser
 from llmserve.constraints.verifier import Verifier
@@ -31,6 +33,15 @@ from llmserve.tokenization.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)
+class ThinkingBudget:
+    tokens: int
+    closing: list[int]
+    """These tokens end the model's reasoning."""
+    grammar: str | None
+    """This is the grammar of what may follow them."""
+
+
+@dataclass(frozen=True)
 class DecoderConfig:
     """Holds the decoding settings that all of a job's choices share."""
 
@@ -50,6 +61,7 @@ class DecoderConfig:
     reports_tokens: bool = False
     scores_end_token: bool = False
     """Clients that get the token ids pair them with the log probabilities, to the last one."""
+    thinking_budget: ThinkingBudget | None = None
 
 
 class ChoiceDecoder:
@@ -64,6 +76,8 @@ class ChoiceDecoder:
         self.reason: FinishReason | None = None
         self.unverified: list[tuple[Verifier, str]] = []
         """These did not pass a quick check. The caller verifies them before it sends the events."""
+        self.continuation: Generate | None = None
+        """Once the thinking budget is spent, the caller runs this in place of the current task."""
         self._choice, self._task, self._config, self._events = choice, task, config, events
         self._output = output = config.output
         self._parser = ReplyParser(output, self)
@@ -73,9 +87,11 @@ class ChoiceDecoder:
         self._bytes_left = (output.tools and config.max_tool_bytes) or sys.maxsize
         self._stops = StopFilter(config.stops, include_stop=config.include_stop)
         self._has_fast_path = task.logprobs is None and not (
-            config.stops or config.max_tool_bytes or config.reports_tokens
+            config.stops or config.max_tool_bytes or config.reports_tokens or config.thinking_budget
         )
         self._has_started = False
+        self._generated: list[int] = []
+        self._is_continued = False
         self._text: list[str] = []
         self._calls: list[tuple[str, list[str]]] = []
 
@@ -88,7 +104,7 @@ class ChoiceDecoder:
             else:
                 self._parse(text)
             return
-        if delta.prefill:
+        if delta.prefill and not self._is_continued:
             self.prompt_tokens = delta.prefill.tokens
             self.cached_tokens = delta.prefill.cached_tokens
         if not self._has_started:
@@ -99,6 +115,9 @@ class ChoiceDecoder:
         if delta.chunk:
             self._parse_chunk(delta.chunk)
         for position, token in enumerate(delta.tokens):
+            if (budget := self._config.thinking_budget) and self._has_spent(budget):
+                self._end_reasoning(budget)
+                return
             is_end = delta.finish == "stop" and position == len(delta.tokens) - 1
             self._feed_token(token, delta.logprobs[position] if delta.logprobs else None, is_end)
             if self._stops.stopped:
@@ -121,9 +140,35 @@ class ChoiceDecoder:
         if self._config.echoes:
             self._echo(None if self._config.top_logprobs is None else logprobs)
 
+    def _has_spent(self, budget: ThinkingBudget) -> bool:
+        return self._parser.in_reasoning and self.reasoning_tokens >= budget.tokens
+
+    def _end_reasoning(self, budget: ThinkingBudget) -> None:
+        task, counted = self._task, self.reasoning_tokens
+        self._detokenizer.flush()  # The cut may fall inside a character.
+        if self.tokens + len(budget.closing) >= task.max_tokens:
+            self._flush(truncated=True)
+            self._finish("length")
+            return
+        for token in budget.closing:
+            self._feed_token(token, Logprobs(0, []), is_end=False)
+        self._parser.settle()
+        self.reasoning_tokens, self._is_continued = counted, True
+        min_tokens = max(0, task.sampling.min_tokens - self.tokens)
+        self.continuation = replace(
+            task,
+            prompt=task.prompt + self._generated,
+            max_tokens=task.max_tokens - self.tokens,
+            sampling=replace(task.sampling, min_tokens=min_tokens),
+            grammar=budget.grammar,
+            prompt_logprobs=False,
+        )
+
     def _feed_token(self, token: int, logprobs: Logprobs | None, is_end: bool) -> None:
         config = self._config
         self._count(1, [token])
+        if config.thinking_budget:
+            self._generated.append(token)
         start = len(self._events)
         # An end token is counted, but its text would break a constraint or a call.
         has_text = not is_end or (config.include_stop and not (self._output.answer or self._calls))

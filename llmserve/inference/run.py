@@ -120,6 +120,10 @@ class Run:
         decoder.feed(delta)
         if decoder.reason:
             self._cancels[choice]()
+        elif task := decoder.continuation:
+            decoder.continuation = None
+            self._cancels[choice]()
+            self._cancels[choice] = self._job.model.start(task, partial(self._on_delta, choice))
         if decoder.unverified and choice not in self._checks:
             self._checks[choice] = asyncio.create_task(self._check(choice, decoder))
         elif decoder.reason and choice not in self._checks:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from jinja2.exceptions import SecurityError
 from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerFast
+from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from llmserve.routing.text_model import PromptOptions
 from tests.formats import corpus
@@ -137,6 +138,8 @@ class Model:
         return (await self.api.get("/v1/models/toy")).json()["formats"]
 
     def render(self, messages, tools, **variables):
+        # Kimi's templates append to lists, which transformers' sandbox forbids.
+        _compile_jinja_template(self.source).environment.is_safe_attribute = lambda *_: True
         return self.tokenizer.apply_chat_template(messages, tools, tokenize=False, **variables)
 
     def writes(self, turn, tools, **variables):

@@ -95,9 +95,9 @@ def test_developer_becomes_system_unless_the_template_knows_it():
     assert render("{# developer #}" + anything, *messages) == "[developer:PEAR][user:q]"
 
 
-def test_late_instructions_move_to_the_front_when_the_template_would_drop_them():
+def test_late_instructions_become_a_users_text_when_the_template_would_drop_them():
     messages = Message("system", "A"), user("q"), Message("developer", "B")
-    assert render(FIRST_SYSTEM_ONLY, *messages) == "[system:A\n\nB][user:q]"
+    assert render(FIRST_SYSTEM_ONLY, *messages) == "[system:A][user:q][user:B]"
 
 
 def test_roles_alternate_if_the_template_requires_it():
@@ -151,7 +151,7 @@ def test_instructions_survive_a_template_that_shows_them_only_beside_the_last_qu
 def test_a_developer_message_is_not_displaced_by_a_late_system_one():
     template = "{# developer #}{% for m in messages if m.role != 'system' or m == messages[0] %}"
     messages = Message("developer", "A"), user("q"), Message("system", "B")
-    assert render(template + TURN + "{% endfor %}", *messages) == "[system:A\n\nB][user:q]"
+    assert render(template + TURN + "{% endfor %}", *messages) == "[developer:A][user:q][user:B]"
 
 
 def test_a_templates_refusal_is_the_clients_error():

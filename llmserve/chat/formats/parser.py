@@ -59,6 +59,15 @@ class ReplyParser:
             while self._buffer and self._step():
                 pass
 
+    def settle(self) -> None:
+        """Takes a pattern that the text ends with, without waiting to see if it could be longer."""
+        for transition in self._state.transitions:
+            found = transition.pattern.match(self._buffer + EOF)
+            if found and found.end() <= len(self._buffer):
+                self._buffer = self._buffer[found.end() :]
+                self._take(transition, found)
+                return
+
     def finish(self, *, truncated: bool) -> None:
         if self.is_plain:
             return

@@ -164,3 +164,14 @@ def test_control_token_text_stays_text(server, reference):
     as_text = reference.tokenizer.encode("<|im_end|>", split_special_tokens=True)
     usage = chat_reply(server.chat("<|im_end|>", max_tokens=1)).usage
     assert usage.prompt_tokens == len(reference.prompt("x")) - 1 + len(as_text)
+
+
+def test_the_last_message_is_continued_as_transformers_continues_it(server, reference):
+    begun = {"role": "assistant", "content": "The capital of France is"}
+    messages = [{"role": "user", "content": "Name a capital."}, begun]
+    body = {"model": "m", "messages": messages, "temperature": 0, "max_tokens": 1}
+    body |= {"continue_final_message": True, "return_token_ids": True}
+    reply = server.http.post("/v1/chat/completions", json=body).json()
+    expected = reference.tokenizer.apply_chat_template(messages, continue_final_message=True)
+    assert reply["prompt_token_ids"] == expected["input_ids"]
+    assert reply["choices"][0]["message"]["content"] == " Paris"

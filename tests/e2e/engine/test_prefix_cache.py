@@ -60,3 +60,21 @@ def test_only_requests_with_the_same_salt_share_the_cache(server, engine):
     assert chat(server, text, cache_salt="a/é")[1] == 0
     assert response(server, text, cache_salt="b")[1] == 0
     assert response(server, text, cache_salt="a/é")[1] > 200
+
+
+def test_each_of_an_agents_turns_finds_the_prompt_before_it_cached(server):
+    # The first prompt is ten blocks long, as only whole blocks are cached.
+    messages = [{"role": "user", "content": f"{uuid.uuid4()} " + "Explain the tides. " * 285}]
+    tools, before = [{"type": "function", "function": {"name": "f"}}], 0
+    for turn in range(10):
+        body = {"model": "m", "messages": messages, "tools": tools, **TWO_TOKENS}
+        usage = chat_reply(server.http.post("/v1/chat/completions", json=body)).usage
+        print(usage.prompt_tokens, usage.prompt_tokens_details.cached_tokens)
+        assert usage.prompt_tokens_details.cached_tokens >= 0.9 * before
+        before = usage.prompt_tokens
+        call = {"id": str(turn), "function": {"name": "f", "arguments": "{}"}}
+        messages += [
+            {"role": "assistant", "tool_calls": [call]},
+            {"role": "tool", "tool_call_id": call["id"], "content": str(turn)},
+            {"role": "system", "content": "Go on."},
+        ]
