@@ -76,7 +76,10 @@ def load_settings(
 
 def _override_in_models(models: Any, name: str, value: Any) -> None:
     """Lets a source above the file override what the file's models set for themselves."""
-    for model in models if isinstance(models, list) else ():
+    # A tokenizer belongs to one model, so with several the shared setting replaces none.
+    if not isinstance(models, list) or (name == "tokenizer" and len(models) > 1):
+        return
+    for model in models:
         if isinstance(model, dict):
             for own in (model, model["profile"]):
                 if isinstance(value, dict) and isinstance(own.get(name), dict):

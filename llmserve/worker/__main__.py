@@ -12,6 +12,7 @@ import time
 from importlib.util import find_spec
 
 from llmserve.logs import configure_logging, discard_unread_output, log
+from llmserve.memory import defer_collections
 from llmserve.worker import wire
 
 _SHUTDOWN_SECONDS = 3
@@ -44,6 +45,7 @@ def _new_loop() -> asyncio.AbstractEventLoop:
 
 def main() -> None:
     launch = wire.Launch(**json.loads(sys.argv[1]))
+    defer_collections()
     discard_unread_output()  # Libraries print as they load, and the terminal may have closed.
     configure_logging(launch.log_level)
     vllm_level = "INFO" if launch.log_level == "debug" else "WARNING"

@@ -23,26 +23,26 @@ def client(tmp_path_factory):
 def test_a_thinking_budget_ends_its_reasoning_and_it_answers(client):
     reply = client.chat.completions.create(
         model="m",
-        messages=[{"role": "user", "content": "What is 12 times 12?"}],
+        messages=[{"role": "user", "content": "Name the capital of France in one word."}],
         temperature=0,
         max_tokens=40,
-        extra_body={"thinking_token_budget": 12, "guided_json": {"type": "integer"}},
+        extra_body={"thinking_token_budget": 12, "guided_regex": "[A-Za-z]+"},
     )
     print(reply.choices[0].message)
     assert reply.usage.completion_tokens_details.reasoning_tokens == 12
-    assert (reply.choices[0].message.content, reply.choices[0].finish_reason) == ("144", "stop")
+    assert (reply.choices[0].message.content, reply.choices[0].finish_reason) == ("Paris", "stop")
 
 
 def test_it_reasons_and_then_calls_a_tool(client):
-        with client.chat.completions.stream(
-            model="m",
-            messages=[{"role": "user", "content": "What is the weather in Oslo?"}],
-            tools=[{"type": "function", "function": WEATHER}],
-            reasoning_effort="low",
-            temperature=0,
-            max_tokens=600,
-        ) as stream:
-            choice = stream.get_final_completion().choices[0]
+    with client.chat.completions.stream(
+        model="m",
+        messages=[{"role": "user", "content": "What is the weather in Oslo?"}],
+        tools=[{"type": "function", "function": WEATHER}],
+        reasoning_effort="low",
+        temperature=0,
+        max_tokens=600,
+    ) as stream:
+        choice = stream.get_final_completion().choices[0]
     print(choice.message)
     (call,) = choice.message.tool_calls
     assert (choice.finish_reason, call.function.name) == ("tool_calls", "get_weather")

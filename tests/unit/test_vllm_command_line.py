@@ -244,3 +244,9 @@ async def test_a_root_path_changes_no_routes_protection():
     paths = ["/llm/tokenizer_info", "/llm/v1/models", "/llm/llm/v1/models"]
     assert [(await api.get(path)).status_code for path in paths] == [200, 401, 404]
     assert "/llm/openapi.json" in (await api.get("/docs")).text
+
+
+def test_a_shared_tokenizer_leaves_each_of_several_models_its_own(run, tmp_path):
+    (file := tmp_path / "c.yaml").write_text("models: [{model: a, tokenizer: own}, {model: b}]")
+    models = run(f"--config {file} --tokenizer shared").each_model()
+    assert [model.tokenizer for model in models] == ["own", None]

@@ -69,7 +69,6 @@ def test_each_of_an_agents_turns_finds_the_prompt_before_it_cached(server):
     for turn in range(10):
         body = {"model": "m", "messages": messages, "tools": tools, **TWO_TOKENS}
         usage = chat_reply(server.http.post("/v1/chat/completions", json=body)).usage
-        print(usage.prompt_tokens, usage.prompt_tokens_details.cached_tokens)
         assert usage.prompt_tokens_details.cached_tokens >= 0.9 * before
         before = usage.prompt_tokens
         call = {"id": str(turn), "function": {"name": "f", "arguments": "{}"}}
