@@ -6,6 +6,7 @@ from fastapi import Depends, FastAPI
 from starlette.middleware.cors import CORSMiddleware
 
 from llmserve.api.admin import admin_routes
+from llmserve.api.anthropic.routes import ANTHROPIC
 from llmserve.api.auth import AccessPolicy, ApiGroup, AuthMiddleware
 from llmserve.api.errors import ErrorBody
 from llmserve.api.handler import AppState, Endpoint
@@ -19,7 +20,7 @@ from llmserve.api.request_log import LogOptions, RequestLogMiddleware
 from llmserve.control.model_control import ModelControl
 
 # A path belongs to the first protocol whose prefix it has. OpenAI's prefix is empty, so it is last.
-PROTOCOLS = (KSERVE, OPENAI)
+PROTOCOLS = (KSERVE, ANTHROPIC, OPENAI)
 
 
 def create_app(
@@ -57,7 +58,8 @@ def create_app(
 
 
 def _protocol_of(path: str) -> HttpProtocol:
-    return next(protocol for protocol in PROTOCOLS if path.startswith(protocol.prefix))
+    # With the slash, the prefix "/v1/messages/" takes "/v1/messages", and not "/v1/messages2".
+    return next(protocol for protocol in PROTOCOLS if f"{path}/".startswith(protocol.prefix))
 
 
 def _error_body_for(path: str) -> ErrorBody:

@@ -91,9 +91,14 @@ class AuthMiddleware:
                 raise Unauthorized(message)
 
     def _find_key(self, scope: Scope) -> int:
-        """Compares digests with every key, so that the time taken reveals nothing about them."""
+        """Anthropic's clients send `x-api-key`, and some send another server's token beside it."""
         scheme, _, token = header(scope, b"authorization").partition(b" ")
-        digest = _digest(token.strip()) if scheme.lower() == b"bearer" else b""
+        bearer = token.strip() if scheme.lower() == b"bearer" else b""
+        return self._number_of(bearer) or self._number_of(header(scope, b"x-api-key"))
+
+    def _number_of(self, key: bytes) -> int:
+        """Compares digests with every key, so that the time taken reveals nothing about them."""
+        digest = _digest(key) if key else b""
         matches = (hmac.compare_digest(digest, known) for known in self._digests)
         return max((number * is_match for number, is_match in enumerate(matches, 1)), default=0)
 

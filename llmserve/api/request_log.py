@@ -58,10 +58,14 @@ class RequestLogMiddleware:
         fields, path = record.fields, scope["path"][:_MAX_LOGGED_PATH]
         fields.update(request_id=request_id, method=scope["method"], path=path)
 
+        id_headers = [(b"x-request-id", request_id.encode())]
+        if header(scope, b"anthropic-version"):
+            id_headers.append((b"request-id", request_id.encode()))
+
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
                 fields["status"] = message["status"]
-                message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
+                message["headers"] = [*message["headers"], *id_headers]
             await send(message)
 
         try:

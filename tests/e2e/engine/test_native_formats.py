@@ -1,5 +1,6 @@
 """Runs a model that was trained to call tools, in its own format and with no flag."""
 
+import anthropic
 import openai
 import pydantic_ai
 import pytest
@@ -58,3 +59,28 @@ async def test_pydantic_ai_completes_three_turns_that_each_need_a_tool(granite):
         assert str(degrees) in result.output
         history = result.all_messages()
     assert asked == list(DEGREES)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_anthropic_sdk_completes_a_tool_loop(granite, stream):
+    asked = []
+
+    @anthropic.beta_tool
+    def get_temperature(city: str) -> str:
+        """Returns the current temperature in a city."""
+        asked.append(city)
+        return f"{DEGREES[city]} degrees"
+
+    client = anthropic.Anthropic(base_url=granite.url, api_key=KEY, max_retries=0)
+    runner = client.beta.messages.tool_runner(
+        model="granite",
+        max_tokens=60,
+        messages=[{"role": "user", "content": "What is the temperature in Lima?"}],
+        tools=[get_temperature],
+        max_iterations=2,
+        stream=stream,
+        extra_body={"temperature": 0},
+    )
+    reply = runner.until_done()
+    assert (asked, reply.stop_reason) == (["Lima"], "end_turn")
+    assert "24" in reply.content[0].text

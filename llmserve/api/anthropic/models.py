@@ -1,0 +1,48 @@
+"""Serves /v1/models to Anthropic's clients, which share that path with OpenAI's."""
+
+from datetime import UTC, datetime
+from typing import Any
+
+from fastapi import FastAPI
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Match, Route
+from starlette.types import Scope
+
+from llmserve.api.headers import header
+from llmserve.routing.registry import ModelRegistry
+
+
+class _AnthropicRoute(Route):
+    """Matches only a request with the header that all of Anthropic's clients send."""
+
+    def matches(self, scope: Scope) -> tuple[Match, Scope]:
+        return super().matches(scope) if header(scope, b"anthropic-version") else (Match.NONE, {})
+
+
+def add_model_routes(app: FastAPI, registry: ModelRegistry) -> None:
+    async def list_models(_: Request) -> Response:
+        registry.require_loaded()
+        names = list(registry.table.listed)
+        ends = {"first_id": next(iter(names), None), "last_id": next(reversed(names), None)}
+        listed = [_describe(registry, name) for name in names]
+        return JSONResponse({"data": listed, "has_more": False, **ends})
+
+    async def get_model(request: Request) -> Response:
+        return JSONResponse(_describe(registry, request.path_params["name"]))
+
+    app.router.routes.append(_AnthropicRoute("/v1/models", list_models))
+    app.router.routes.append(_AnthropicRoute("/v1/models/{name:path}", get_model))
+
+
+def _describe(registry: ModelRegistry, name: str) -> dict[str, Any]:
+    model = registry.table.listed.get(name) or registry.get(name)
+    return {
+        "type": "model",
+        "id": name,
+        "display_name": name,
+        "created_at": datetime.fromtimestamp(model.created, UTC).isoformat(),
+        "lifecycle": "active",
+        "max_input_tokens": model.card.context_length,
+        "max_tokens": model.card.context_length,
+    }
