@@ -94,3 +94,19 @@ async def test_claude_code_edits_a_file_and_each_prompt_extends_the_last(tmp_pat
     assert "The sky is green." in prompts[1]
     assert ['{"name": "TaskStop"' in prompt for prompt in prompts] == [False] * 3 + [True] * 2
     assert "<tool_response>\nError: " in prompts[4].removeprefix(prompts[3])
+
+
+async def test_claude_code_compacts_a_conversation_that_outgrows_the_context(tmp_path):
+    # Each byte is a token here. The first prompt has about 55,000, and each file adds 30,000.
+    api = Api(card_for(source_of("Qwen3-Coder"), context_length=130_000), keys=[KEY])
+    notes = [tmp_path / f"{number}.txt" for number in range(3)]
+    for note in notes:
+        note.write_text(f"{'word ' * 60}\n" * 100)
+    reads = [call("Read", file_path=note) for note in notes]
+    api.backend.replies = [*reads, "<summary>Three notes were read.</summary>", "Done."]
+    async with listening(api) as url:
+        outcome = await claude(url, tmp_path, "Read the notes.")
+
+    assert outcome["result"] == "Done."
+    assert total(api.metrics.expose(), "llmserve_requests_total", outcome="refused") > 0
+    assert "Three notes were read." in api.prompt

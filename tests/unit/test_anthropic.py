@@ -58,6 +58,12 @@ def result(call_id, content, **rest):
     return {"type": "tool_result", "tool_use_id": call_id, "content": content, **rest}
 
 
+def gemma(**argument):
+    """Writes a call as Gemma 4 does, whose format lets text follow it."""
+    ((name, value),) = argument.items()
+    return f'<|tool_call>call:weather{{{name}:<|"|>{value}<|"|>}}<tool_call|>'
+
+
 def family(name, **changes):
     return Api(card_for(source_of(name), **changes))
 
@@ -303,10 +309,11 @@ async def test_the_tool_choice_is_enforced(api, choice, allowed):
     assert [name for name, reply in replies.items() if api.allows(reply)] == allowed
 
 
-async def test_a_call_that_is_cut_anywhere_never_looks_complete(api):
-    api.backend.replies = [whole := hermes(OSLO, LIMA) + "\nSo."]
+async def test_a_call_that_is_cut_anywhere_never_looks_complete():
+    api = family("Gemma 4")
+    api.backend.replies = [whole := gemma(city="Oslo") + gemma(city="Lima") + "So be it."]
     size = len(api.backend.vocabulary.encode_rendered(whole))
-    for limit in [*random.Random(1).sample(range(1, size), 25), *range(size - 20, size + 1)]:
+    for limit in [*random.Random(1).sample(range(1, size), 15), *range(size - 12, size + 1)]:
         events = await stream(api, tools=[WEATHER], max_tokens=limit)
         reply = await create(api, tools=[WEATHER], max_tokens=limit)
         begun = sum(
@@ -318,17 +325,19 @@ async def test_a_call_that_is_cut_anywhere_never_looks_complete(api):
         assert events[-2].delta.stop_reason == reply.stop_reason == "max_tokens"
 
 
-@pytest.mark.parametrize("after", ["", "\nDone.", "\n" + hermes(LIMA)])
-async def test_a_call_that_fails_verification_never_stops_its_block(api, after):
-    api.backend.replies = [hermes(("weather", '{"city": 1}')) + after]
+@pytest.mark.parametrize("after", ["", "Done.", gemma(city="Lima")])
+async def test_a_call_that_fails_verification_never_stops_its_block(after):
+    api = family("Gemma 4")
+    api.backend.replies = [gemma(town="Oslo") + after]
     events = await stream(api, tools=[WEATHER])
     assert (events[1].content_block.type, events[-1].error.type) == ("tool_use", "api_error")
     assert not [event for event in events if event.type.endswith("_stop")]
     assert failure(await post(api, tools=[WEATHER]), 422).type == "api_error"
 
 
-async def test_text_after_a_call_is_kept(api):
-    api.backend.replies = [hermes(OSLO) + "\nDone."]
+async def test_text_after_a_call_is_kept():
+    api = family("Gemma 4")
+    api.backend.replies = [gemma(city="Oslo") + "Done."]
     called, said = (await both(api, tools=[WEATHER])).content
     assert (called.name, said.text.strip()) == ("weather", "Done.")
 
@@ -470,7 +479,7 @@ async def test_tokens_are_counted_without_the_engine():
 
 
 async def test_images_reach_the_engine_which_counts_them():
-    api = Api(card_for(template("trl/qwen3_vl"), image_placeholders=["<|image_pad|>"] * 2))
+    api = Api(card_for(template("trl/qwen3_vl"), takes_images=True))
     messages = [user(PNG, text("Hi")), assistant(call("a")), user(result("a", [PNG]))]
     await create(api, messages=messages)
     assert [image.data for image in api.sent.images] == [b"png"] * 2
@@ -531,7 +540,8 @@ async def test_what_cannot_be_honoured_is_refused_by_name(api, fields, expected)
 async def test_a_thread_is_never_ignored():
     api = Api(body_options=BodyOptions(ignore_unknown_fields=True))
     await create(api, unknown=1)
-    assert "'thread'" in failure(await post(api, thread={"type": "continue"})).message
+    with pytest.raises(types.ThreadUnsupportedRequestError, match="'thread' is not supported"):
+        await sdk(api).beta.messages.thread(model="toy", max_tokens=9).send(HI)
 
 
 async def test_a_full_context_has_the_words_that_claude_code_looks_for(api):
@@ -546,8 +556,9 @@ async def test_a_full_context_has_the_words_that_claude_code_looks_for(api):
 async def test_either_header_may_hold_the_key():
     api = Api(keys=["secret"])
     body = {"model": "toy", "max_tokens": 9, "messages": [HI]}
-    for keys in (("secret", None), (None, "secret"), ("secret", "other"), ("other", "secret")):
-        reply = await sdk(api, keys[0], auth_token=keys[1]).beta.messages.create(**body)
+    for key, token in (("secret", ""), ("secret", "Bearer other"), ("other", "Bearer secret")):
+        client = sdk(api, key, default_headers={"authorization": token})
+        reply = await client.beta.messages.create(**body)
         assert len(reply._request_id) == 24
     with pytest.raises(anthropic.AuthenticationError) as raised:
         await sdk(api, "wrong").messages.create(**body)

@@ -20,8 +20,10 @@ _SIZES = re.compile(r"context length is (\d+) tokens.* came to (\d+) tokens")
 
 def error_body(error: ServingError) -> dict[str, Any]:
     message = _too_long(error.message) if isinstance(error, ContextExceeded) else error.message
-    kind = _TYPES.get(error.status, "api_error")
-    return {"type": "error", "error": {"type": kind, "message": message}}
+    body: dict[str, Any] = {"type": _TYPES.get(error.status, "api_error"), "message": message}
+    if error.param == "thread":  # On this code, the SDK's tool runner carries on without a thread.
+        body["details"] = {"error_code": "thread_unsupported_request"}
+    return {"type": "error", "error": body}
 
 
 def _too_long(message: str) -> str:
