@@ -68,10 +68,10 @@ def family(name, **changes):
     return Api(card_for(source_of(name), **changes))
 
 
-def sdk(api, api_key="-", **options):
+def sdk(api, api_key="-"):
     client = httpx2.AsyncClient(transport=httpx2.ASGITransport(api.app))
     return anthropic.AsyncAnthropic(
-        base_url="http://test", api_key=api_key, http_client=client, max_retries=0, **options
+        base_url="http://test", api_key=api_key, http_client=client, max_retries=0
     )
 
 
@@ -115,7 +115,9 @@ async def both(api, **fields):
 
 def failure(response, status=400):
     assert response.status_code == status, response.text
-    return strictly(types.ErrorResponse, response.json()).error
+    body = response.json()
+    body["error"].pop("details", None)  # The SDK's exceptions have this, and its models do not.
+    return strictly(types.ErrorResponse, body).error
 
 
 def stopped_blocks(events):
@@ -144,7 +146,7 @@ def test_every_field_has_one_row():
 
 
 async def test_each_field_takes_effect_is_ignored_or_is_refused_as_listed():
-    api = family("Qwen3")
+    api = family("Qwen3", extensions=frozenset({"priority", "cache_salt"}))
     api.headers["x-request-id"] = "same"
     edit = {"type": "clear_thinking_20251015", "keep": {"type": "thinking_turns", "value": 1}}
     values = {
@@ -483,9 +485,8 @@ async def test_images_reach_the_engine_which_counts_them():
     messages = [user(PNG, text("Hi")), assistant(call("a")), user(result("a", [PNG]))]
     await create(api, messages=messages)
     assert [image.data for image in api.sent.images] == [b"png"] * 2
-    api.backend._play = lambda _, emit: (
-        emit(Delta([1], "length", prefill=Prefill(777))) or (lambda: None)
-    )
+    api.backend.replies = [""]
+    api.backend.ending.prefill = Prefill(777)
     response = await post(api, "/count_tokens", messages=messages)
     assert (response.json(), api.sent.max_tokens) == ({"input_tokens": 777}, 1)
 
@@ -556,10 +557,10 @@ async def test_a_full_context_has_the_words_that_claude_code_looks_for(api):
 async def test_either_header_may_hold_the_key():
     api = Api(keys=["secret"])
     body = {"model": "toy", "max_tokens": 9, "messages": [HI]}
-    for key, token in (("secret", ""), ("secret", "Bearer other"), ("other", "Bearer secret")):
-        client = sdk(api, key, default_headers={"authorization": token})
-        reply = await client.beta.messages.create(**body)
-        assert len(reply._request_id) == 24
+    assert len((await sdk(api, "secret").beta.messages.create(**body))._request_id) == 24
+    for key, token in (("secret", "other"), ("other", "secret")):
+        api.headers.update({"x-api-key": key, "authorization": f"Bearer {token}"})
+        await create(api)
     with pytest.raises(anthropic.AuthenticationError) as raised:
         await sdk(api, "wrong").messages.create(**body)
     assert raised.value.body["error"]["type"] == "authentication_error"
