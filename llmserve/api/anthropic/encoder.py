@@ -54,7 +54,7 @@ class MessageEncoder:
 
     def start(self, usage: Usage) -> bytes:
         so_far = _usage(Usage(usage.prompt_tokens, 0, cached_tokens=usage.cached_tokens))
-        empty = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": so_far}
+        empty: _Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": so_far}
         return _sse("message_start", message={**self._message, **empty})
 
     def event(self, event: Event) -> bytes:
