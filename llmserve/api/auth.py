@@ -18,6 +18,7 @@ from llmserve.protocol.errors import Forbidden, Unauthorized
 ApiGroup = Literal["inference", "model-repository", "metrics", "health"]
 
 _KEY_NUMBER = "llmserve.key"
+_KEY_DIGEST = "llmserve.key_digest"
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,11 @@ def key_number(scope: Scope) -> int:
     return int(scope.get(_KEY_NUMBER, 0))
 
 
+def key_digest(scope: Scope) -> str:
+    """Returns a name for the request's key that every frontend agrees on, or "" for no key."""
+    return str(scope.get(_KEY_DIGEST, ""))
+
+
 class AuthMiddleware:
     def __init__(
         self,
@@ -81,7 +87,8 @@ class AuthMiddleware:
 
     def _authenticate(self, scope: Scope) -> None:
         path, restricted = scope["path"], self._access.restricted
-        scope[_KEY_NUMBER] = self._find_key(scope)
+        scope[_KEY_NUMBER] = number = self._find_key(scope)
+        scope[_KEY_DIGEST] = self._digests[number - 1][:16].hex() if number else ""
         if self._access.keys and not scope[_KEY_NUMBER] and path not in self._public:
             raise Unauthorized("Missing or incorrect API key. Send 'Authorization: Bearer KEY'.")
         if restricted and path not in LIVE_PATHS and (group := self._api_group(path)) in restricted:

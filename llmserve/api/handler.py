@@ -29,6 +29,7 @@ from llmserve.logs import log
 from llmserve.metrics.frontend import FrontendMetrics, RequestMeter
 from llmserve.protocol.errors import ServingError
 from llmserve.routing.registry import ModelRegistry
+from llmserve.state.base import Store
 
 _OUTCOMES = {"invalid_request_error": "refused", "rate_limit_error": "throttled"}
 _MAX_INLINE_EVENTS = 2000
@@ -37,6 +38,9 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # Without this, nginx buffers the events.
 ]
+
+# It is given a reply's last bytes before they are sent, and returns those to send.
+BeforeEnd = Callable[[bytes], Awaitable[bytes]]
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,8 @@ class AppState:
     metrics: FrontendMetrics
     admission: Admission
     body_options: BodyOptions = field(default_factory=BodyOptions)
+    store: Store | None = None
+    """This is None if the server does not store responses."""
 
 
 @dataclass(frozen=True)
@@ -76,7 +82,13 @@ class RequestHandler:
         self.record: RequestRecord = scope[RECORD_KEY]
         self.headers: dict[str, str] = {}
         """These are added to the reply, even if it is an error."""
+        self.fetched_bytes = 0
         self._stream_encoder: Encoder | None = None
+
+    @property
+    def input_bytes(self) -> int:
+        """Returns the size of the body, with the images that were fetched for it."""
+        return len(self.record.body) + self.fetched_bytes
 
     def is_streaming(self) -> bool:
         return self._stream_encoder is not None
@@ -132,17 +144,21 @@ class RequestHandler:
             retries=meter.retries or None,
         )
 
-    async def run_job(self, job: Job, encoder: Encoder, *, stream: bool) -> None:
+    async def run_job(
+        self, job: Job, encoder: Encoder, *, stream: bool, before_end: BeforeEnd | None = None
+    ) -> None:
         width = self.slot.widen(len(job.tasks), job.bytes_per_task)
         run = Run(job, self.meter, self.record.origin, streamed=stream, width=width)
         with contextlib.closing(run):
             if stream:
-                await self._stream(run, encoder)
+                await self._stream(run, encoder, before_end)
                 return
             events = await anext(run)
             reply = partial(encoder.full_reply, events, run.usage)
             is_small = len(events) <= _MAX_INLINE_EVENTS and not job.tasks[0].prompt_logprobs
-            await self.send_json(reply() if is_small else await asyncio.to_thread(reply))
+            body = encode_json(reply() if is_small else await asyncio.to_thread(reply))
+            body = await before_end(body) if before_end else body
+            await self.send_response(Response(body, media_type="application/json"))
 
     async def send_json(self, body: dict[str, Any]) -> None:
         await self.send_response(Response(encode_json(body), media_type="application/json"))
@@ -154,7 +170,7 @@ class RequestHandler:
     def _raw_headers(self) -> list[tuple[bytes, bytes]]:
         return [(name.encode(), value.encode()) for name, value in self.headers.items()]
 
-    async def _stream(self, run: Run, encoder: Encoder) -> None:
+    async def _stream(self, run: Run, encoder: Encoder, before_end: BeforeEnd | None) -> None:
         # The headers wait for the first token, so that an earlier error gets its own HTTP status.
         first = await anext(run)
         self._stream_encoder = encoder
@@ -165,7 +181,8 @@ class RequestHandler:
             run.write_directly = partial(_write_directly, connection, encoder)
         async for events in run:
             await self._write(b"".join(map(encoder.event, events)))
-        await self._write(encoder.end(run.usage), more=False)
+        ending = encoder.end(run.usage)
+        await self._write(await before_end(ending) if before_end else ending, more=False)
 
     async def _send_error(self, error: ServingError) -> None:
         self.record.fields["error"] = error.code or error.type

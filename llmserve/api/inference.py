@@ -9,7 +9,7 @@ from typing import Generic, Protocol, TypeVar
 from llmserve.api.encoding import Encoder
 from llmserve.api.handler import RequestHandler
 from llmserve.api.media import Media
-from llmserve.api.parsing import ModelBody, parse
+from llmserve.api.parsing import ModelBody, off_loop_if_large, parse
 from llmserve.constraints.compiler import LimitExceeded
 from llmserve.constraints.compiler_pool import SLOW, NotCached, from_cache, with_compiler
 from llmserve.inference.job import Job
@@ -17,11 +17,11 @@ from llmserve.inference.retry import run_with_retries
 from llmserve.protocol.errors import InvalidRequest
 from llmserve.routing.text_model import TextModel
 
-# Up to these sizes the work takes about a millisecond, and a thread would cost more than it saves.
-_MAX_INLINE_PARSE_BYTES = 64 * 2**10
+# Up to this size the work takes about a millisecond, and a thread would cost more than it saves.
 _MAX_INLINE_PREPARE_BYTES = 2 * 2**10
 
 _Body = TypeVar("_Body", bound=ModelBody)
+_Prepared = TypeVar("_Prepared")
 
 
 @dataclass(frozen=True)
@@ -45,13 +45,16 @@ class InferenceRoute(Generic[_Body]):
             media=media,
             default_model=registry.only_model,
         )
-        body = read() if len(raw) <= _MAX_INLINE_PARSE_BYTES else await asyncio.to_thread(read)
+        body = await off_loop_if_large(len(raw), read)
+
+        def hold_images(size: int) -> None:
+            handler.fetched_bytes = size
+            handler.slot.hold_body(handler.input_bytes)
 
         async def attempt(model: TextModel) -> None:
             handler.headers["x-model-version"] = str(model.version)
             if media.unfetched and model.card.takes_images:
-                room = options.max_body_bytes - len(raw)
-                await media.fetch(room, lambda size: handler.slot.hold_body(len(raw) + size))
+                await media.fetch(options.max_body_bytes - len(raw), hold_images)
             await self.handle(handler, body, model)
 
         await run_with_retries(registry, body.model, attempt, handler.is_streaming, handler.meter)
@@ -65,18 +68,21 @@ class GenerationRequest(Protocol):
 
 
 async def generate(handler: RequestHandler, body: GenerationRequest, model: TextModel) -> None:
-    """Handles any route that generates text. Slow preparation is kept off the event loop."""
-    prepare = partial(body.prepare, model)
+    """Handles any route that generates text."""
+    prepared = await run_prepare(partial(body.prepare, model), len(handler.record.body))
+    await handler.run_job(*prepared, stream=body.stream)
+
+
+async def run_prepare(prepare: Callable[[], _Prepared], input_bytes: int) -> _Prepared:
+    """Calls `prepare`, off the event loop if its input is large or it has a schema to compile."""
     try:
-        if len(handler.record.body) <= _MAX_INLINE_PREPARE_BYTES:
-            prepared = from_cache(prepare)
-        else:
-            prepared = await asyncio.to_thread(from_cache, prepare)
+        if input_bytes <= _MAX_INLINE_PREPARE_BYTES:
+            return from_cache(prepare)
+        return await asyncio.to_thread(from_cache, prepare)
     except NotCached as miss:
         try:
-            prepared = await with_compiler(prepare, is_large=miss.is_large)
+            return await with_compiler(prepare, is_large=miss.is_large)
         except LimitExceeded:
             limits = f"{SLOW.cpu_seconds:g} seconds, and in the memory that is allowed"
             message = f"The schemas or grammar did not compile within {limits}."
             raise InvalidRequest(message) from None
-    await handler.run_job(*prepared, stream=body.stream)

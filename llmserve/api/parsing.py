@@ -1,5 +1,6 @@
 """Parses a JSON request body into its pydantic type, with errors that name the field."""
 
+import asyncio
 import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -13,10 +14,23 @@ from pydantic_core import PydanticCustomError, ValidationError
 from llmserve.api.body import check_structure
 from llmserve.api.media import Media
 from llmserve.api.validation_errors import explain
-from llmserve.protocol.errors import InvalidRequest
+from llmserve.protocol.errors import InvalidRequest, Unsupported
 from llmserve.protocol.surrogates import without_lone_surrogates
 
 _MAX_ERRORS_TO_EXPLAIN = 10_000
+# Up to this size, JSON takes about a millisecond, and a thread would cost more than it saves.
+_MAX_INLINE_JSON_BYTES = 64 * 2**10
+# These carry a part of the conversation, in some API. A reply without that part would answer
+# another question, so where one is not implemented it is refused, even if unknown fields are not.
+_CONVERSATION_FIELDS = (
+    *("previous_response_id", "previous_input_messages", "conversation", "chat_history", "history"),
+    *("messages", "input", "contents", "instructions", "system", "system_prompt", "documents"),
+    *("prompt", "prompt_embeds", "suffix", "images", "multi_modal_data"),
+)
+# These do the same inside a message, a part or a call, if its class refuses them.
+_CONTENT_FIELDS = frozenset(
+    {"audio", "images", "file_id", "parts", "text", "tool_calls", "function_call", "args", "input"}
+)
 # Clients and gateways add these fields to trace a request.
 _TRACING_FIELD = re.compile(
     r"(x[-_]|litellm_)[\w-]+|(request|trace|span|session|correlation)_id|trace(parent|state)"
@@ -73,12 +87,15 @@ class OpenObject(RequestObject):
         if not isinstance(data, dict):
             return data
         known = _field_names(cls)
-        return {
+        kept = {
             name: value
             for name, value in data.items()
             if (value is not None if name in known else value and cls.refuses(name, data))
             and value not in cls.no_op_values.get(name, ())
         }
+        if not kept.keys() <= known and (lost := (kept.keys() - known) & _CONTENT_FIELDS):
+            raise PydanticCustomError("content_forbidden", "{field}", {"field": min(lost)})
+        return kept
 
     @classmethod
     def refuses(cls, name: str, given: dict[str, Any]) -> bool:
@@ -96,6 +113,7 @@ class ModelBody(RequestObject):
 
 
 _Body = TypeVar("_Body", bound=RequestObject)
+_Result = TypeVar("_Result")
 
 
 def by_type(default: str) -> Discriminator:
@@ -118,13 +136,15 @@ def parse(
 ) -> _Body:
     check_structure(body)
     try:
-        data = _decode(body)
+        data = decode_json(body)
     except (msgspec.MsgspecError, UnicodeDecodeError) as error:
         raise InvalidRequest(f"The request body is not valid JSON: {error}") from error
     if not isinstance(data, dict):
         raise InvalidRequest("The request body must be a JSON object.")
     if default_model and data.get("model") is None:
         data["model"] = default_model()
+    if ignore_unknown and issubclass(body_type, ModelBody):
+        _refuse_lost_conversation(data, body_type)
     try:
         return body_type.model_validate(
             data, extra="ignore" if ignore_unknown else None, context=media
@@ -135,7 +155,18 @@ def parse(
         raise explain(error.errors(), data) from error
 
 
-def _decode(body: bytes) -> Any:
+async def off_loop_if_large(json_bytes: int, work: Callable[[], _Result]) -> _Result:
+    """Does work on this much JSON, in a thread if it would hold up the event loop."""
+    return work() if json_bytes <= _MAX_INLINE_JSON_BYTES else await asyncio.to_thread(work)
+
+
+def _refuse_lost_conversation(data: dict[str, Any], body_type: type[ModelBody]) -> None:
+    for name in _CONVERSATION_FIELDS:
+        if data.get(name) and name not in _field_names(body_type):
+            raise Unsupported(name, "it carries a part of the conversation, so it is never ignored")
+
+
+def decode_json(body: bytes) -> Any:
     try:
         return msgspec.json.decode(body)
     except (msgspec.DecodeError, UnicodeDecodeError):

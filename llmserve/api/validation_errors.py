@@ -14,7 +14,7 @@ def explain(errors: list[ErrorDetails], body: dict[str, Any]) -> InvalidRequest:
     path, error = max(paths, key=lambda pair: (len(pair[0]), not pair[1]["type"].endswith("_type")))
     param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path)[1:200]
     match error["type"]:
-        case "extra_forbidden":
+        case "extra_forbidden" | "content_forbidden":
             return Unsupported(param, "this server does not implement it")
         case "unsupported":
             return Unsupported(param, error["msg"])
@@ -35,6 +35,8 @@ def _path(error: ErrorDetails, body: Any) -> list[str | int]:
     """Returns the error's path in the body, without the union labels that pydantic mixes in."""
     steps = list(error["loc"])
     last = [steps.pop()] if error["type"] in ("missing", "extra_forbidden") else []
+    if error["type"] == "content_forbidden":
+        last = [error["ctx"]["field"]]
     if error["type"].startswith("union_tag"):
         last = ["role" if error["ctx"]["discriminator"] == "'role'" else "type"]
     paths = _follow(steps, body)

@@ -43,6 +43,9 @@ class FrontendMetrics:
         )
         self.beams = counter("retrieval_beams", "Beams, by whether they named an item.", "outcome")
         self.retries = counter("retries", "Requests run again on another replica or version.")
+        self.stored_responses = counter(
+            "stored_responses", "Responses to be stored, by whether they were.", "outcome"
+        )
         self.first_token = histogram(
             "time_to_first_token_seconds", "Time from arrival to the first token.", _LONG
         )
@@ -64,6 +67,7 @@ class FrontendMetrics:
             self._available.labels(model).set(is_available)
             # `rate()` cannot see the event that creates a series, and a first failure matters.
             self.structured_outputs.of(model, "failed")
+            self.stored_responses.of(model, "failed")
             for route in sorted(self.routes):
                 self.requests.of(model, route, "failed")
         return self._labelled.expose()
@@ -104,6 +108,9 @@ class RequestMeter:
 
     def checked(self, outcome: str) -> None:
         self._metrics.structured_outputs.of(self.model, outcome).value += 1
+
+    def stored(self, outcome: str) -> None:
+        self._metrics.stored_responses.of(self.model, outcome).value += 1
 
     def used(self, prompt_tokens: int, completion_tokens: int) -> None:
         """Records the token counts, replacing those of an earlier attempt."""

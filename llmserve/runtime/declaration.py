@@ -19,6 +19,7 @@ class Section(StrEnum):
     LOCAL = "Only for a Triton that llmserve starts"
     REMOTE = "Only with --triton-url"
     PROMPTS = "Prompts and replies"
+    STATE = "Stored responses"
     NETWORK = "Network"
     ACCESS = "Access"
     LIMITS = "Limits and timeouts"

@@ -35,6 +35,8 @@ from llmserve.runtime.remote_triton import RemoteReplicas
 from llmserve.runtime.settings import Settings, is_loopback
 from llmserve.runtime.signals import Shutdown
 from llmserve.runtime.tuning import tune
+from llmserve.state.base import Store, StoreError, probe
+from llmserve.state.urls import open_store
 from llmserve.triton.launch import Launch
 
 # At start-up, a frontend waits this long for the models of a remote Triton.
@@ -68,8 +70,23 @@ class Frontend:
             yield fleet
 
     @contextlib.asynccontextmanager
+    async def store(self) -> AsyncIterator[Store | None]:
+        settings = self.settings
+        if not settings.store_responses:
+            yield None
+            return
+        limits = settings.response_ttl, settings.state_max_bytes
+        async with contextlib.aclosing(
+            open_store(settings.state_url, self.scratch, *limits)
+        ) as store:
+            # This logs a store that is down, but most requests can be served without it.
+            with contextlib.suppress(StoreError):
+                await probe(store)
+            yield store
+
+    @contextlib.asynccontextmanager
     async def serving(
-        self, fleet: Fleet, listener: socket.socket, shutdown: Shutdown
+        self, fleet: Fleet, store: Store | None, listener: socket.socket, shutdown: Shutdown
     ) -> AsyncIterator[None]:
         """Serves HTTP. On the way out, it refuses new requests and drains the running ones."""
         settings, admission = self.settings, self.admission()
@@ -88,7 +105,7 @@ class Frontend:
         check = self.preflight.load_errors if self.preflight else lambda _: {}
         control = ModelControl(fleet, check, self.loads)
         app = create_app(
-            AppState(fleet.registry, metrics, admission, body_options),
+            AppState(fleet.registry, metrics, admission, body_options, store),
             scraper.scrape,
             self._access(listener),
             control,

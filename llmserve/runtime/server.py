@@ -70,6 +70,7 @@ async def _serve(
 ) -> None:
     settings = frontend.settings
     async with contextlib.AsyncExitStack() as stack:
+        store = await stack.enter_async_context(frontend.store())
         replica = supervisor = None
         if local:
             running = local.run(in_process=settings.in_process)
@@ -77,7 +78,7 @@ async def _serve(
         fleet = await stack.enter_async_context(frontend.fleet(replica))
         workers = Workers(frontend, listener.getsockname(), shutdown)
         stack.push_async_callback(workers.aclose)
-        await stack.enter_async_context(frontend.serving(fleet, listener, shutdown))
+        await stack.enter_async_context(frontend.serving(fleet, store, listener, shutdown))
 
         # It starts before the loads, because it is what ends one that hangs.
         supervising = asyncio.ensure_future(supervisor.run() if supervisor else asyncio.Future())

@@ -63,6 +63,12 @@ def _local_path(given: Any) -> Any:
     return given
 
 
+def _state_url(given: str) -> str:
+    from llmserve.state.urls import checked_url  # It is too slow to import for --help.
+
+    return checked_url(given)
+
+
 def _grpc_address(given: str) -> str:
     address = given.removeprefix("grpc://").removesuffix("/")
     if not re.fullmatch(r"unix:.+|(\[[0-9a-fA-F:.]+\]|[\w.-]+):[0-9]{1,5}", address):
@@ -93,6 +99,7 @@ _GrpcAddresses = Annotated[Names, AfterValidator(lambda urls: list(map(_grpc_add
 _MetricsUrls = Annotated[Names, AfterValidator(lambda urls: list(map(metrics_url, urls)))]
 _Origins = Annotated[Names, AfterValidator(lambda origins: list(map(_origin, origins)))]
 _MediaHosts = Annotated[Names, AfterValidator(lambda hosts: list(map(_media_host, hosts)))]
+_StateUrl = Annotated[str, AfterValidator(_state_url)]
 _Keys = Annotated[Names, Field(repr=False)]
 _Profiles = Annotated[dict[str, Profile], BeforeValidator(json_or_text)]
 _HeaderName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]+$")]
@@ -270,11 +277,22 @@ class Settings(TritonSettings):
     ignore_unknown_fields: Annotated[
         bool, Setting(Section.PROMPTS, negative="--refuse-unknown-fields")
     ] = False
-    """Ignore request fields that are not implemented, in place of refusing the request."""
+    """Ignore request fields that are not implemented, in place of refusing the request. A field
+    that carries the conversation is still refused."""
     lora_separator: Annotated[str | None, Setting(Section.PROMPTS, "TEXT")] = None
     """Name each LoRA adapter as its model's name, this text, and then its own name."""
     profiles: Annotated[_Profiles, Setting(Section.PROMPTS, flag=None)] = {}
     """This maps a model's name to its own tokenizer, chat template, aliases and so on."""
+
+    store_responses: Annotated[bool, Setting(Section.STATE, negative="--no-store-responses")] = True
+    """Store each reply of /v1/responses, unless its request sets store to false."""
+    state_url: Annotated[_StateUrl | None, Field(repr=False), Setting(Section.STATE, "URL")] = None
+    """Store responses in sqlite:FILE, which lasts, or in a valkey:// or redis:// server, which
+    frontends can share. Without this, they are gone when the server stops."""
+    response_ttl: Annotated[float, Field(ge=1, le=10**9), Setting(Section.STATE)] = 30 * 86_400
+    """Keep a stored response for this long."""
+    state_max_bytes: Annotated[int, Field(ge=2**20), Setting(Section.STATE, "BYTES")] = 2**30
+    """Keep at most this much in SQLite. The API key that holds the most loses its oldest first."""
 
     port: Annotated[_Port, Setting(Section.NETWORK, "PORT", alias="--openai-port")] = 9000
     """Serve the API on this port. 0 picks a free one."""
@@ -386,6 +404,9 @@ class Settings(TritonSettings):
             raise ValueError("give --triton-client-cert and --triton-client-key together")
         if self.otlp_endpoint and not _has_otlp_exporter():
             raise ValueError('--otlp-endpoint needs the otel extra: pip install ".[otel]"')
+        is_valkey = self.state_url and not self.state_url.startswith("sqlite:")
+        if is_valkey and "state_max_bytes" in self.model_fields_set:
+            raise ValueError("--state-max-bytes applies only to SQLite: set Valkey's maxmemory")
         if self.tls_key and not self.tls_cert:
             raise ValueError("--tls-key needs --tls-cert")
         if self.in_process and self.workers > 1:

@@ -84,6 +84,7 @@ async def _work(
     frontend: Frontend, address: tuple[Any, ...], unloadable: dict[str, str], shutdown: Shutdown
 ) -> None:
     async with contextlib.AsyncExitStack() as stack:
+        store = await stack.enter_async_context(frontend.store())
         launch = frontend.launch
         local = await stack.enter_async_context(connect(launch)) if launch else None
         fleet = await stack.enter_async_context(frontend.fleet(local))
@@ -92,7 +93,7 @@ async def _work(
         fleet.start_polling()
         # It listens last, so that no connection comes to a worker that would refuse it.
         listener = stack.enter_context(listen_shared(address))
-        await stack.enter_async_context(frontend.serving(fleet, listener, shutdown))
+        await stack.enter_async_context(frontend.serving(fleet, store, listener, shutdown))
         print("ready", flush=True)
         os.dup2(2, 1)  # Nobody reads the pipe any more.
         await asyncio.Future()

@@ -1,4 +1,4 @@
-"""Several frontend processes on one port count and limit as one."""
+"""Several frontend processes on one port count, limit and store as one."""
 
 import httpx
 
@@ -22,6 +22,16 @@ def test_metrics_and_limits_are_right_in_total():
         assert server.metric("llmserve_completion_tokens_total") == 20 * 150
         assert server.metric("vllm:generation_tokens_total") == 20 * 150
         assert all(server.metric("llmserve_requests_total", worker=n) for n in "01")
+
+        # Each request has a new connection, so a conversation goes from worker to worker.
+        previous, lengths = None, []
+        for _ in range(30):
+            body = {"input": "Hi", "max_output_tokens": 1, "previous_response_id": previous}
+            reply = server.http.post("/v1/responses", json=body, headers={"connection": "close"})
+            previous = reply.raise_for_status().json()["id"]
+            lengths.append(reply.json()["usage"]["input_tokens"])
+        assert lengths == sorted(set(lengths))
+        assert all(server.metric("llmserve_stored_responses_total", worker=n) for n in "01")
 
         server.find("llmserve.runtime.workers").kill()
         server.http = httpx.Client(base_url=server.url, headers=server.http.headers)

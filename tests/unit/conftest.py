@@ -1,3 +1,7 @@
+import functools
+import tempfile
+from pathlib import Path
+
 import httpx
 import httpx2
 import openai
@@ -17,8 +21,17 @@ from llmserve.repository.profiles import Profiles
 from llmserve.routing.balancer import BalancerOptions
 from llmserve.routing.registry import ModelRegistry
 from llmserve.routing.text_model import PromptOptions
+from llmserve.state.urls import open_store
 from tests.replies import total
 from tests.unit.toys import ScriptedBackend, decoded, routes_to, served
+
+_SCRATCH = tempfile.TemporaryDirectory()
+
+
+@functools.cache
+def shared_store():
+    """Opens the default store once for all the tests that do not bring their own."""
+    return open_store(None, Path(_SCRATCH.name), 3600, 2**30)
 
 
 class Api(httpx.AsyncClient):
@@ -31,6 +44,7 @@ class Api(httpx.AsyncClient):
         body_options=None,
         admission=None,
         log_options=None,
+        store="shared",
         **access,
     ):
         self.backend = ScriptedBackend(card)
@@ -46,7 +60,9 @@ class Api(httpx.AsyncClient):
         no_replicas = Fleet(
             ModelRegistry(), ModelLoader(Profiles(), PromptOptions(), BalancerOptions())
         )
-        state = AppState(self.registry, self.metrics, self.admission, body_options or BodyOptions())
+        self.store = shared_store() if store == "shared" else store
+        body_options = body_options or BodyOptions()
+        state = AppState(self.registry, self.metrics, self.admission, body_options, self.store)
         self.app = create_app(
             state,
             scrape,

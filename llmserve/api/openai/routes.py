@@ -12,7 +12,9 @@ from llmserve.api.openai.detokenize import DetokenizeBody, detokenize
 from llmserve.api.openai.embeddings import EmbeddingBody, create_embeddings
 from llmserve.api.openai.errors import error_body
 from llmserve.api.openai.models import add_model_routes
+from llmserve.api.openai.responses.create import create_response
 from llmserve.api.openai.responses.request import ResponsesBody
+from llmserve.api.openai.responses.stored_routes import add_stored_response_routes
 from llmserve.api.openai.retrieve import RetrieveBody, retrieve
 from llmserve.api.openai.tokenize import TokenizeBody, tokenize
 from llmserve.api.openai.tokenizer_info import add_tokenizer_info
@@ -20,7 +22,7 @@ from llmserve.api.openai.tokenizer_info import add_tokenizer_info
 ROUTES = (
     InferenceRoute("/v1/chat/completions", "chat", ChatBody, generate),
     InferenceRoute("/v1/completions", "completions", CompletionBody, complete),
-    InferenceRoute("/v1/responses", "responses", ResponsesBody, generate),
+    InferenceRoute("/v1/responses", "responses", ResponsesBody, create_response),
     InferenceRoute("/v1/embeddings", "embeddings", EmbeddingBody, create_embeddings),
     InferenceRoute("/v1/retrieve", "retrieve", RetrieveBody, retrieve),
     InferenceRoute("/tokenize", "tokenize", TokenizeBody, tokenize),
@@ -31,6 +33,7 @@ ROUTES = (
 def _add_other_routes(app: FastAPI, state: AppState, _: AccessPolicy) -> None:
     add_model_routes(app, state.registry)
     add_tokenizer_info(app, state.registry)
+    add_stored_response_routes(app, state)
 
 
 OPENAI = HttpProtocol(

@@ -1,1 +1,1 @@
-"""Serves /v1/responses, without stored state."""
+"""Serves /v1/responses, and the responses that it has stored."""

@@ -1,0 +1,1 @@
+"""Keeps what outlives a request, in SQLite or in a Valkey that frontends share."""
