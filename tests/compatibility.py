@@ -19,6 +19,9 @@ _MINIMAL = {
     "embeddings": {"input": "Hi"},
 }
 _LONGER = {"completions": {"prompt": "1 2 3 4"}, "embeddings": {"input": "1 2 3 4"}}
+_BEGUN = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Well"}]
+_TOO_LONG = [{"role": "user", "content": "1 " * 9000}, _BEGUN[1], _BEGUN[0]]
+_THINKING = {"chat": {"reasoning_effort": "high"}, "responses": {"reasoning": {"effort": "high"}}}
 _TOOLS = {
     "chat": [{"type": "function", "function": {"name": "f"}}],
     "responses": [{"type": "function", "name": "f"}],
@@ -51,6 +54,10 @@ _VALUES = {
     "reasoning_effort": "high",
     "reasoning": {"effort": "high"},
     "chat_template_kwargs": {"enable_thinking": True},
+    "thinking_token_budget": 0,
+    "add_generation_prompt": False,
+    "continue_final_message": True,
+    "truncation": "auto",
     "encoding_format": "base64",
     "metadata": {"a": "b"},
     **dict.fromkeys(["max_tokens", "max_completion_tokens", "max_output_tokens", "min_tokens"], 1),
@@ -71,7 +78,7 @@ class Cell(NamedTuple):
     def __str__(self):
         return f"{self.route}-{self.field}"
 
-    def bodies(self, model):
+    def bodies(self, model, stored_id):
         """Returns a request without the field, and the same request with it."""
         base = {"model": model, **_MINIMAL[self.route]} | {
             "stream_options": {"stream": True},
@@ -81,10 +88,15 @@ class Cell(NamedTuple):
             "include_stop_str_in_output": {"stop": "e"},
             "truncate_prompt_tokens": _LONGER.get(self.route, {}),
             "max_completion_tokens": {"max_tokens": None},
+            "thinking_token_budget": _THINKING.get(self.route),
+            "continue_final_message": {"messages": _BEGUN},
+            "truncation": {"input": _TOO_LONG},
+            "store": {"store": False},
             "tool_choice": {"tools": _TOOLS.get(self.route)},
             "parallel_tool_calls": {"tools": _TOOLS.get(self.route)},
         }.get(self.field, {})
         route_values = {"model": model, "tools": _TOOLS.get(self.route), "logprobs": True}
+        route_values["previous_response_id"] = stored_id
         route_values["add_special_tokens"] = self.route == "chat"
         if self.route == "completions":
             route_values["logprobs"] = 1
@@ -109,9 +121,12 @@ CELLS = list(_read_table())
 def untrue_cells(server, engine, embedder):
     """Returns the cells of an engine's column that a server with SmolLM2 as `m` contradicts."""
     untrue = []
+    stored = server.http.post(PATHS["responses"], json={"model": "m", **_MINIMAL["responses"]})
     for cell in CELLS:
         model = embedder if cell.route == "embeddings" else "m"
-        response = server.http.post(PATHS[cell.route], json=cell.bodies(model)[1])
+        response = server.http.post(
+            PATHS[cell.route], json=cell.bodies(model, stored.json()["id"])[1]
+        )
         expected = 200 if cell.verdicts[engine] in ("yes", "inert") else 400
         if response.status_code != expected:
             untrue.append((str(cell), response.text))

@@ -10,7 +10,7 @@ RUN python3 -m venv /opt/llmserve \
 
 # The cache is outside the home folder, which a volume may hide.
 ENV LLMSERVE_CACHE_DIR=/opt/llmserve/cache
-RUN --mount=target=/src /opt/llmserve/bin/pip install --no-cache-dir "/src[cpu,otel]" \
+RUN --mount=target=/src /opt/llmserve/bin/pip install --no-cache-dir "/src[cpu,otel,valkey]" \
     && PIP_NO_CACHE_DIR=1 /opt/llmserve/bin/llmserve install-triton
 
 RUN useradd --uid 10001 --user-group --create-home llmserve \

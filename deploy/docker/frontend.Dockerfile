@@ -2,7 +2,7 @@
 FROM python:3.12-slim-bookworm
 
 RUN --mount=target=/src python3 -m venv /opt/llmserve \
-    && /opt/llmserve/bin/pip install --no-cache-dir "/src[otel]"
+    && /opt/llmserve/bin/pip install --no-cache-dir "/src[otel,valkey]"
 
 RUN useradd --uid 10001 --user-group --create-home llmserve \
     && install -d -o llmserve -g llmserve /models /home/llmserve/.cache

@@ -8,7 +8,7 @@ ARG TENSORRT_LLM_VERSION=1.2.1
 # Its pip constraints are for its own packages.
 RUN --mount=target=/src python3 -m venv --without-pip /opt/llmserve \
     && PIP_CONSTRAINT= python3 -m pip --python /opt/llmserve/bin/python \
-        install --no-cache-dir "/src[otel]"
+        install --no-cache-dir "/src[otel,valkey]"
 
 # `--engine-python tensorrt-llm-python` runs llmserve's own engine on the image's TensorRT-LLM. The
 # packages that it adds stay out of the stock backends' way.

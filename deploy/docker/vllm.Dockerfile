@@ -8,7 +8,7 @@ ARG VLLM_VERSION=0.27.1
 # Its pip constraints are for its own packages.
 RUN --mount=target=/src python3 -m venv --without-pip /opt/llmserve \
     && PIP_CONSTRAINT= python3 -m pip --python /opt/llmserve/bin/python \
-        install --no-cache-dir "/src[otel]"
+        install --no-cache-dir "/src[otel,valkey]"
 
 # The build fails if the base holds another version, or one that its backend cannot use.
 RUN report=$(/opt/llmserve/bin/llmserve doctor); status=$?; echo "$report"; [ $status = 0 ] \

@@ -39,6 +39,7 @@ async def test_each_field_takes_effect_is_ignored_or_is_refused_as_listed():
     source = re.sub(r"{{-? bos_token -?}}", "", source_of("Gemma 4"))
     generator = Api(card_for(source, max_logprobs=9, extensions=TOKEN_FILTERS))
     embedder = Api(toy_card(embedding_size=3))
+    stored_id = (await generator.respond()).json()["id"]
 
     async def effect(api, route, body):
         api.backend.requests.clear()
@@ -46,16 +47,23 @@ async def test_each_field_takes_effect_is_ignored_or_is_refused_as_listed():
         response = await api.post(PATHS[route], json=body)
         assert response.status_code == 200, response.text
         reply = re.sub(r'"(id|created|created_at|completed_at)":[^,}]*', "", response.text)
-        # A response repeats its settings, which proves nothing about their effect.
-        shown = response.headers["content-type"] if route == "responses" else reply
-        return list(api.backend.requests), shown
+        if (
+            route == "responses"
+        ):  # It repeats its settings, which proves nothing about their effect.
+            stored = await api.get(f"/v1/responses/{re.search('resp_[0-9a-f]+', response.text)[0]}")
+            reply = response.headers["content-type"], stored.status_code
+        return list(api.backend.requests), reply
 
     for cell in CELLS:
         api = embedder if cell.route == "embeddings" else generator
-        without, with_it = cell.bodies("toy")
+        without, with_it = cell.bodies("toy", stored_id)
         if cell.verdicts["transformers"] == "no":
             error = error_reply(await api.post(PATHS[cell.route], json=with_it), 400)
             assert (error.param, error.code) == (cell.field, "unsupported_parameter")
+        elif cell.field == "truncation":
+            await effect(api, cell.route, with_it)
+            error = error_reply(await api.post(PATHS[cell.route], json=without), 400)
+            assert error.code == "context_length_exceeded"
         elif cell.field != "model":
             changed = await effect(api, cell.route, with_it) != await effect(
                 api, cell.route, without

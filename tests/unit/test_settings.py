@@ -96,7 +96,26 @@ def test_paths_in_the_file_are_relative_to_it_but_a_command_is_not(file, monkeyp
 def test_secrets_stay_out_of_the_repr():
     flags = {"triton_url": "a:1", "api_key": "secret", "admin_key": "secret2"}
     flags |= {"triton_header": "k=secret", "openai_restricted_api": [["health", "k", "secret"]]}
+    flags |= {"state_url": "valkey://:secret@127.0.0.1:1"}
     assert "secret" not in repr(load_settings(flags, {}, None))
+
+
+@pytest.mark.parametrize(
+    "url", ["postgres://u:secret@h/db", "sqlite://secret.db", "redis://:a/secret@h", "secret.db"]
+)
+def test_a_bad_state_url_is_refused_without_being_quoted(url):
+    with pytest.raises(UsageError, match="--state-url: expected sqlite:FILE") as caught:
+        load_settings({"models": ["m"], "state_url": url}, {}, None)
+    assert "secret" not in str(caught.value)
+
+
+def test_valkey_needs_its_extra_and_has_a_size_limit_of_its_own(monkeypatch):
+    flags = {"models": ["m"], "state_url": "rediss://127.0.0.1:1/0"}
+    with pytest.raises(UsageError, match="maxmemory"):
+        load_settings(flags | {"state_max_bytes": 2**20}, {}, None)
+    monkeypatch.setitem(sys.modules, "redis", None)
+    with pytest.raises(UsageError, match="valkey extra"):
+        load_settings(flags, {}, None)
 
 
 def test_a_flag_beats_a_variable_which_beats_the_file(file):

@@ -2,6 +2,10 @@
 # ServiceMonitor needs metrics-key.
 keysSecret: llmserve-keys
 
+# Names an existing Secret whose field url is a valkey:// or redis:// URL, for stored responses.
+# Without it, several frontends store none, because each could read only its own.
+stateSecret: ""
+
 # Every pod mounts the model repository at /models.
 models:
   existingClaim: "" # If it is empty, a ReadWriteMany claim is made, and kept on uninstall.

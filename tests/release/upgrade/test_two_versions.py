@@ -136,6 +136,8 @@ def comparable(response):
         name = re.sub(r"127\.[\d.]+:8001", "REPLICA", ".".join(map(str, path)))
         if "formats" in path:  # A model's entry has gained this field.
             continue
+        if path[-1:] in (("store",), ("previous_response_id",), ("truncation",)):
+            continue  # A response has gained these.
         if path[:1] == ("model_stats",):  # Triton's counts, in no fixed order.
             name, value = re.sub(r"\.\d+", "", name), None
         is_model_or_item = path[:1] == ("data",) and path[-1] in ("id", "item_id")

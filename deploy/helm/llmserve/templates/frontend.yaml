@@ -37,11 +37,19 @@ spec:
             {{- if .Values.rollouts.enabled }}
             - --admin-key-file=/etc/llmserve/keys/admin-keys
             {{- end }}
+            {{- if and (not .Values.stateSecret) (or $own.autoscaling.enabled (gt (int $own.replicas) 1)) }}
+            - --no-store-responses
+            {{- end }}
             {{- range $own.extraArgs }}
             - {{ quote . }}
             {{- end }}
-          {{- if or .Values.serviceMonitor.enabled $own.env }}
+          {{- if or .Values.serviceMonitor.enabled .Values.stateSecret $own.env }}
           env:
+            {{- with .Values.stateSecret }}
+            - name: LLMSERVE_STATE_URL
+              valueFrom:
+                secretKeyRef: {name: {{ quote . }}, key: url}
+            {{- end }}
             {{- if .Values.serviceMonitor.enabled }}
             - name: LLMSERVE_API_KEY
               valueFrom:
