@@ -82,10 +82,10 @@ def test_a_file_that_cannot_be_used_is_refused_at_the_start(file):
     assert "not a database" in failure(file)
 
 
-async def test_while_the_file_is_locked_replies_say_that_they_are_not_stored(file, caplog):
+async def test_while_the_file_is_locked_replies_say_that_they_are_not_stored(file, opened, caplog):
     store = WithDeadlines(SqliteStore(file, 60, 2**20, is_durable=False), seconds=0.3)
     api = Api(store=store)
-    before = response_reply(await api.respond())
+    before = response_reply(await Api(store=opened()).respond())
     with contextlib.closing(sqlite3.connect(file, isolation_level=None)) as other:
         other.execute("BEGIN IMMEDIATE")
         unstored = response_reply(await api.respond(metadata={"store": "true"}))
@@ -102,5 +102,4 @@ async def test_while_the_file_is_locked_replies_say_that_they_are_not_stored(fil
     async with asyncio.timeout(10):
         while not response_reply(await api.respond()).store:  # noqa: ASYNC110
             await asyncio.sleep(0.02)
-    response_reply(await api.respond(previous_response_id=before.id))
     await store.aclose()

@@ -63,6 +63,13 @@ async def test_an_agents_loop_loses_its_oldest_calls_and_keeps_its_task():
     assert (calls[0] > 0, "TASK" in api.prompt) == (True, True)
 
 
+async def test_a_run_of_user_messages_loses_its_oldest():
+    api = Api(qwen3(context_length=1024))
+    response_reply(await api.respond(input=list(turns(30))[::2], truncation="auto"))
+    first, *_ = questions = numbers("Question", api.prompt)
+    assert (first > 0, questions) == (True, list(range(first, 30)))
+
+
 async def test_a_last_turn_is_never_cut():
     api = Api(qwen3(context_length=1024))
     items = [*turns(2), {"role": "user", "content": "y" * 900}]

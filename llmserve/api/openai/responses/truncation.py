@@ -80,7 +80,7 @@ def _cuts(messages: Sequence[Message]) -> Iterator[int]:
             continue
         # In an agent's loop, each round of calls is a turn, though the user says nothing.
         is_next_round = previous == "tool" and message.tool_calls
-        if index > open_until and (is_next_round or message.role == "user" != previous):
+        if index > open_until and (is_next_round or message.role == "user"):
             yield index
         open_until, previous = max(open_until, last_result.get(index, -1)), message.role
 
