@@ -37,7 +37,7 @@ def test_every_field_has_one_row(route, body_type, sdk_type):
 async def test_each_field_takes_effect_is_ignored_or_is_refused_as_listed():
     # Gemma 4 reasons only when it is asked to. Without its BOS, `add_special_tokens` adds one.
     source = re.sub(r"{{-? bos_token -?}}", "", source_of("Gemma 4"))
-    generator = Api(card_for(source, max_logprobs=9, extensions=TOKEN_FILTERS))
+    generator = Api(card_for(source, context_length=8192, max_logprobs=9, extensions=TOKEN_FILTERS))
     embedder = Api(toy_card(embedding_size=3))
     stored_id = (await generator.respond()).json()["id"]
 
