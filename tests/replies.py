@@ -20,6 +20,7 @@ EXTENSIONS = {
     "reasoning_content",
     "reasoning",
     "formats",
+    "store",  # OpenAI's responses have it, though the SDK's type does not.
 }
 
 _EXTRA_EVENT_FIELDS = {
@@ -96,7 +97,7 @@ def response_events(response):
         name, data = re.fullmatch(r"event: (.*)\ndata: (.*)", block).groups()
         event = _RESPONSE_EVENTS.validate_json(data, strict=True)
         assert (event.type, event.sequence_number) == (name, number)
-        assert set(_unknown_fields(event)) == _EXTRA_EVENT_FIELDS.get(name, set())
+        assert set(_unknown_fields(event)) - {"store"} == _EXTRA_EVENT_FIELDS.get(name, set())
         events.append(event)
     return events
 

@@ -93,6 +93,19 @@ def test_helm_lint(variant):
     tool("helm", "lint", "--strict", CHART, *VARIANTS[variant])
 
 
+def test_frontends_store_responses_only_where_all_of_them_can_read_them():
+    def frontend(values):
+        return container_of(pods_of(render("default", "--set", values))["frontend"])
+
+    for values in "frontend.replicas=2", "frontend.replicas=1,frontend.autoscaling.enabled=true":
+        assert "--no-store-responses" in frontend(values)["args"]
+    for values in "frontend.replicas=1", "stateSecret=valkey":
+        assert "--no-store-responses" not in frontend(values)["args"]
+    source = {"secretKeyRef": {"name": "valkey", "key": "url"}}
+    variable = {"name": "LLMSERVE_STATE_URL", "valueFrom": source}
+    assert frontend("stateSecret=valkey")["env"] == [variable]
+
+
 def test_images_default_to_this_version():
     images = {container_of(pod)["image"] for pod in pods_of(render("default")).values()}
     assert images == {f"llmserve-{name}:{package.__version__}" for name in ("frontend", "cpu")}

@@ -162,7 +162,11 @@ async def test_bookkeeping_changes_no_responses_prompt(api):
 async def test_what_would_change_the_output_is_not_taken_for_bookkeeping(api, fields, param):
     error = error_reply(await api.chat(**fields), 400)
     assert (error.param, error.code) == (param, "unsupported_parameter")
-    chat_reply(await Api(body_options=BodyOptions(ignore_unknown_fields=True)).chat(**fields))
+    lenient = await Api(body_options=BodyOptions(ignore_unknown_fields=True)).chat(**fields)
+    if param.endswith(("images", "tool_calls", "parts")):  # These carry the conversation.
+        assert error_reply(lenient, 400).param == param
+    else:
+        chat_reply(lenient)
 
 
 async def test_a_bad_value_beside_bookkeeping_is_still_named(api):
