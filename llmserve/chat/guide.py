@@ -18,6 +18,8 @@ _LIST_OF_CALLS = ReplyFormat(CallFormat((f"[{_CALL}",), (f"}}, {_CALL}",), ("}]"
 
 def build_guide(output: OutputSpec) -> tuple[OutputSpec, Guide | None]:
     """Returns the output spec that a guided reply follows, and the guide if one is needed."""
+    if custom := [tool.requested for tool in output.tools.values() if tool.input]:
+        raise Unsupported(custom[0].param, "this backend cannot enforce a custom tool's grammar")
     if not (output.answer or output.call_required):
         if strict := [tool.requested for tool in output.tools.values() if tool.requested.strict]:
             param = strict[0].param.removesuffix("parameters") + "strict"

@@ -3,9 +3,10 @@
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Self
 
-from llmserve.constraints.constraint import OutputFormat
+from llmserve.constraints.constraint import InputSyntax, OutputFormat
+from llmserve.constraints.custom_input import INPUT, PARAMETERS
 from llmserve.constraints.subschemas import walk
 
 NO_PARAMETERS = '{"type": "object", "properties": {}}'
@@ -15,6 +16,7 @@ _USUAL_TYPES = {
     **dict.fromkeys(("required", "enum", "anyOf", "oneOf"), list),
     "description": str,
 }
+_SYNTAX_NAMES = {"lark": "Lark grammar", "regex": "regular expression"}
 
 
 @dataclass(frozen=True)
@@ -28,10 +30,25 @@ class Tool:
     """Names the request field that holds the schema, for errors."""
     given: Mapping[str, Any] = field(default_factory=dict)
     """This is the function as the client wrote it, which is how many templates print it."""
+    custom: OutputFormat | None = None
+    """A custom tool takes text in this format. The model sees a function of one string."""
+
+    @classmethod
+    def for_text(
+        cls, name: str, description: str | None, syntax: InputSyntax, grammar: str, param: str
+    ) -> Self:
+        """Returns a custom tool. Its `grammar` is ignored if the syntax is `text`."""
+        rule = f"Pass the text itself as `{INPUT}`."
+        if syntax != "text":
+            rule += f" It must match this {_SYNTAX_NAMES[syntax]}:\n{grammar}"
+        source = PARAMETERS if syntax == "text" else grammar
+        custom = OutputFormat("arguments", source, param, input_syntax=syntax)
+        described = f"{description}\n\n{rule}" if description else rule
+        return cls(name, described, PARAMETERS, False, param, custom=custom)
 
     @property
     def arguments(self) -> OutputFormat:
-        return OutputFormat("arguments", self.parameters, self.param, self.strict)
+        return self.custom or OutputFormat("arguments", self.parameters, self.param, self.strict)
 
     @property
     def summary(self) -> dict[str, Any]:

@@ -5,16 +5,20 @@ from functools import cached_property
 from typing import Literal
 
 from llmserve.constraints import grammar
+from llmserve.constraints.custom_input import PARAMETERS
 from llmserve.constraints.grammar import Tokens
+from llmserve.constraints.input_grammar import InputGrammar
 from llmserve.constraints.mending import usable_schema
 from llmserve.constraints.schema import MAX_SCHEMA_LENGTH, CheckedSchema
 from llmserve.constraints.schema_grammar import schema_rule
 from llmserve.constraints.subschemas import Schema
 from llmserve.constraints.value_schema import ValueSchema
 from llmserve.constraints.verifier import Verifier
-from llmserve.protocol.errors import InvalidRequest
+from llmserve.protocol.errors import InvalidRequest, Unsupported
 
 ANY_OBJECT = '{"type": "object"}'
+
+InputSyntax = Literal["text", "lark", "regex"]
 
 # With one of these keywords, an object may need properties that it does not list.
 _OPENS_AN_OBJECT = (
@@ -34,6 +38,8 @@ class OutputFormat:
     param: str
     strict: bool = False
     description: str | None = None
+    input_syntax: InputSyntax | None = None
+    """The arguments are a custom tool's. Unless this is `text`, `source` is its input's grammar."""
 
     def render_instructions(self) -> str:
         about = f"{self.description}\n" if self.description else ""
@@ -48,6 +54,8 @@ class Constraint:
     requested: OutputFormat
     schema: Schema | None = None
     """For JSON output, this is the part of the schema that `rule` enforces."""
+    input: InputGrammar | None = None
+    """A custom tool's input must match this, which `rule` and `schema` leave out."""
 
     @cached_property
     def values(self) -> ValueSchema:
@@ -55,6 +63,8 @@ class Constraint:
 
 
 def compile_constraint(requested: OutputFormat, vocabulary: Tokens) -> Constraint:
+    if requested.input_syntax:
+        return _custom_arguments(requested, vocabulary)
     if requested.kind == "arguments":
         return _tolerant_arguments(requested, vocabulary)
     if requested.kind == "json":
@@ -103,15 +113,34 @@ def _arguments(tool: OutputFormat, vocabulary: Tokens) -> Constraint:
     return _json(checked, tool, vocabulary)
 
 
-def _pattern(requested: OutputFormat, vocabulary: Tokens) -> Constraint:
+def _custom_arguments(tool: OutputFormat, vocabulary: Tokens) -> Constraint:
+    any_input = _arguments(replace(tool, source=PARAMETERS), vocabulary)
+    if tool.input_syntax == "text":
+        return replace(any_input, verifier=Verifier("input", "", tool.param))
+    lark = _compiled(str(tool.input_syntax), tool, vocabulary)
+    try:
+        rewritten = InputGrammar.of(lark.removesuffix(grammar.NO_FORCING))
+    except ValueError as error:
+        raise Unsupported(tool.param, str(error)) from error
+    except RecursionError as error:
+        raise Unsupported(tool.param, "its terminals nest too deeply") from error
+    verifier = Verifier("input", lark, tool.param)
+    return replace(any_input, verifier=verifier, requested=tool, input=rewritten)
+
+
+def _compiled(kind: str, requested: OutputFormat, vocabulary: Tokens) -> str:
     try:
         if len(requested.source) > MAX_SCHEMA_LENGTH:
             raise ValueError(f"it is above the limit of {MAX_SCHEMA_LENGTH} characters")
-        lark = grammar.compile_grammar(requested.kind, requested.source, vocabulary)
+        return grammar.compile_grammar(kind, requested.source, vocabulary)
     except ValueError as error:
         raise InvalidRequest(
             f"Invalid '{requested.param}': {error}", param=requested.param
         ) from error
+
+
+def _pattern(requested: OutputFormat, vocabulary: Tokens) -> Constraint:
+    lark = _compiled(requested.kind, requested, vocabulary)
     verifier = Verifier("grammar", lark, requested.param)
     if requested.kind == "choice":
         verifier = Verifier("choice", requested.source, requested.param)

@@ -58,6 +58,8 @@ def compile_grammar(kind: str, source: str, vocabulary: Tokens) -> str:
     elif kind == "choice":
         # The choices form one terminal, because a rule can have only 2,000 alternatives.
         grammar = f"start: CHOICE\nCHOICE: {' | '.join(map(literal, json.loads(source)))}"
+    elif kind == "lark":
+        grammar = source
     else:
         try:
             grammar = any_to_lark(source)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, Literal, NamedTuple
 
+from llmserve.constraints.custom_input import input_of
 from llmserve.constraints.grammar import Tokens, matches
 from llmserve.constraints.schema import CheckedSchema
 from llmserve.constraints.subschemas import walk
@@ -14,6 +15,7 @@ from llmserve.protocol.errors import OutputRejected
 # Within these limits, a schema without the keywords below is checked in about a millisecond.
 _MAX_QUICK_SCHEMA = 16 * 2**10
 _MAX_SUBSCHEMAS_TIMES_TEXT = 200_000
+_MAX_QUICK_INPUT = 16 * 2**10
 _MAY_BE_SLOW = frozenset({"$ref", "$dynamicRef", "$recursiveRef", "pattern", "patternProperties"})
 
 
@@ -24,7 +26,8 @@ class _QuickCheck(NamedTuple):
 
 @dataclass(frozen=True)
 class Verifier:
-    kind: Literal["json", "choice", "grammar"]
+    kind: Literal["json", "choice", "grammar", "input"]
+    """`input` checks a custom tool's arguments. With no `source`, they may hold any input."""
     source: str
     """This is a schema or a list of choices as JSON text, or a grammar in Lark."""
     param: str
@@ -33,7 +36,9 @@ class Verifier:
     def quick_check(self) -> _QuickCheck | None:
         if self.kind == "choice":
             return _QuickCheck(frozenset(json.loads(self.source)).__contains__, len(self.source))
-        if self.kind == "grammar" or len(self.source) > _MAX_QUICK_SCHEMA:
+        if self.kind == "input" and not self.source:
+            return _QuickCheck(lambda text: input_of(text) is not None, _MAX_QUICK_INPUT)
+        if self.kind != "json" or len(self.source) > _MAX_QUICK_SCHEMA:
             return None
         subschemas = [node for _, node in walk(json.loads(self.source), unused=True)]
         if not all(map(_MAY_BE_SLOW.isdisjoint, subschemas)):
@@ -51,10 +56,17 @@ class Verifier:
         if self.kind == "json":
             _schema(self.source, self.param).verify(text)
             return
-        is_choice = self.kind == "choice"
-        if not (self.passes_quickly(text) if is_choice else matches(self.source, text, vocabulary)):
+        if not self._accepts(text, vocabulary):
             message = f"The model's output does not match '{self.param}'."
             raise OutputRejected(message, param=self.param)
+
+    def _accepts(self, text: str, vocabulary: Tokens) -> bool:
+        if self.kind == "choice":
+            return self.passes_quickly(text)
+        content = input_of(text) if self.kind == "input" else text
+        return content is not None and (
+            not self.source or matches(self.source, content, vocabulary)
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Verifier, (self.kind, self.source, self.param)

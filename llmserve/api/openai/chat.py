@@ -1,5 +1,6 @@
 """Serves /v1/chat/completions."""
 
+from collections.abc import Collection
 from typing import Annotated, Any, ClassVar, assert_never
 
 from pydantic import Field
@@ -9,14 +10,25 @@ from llmserve.api.openai.chunks import ChunkEncoder, token_text
 from llmserve.api.openai.fields import IGNORED_FIELDS, Effort, GenerationBody, ThinkingBudget
 from llmserve.api.openai.messages import ChatMessages
 from llmserve.api.openai.prefill import WithPrefill
-from llmserve.api.openai.tools import ChatToolChoice, ChatTools, read_chat_tools, tool_use
+from llmserve.api.openai.tools import (
+    ChatToolChoice,
+    ChatTools,
+    FunctionChoice,
+    Functions,
+    read_chat_tools,
+    tool_use,
+)
 from llmserve.api.parsing import Integer
+from llmserve.chat.tools import Tool, ToolUse
+from llmserve.constraints.custom_input import InputReader
 from llmserve.decoding.events import (
     CallDelta,
     CallStart,
     Choice,
+    CollectedCall,
     Event,
     Finish,
+    FinishReason,
     OutputTokens,
     PromptTokens,
     Reasoning,
@@ -62,6 +74,8 @@ class ChatBody(GenerationBody, WithPrefill):
     tools: ChatTools = Field(default_factory=list)
     tool_choice: ChatToolChoice = "auto"
     parallel_tool_calls: bool = True
+    functions: Functions = Field(default_factory=list)
+    function_call: FunctionChoice = "auto"
     reasoning_effort: Effort | None = None
     thinking_token_budget: ThinkingBudget = None
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
@@ -78,25 +92,42 @@ class ChatBody(GenerationBody, WithPrefill):
             logprobs=self.top_logprobs if self.logprobs else None,
             top_logprobs_param="top_logprobs",
         )
-        tools = read_chat_tools(self.tools)
+        tools, use = self._tools()
         chat = Chat(
             [message.read() for message in self.messages],
             tools=tools,
-            use=tool_use(tools, self.tool_choice, parallel=self.parallel_tool_calls),
+            use=use,
             template_variables=self.chat_template_kwargs,
             effort=self.reasoning_effort,
             thinking_budget=self.thinking_token_budget,
         )
-        return prepare_chat(model, self.with_ending(chat), options), ChatEncoder(
-            self, model.vocabulary
-        )
+        job = prepare_chat(model, self.with_ending(chat), options)
+        return job, ChatEncoder(self, model.vocabulary, {t.name for t in tools if t.custom})
+
+    def _tools(self) -> tuple[list[Tool], ToolUse]:
+        """Reads `tools` and `tool_choice`, or their deprecated forms, which allow one call."""
+        has_old = self.functions or self.function_call != "auto"
+        if not has_old:
+            tools = read_chat_tools(self.tools)
+            return tools, tool_use(tools, self.tool_choice, parallel=self.parallel_tool_calls)
+        if self.tools or self.tool_choice != "auto":
+            old = "functions" if self.functions else "function_call"
+            new = "tools" if self.tools else "tool_choice"
+            raise InvalidRequest(f"'{old}' cannot be used together with '{new}'.", param=old)
+        tools = [each.read(f"functions[{index}]") for index, each in enumerate(self.functions)]
+        params = "functions", "function_call"
+        return tools, tool_use(tools, self.function_call, parallel=False, params=params)
 
 
 class ChatEncoder(ChunkEncoder):
     is_prompt_in_choice = False
 
-    def __init__(self, body: ChatBody, vocabulary: Vocabulary) -> None:
-        self._body = body
+    def __init__(
+        self, body: ChatBody, vocabulary: Vocabulary, custom_tools: Collection[str] = ()
+    ) -> None:
+        self._body, self._custom_tools = body, custom_tools
+        self._inputs: dict[tuple[int, str | int], InputReader] = {}
+        """Each call to a custom tool has a reader, under its choice and its index."""
         self._templates: dict[tuple[int, str | int], list[bytes]] = {}
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
         extra = {"usage": None} if body.stream_options.include_usage else {}
@@ -106,9 +137,9 @@ class ChatEncoder(ChunkEncoder):
         choices = [
             {
                 "index": index,
-                "message": _message(choice),
+                "message": self._message(choice),
                 "logprobs": _logprobs(choice.logprobs) if self._body.logprobs else None,
-                "finish_reason": choice.reason,
+                "finish_reason": self._reason(choice.reason),
             }
             for index, choice in enumerate(fold(events))
         ]
@@ -124,17 +155,21 @@ class ChatEncoder(ChunkEncoder):
             case Text() if not event.logprobs:
                 return self._text_delta(event.choice, "content", event.text)
             case CallDelta():
-                return self._text_delta(event.choice, event.index, event.arguments)
+                reader = self._inputs.get((event.choice, event.index))
+                text = reader.feed(event.arguments) if reader else event.arguments
+                return self._text_delta(event.choice, event.index, text) if text else b""
             case Reasoning():
                 return self._text_delta(event.choice, "reasoning", event.text)
             case Text():
                 logprobs = _logprobs(event.logprobs or [])
                 return self._delta(event.choice, {"content": event.text}, logprobs)
             case CallStart():
-                call = {"index": event.index, **_call(event.id, event.name, "")}
-                return self._delta(event.choice, {"tool_calls": [call]})
+                if event.name in self._custom_tools:
+                    self._inputs[event.choice, event.index] = InputReader()
+                call = {"index": event.index, **self._call(CollectedCall(event.id, event.name))}
+                return self._delta(event.choice, self._with_calls([call]))
             case Finish():
-                return self._delta(event.choice, {}, reason=event.reason)
+                return self._delta(event.choice, {}, reason=self._reason(event.reason))
             case PromptTokens() | OutputTokens():
                 assert self.details
                 self.details.add(event)
@@ -146,8 +181,8 @@ class ChatEncoder(ChunkEncoder):
         """Encodes more text for a field or a call's index. The rest of the chunk is cached."""
         if not (template := self._templates.get((index, target))):
             if self.details:  # These differ in each chunk.
-                return self._delta(index, _with_text(target, text))
-            delta = _with_text(target, _PLACEHOLDER)
+                return self._delta(index, self._with_text(index, target, text))
+            delta = self._with_text(index, target, _PLACEHOLDER)
             template = self._delta(index, delta).rsplit(encode_json(_PLACEHOLDER), len(delta))
             self._templates[index, target] = template
         return encode_json(text).join(template)
@@ -156,25 +191,36 @@ class ChatEncoder(ChunkEncoder):
         choice = {"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": reason}
         return self.chunk(choice)
 
+    def _with_text(self, index: int, target: str | int, text: str) -> dict[str, Any]:
+        if fields := _TEXT_FIELDS.get(target):
+            return dict.fromkeys(fields, text)
+        if (index, target) in self._inputs:
+            return self._with_calls([{"index": target, "custom": {"input": text}}])
+        return self._with_calls([{"index": target, "function": {"arguments": text}}])
 
-def _with_text(target: str | int, text: str) -> dict[str, Any]:
-    if fields := _TEXT_FIELDS.get(target):
-        return dict.fromkeys(fields, text)
-    return {"tool_calls": [{"index": target, "function": {"arguments": text}}]}
+    def _message(self, choice: Choice) -> dict[str, Any]:
+        message: dict[str, Any] = {"role": "assistant", "content": choice.text, "refusal": None}
+        if choice.reasoning:
+            message |= dict.fromkeys(_TEXT_FIELDS["reasoning"], choice.reasoning)
+        if choice.calls:
+            message["content"] = choice.text or None
+            message |= self._with_calls(list(map(self._call, choice.calls)))
+        return message
 
+    def _call(self, call: CollectedCall) -> dict[str, Any]:
+        if call.name in self._custom_tools:
+            custom = {"name": call.name, "input": InputReader().feed(call.arguments)}
+            return {"id": call.id, "type": "custom", "custom": custom}
+        function = {"name": call.name, "arguments": call.arguments}
+        return {"id": call.id, "type": "function", "function": function}
 
-def _message(choice: Choice) -> dict[str, Any]:
-    message: dict[str, Any] = {"role": "assistant", "content": choice.text, "refusal": None}
-    if choice.reasoning:
-        message |= dict.fromkeys(_TEXT_FIELDS["reasoning"], choice.reasoning)
-    if choice.calls:
-        message["content"] = choice.text or None
-        message["tool_calls"] = [_call(call.id, call.name, call.arguments) for call in choice.calls]
-    return message
+    def _with_calls(self, calls: list[dict[str, Any]]) -> dict[str, Any]:
+        if self._body.functions:
+            return {"function_call": calls[0]["function"]}
+        return {"tool_calls": calls}
 
-
-def _call(call_id: str, name: str, arguments: str) -> dict[str, Any]:
-    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+    def _reason(self, reason: FinishReason | None) -> str | None:
+        return "function_call" if reason == "tool_calls" and self._body.functions else reason
 
 
 def _logprobs(tokens: list[TokenLogprob]) -> dict[str, Any]:

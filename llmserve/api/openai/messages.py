@@ -10,6 +10,7 @@ from llmserve.api.media import ImageSource, Media, NotAllowed
 from llmserve.api.openai.thinking import ThinkingPart, WithThinking, split_thinking
 from llmserve.api.parsing import OpenObject, RequestObject, by_type, unsupported
 from llmserve.chat.conversation import Message, Role, ToolCall
+from llmserve.constraints.custom_input import as_arguments
 from llmserve.protocol.tasks import Image
 
 MAX_MESSAGES = 10_000
@@ -151,7 +152,7 @@ class CustomToolCall(OpenObject):
     custom: CustomCall
 
     def read(self) -> ToolCall:
-        return ToolCall(self.id, self.custom.name, self.custom.input)
+        return ToolCall(self.id, self.custom.name, as_arguments(self.custom.input))
 
 
 _ToolCall = Annotated[

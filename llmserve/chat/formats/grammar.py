@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from llmserve.chat.formats.custom_grammar import custom_arguments
 from llmserve.chat.formats.description import NAME, CallFormat, OutputSpec
 from llmserve.chat.formats.lark import Lark, either
 from llmserve.chat.formats.parameter_grammar import ParameterGrammar, UnwritableKey
@@ -147,19 +148,22 @@ class _Writer:
         return self._lexer.trigger(pattern) or pattern.replace(NAME, name).rstrip()
 
     def _argument_rules(self, calls: CallFormat) -> dict[str, str]:
-        tools = self._output.tools
-        if not calls.parameters:
-            return {name: self._json(tool, calls) for name, tool in tools.items()}
-        grammar, rules = ParameterGrammar(self._lark, calls.parameters), {}
-        for name, tool in tools.items():
+        lark, parameters = self._lark, calls.parameters
+        grammar = ParameterGrammar(lark, parameters) if parameters else None
+
+        def rule(tool: Constraint) -> str:
+            param = tool.requested.param
+            if tool.input:
+                return custom_arguments(lark, parameters, tool.input, param)
             try:
-                rules[name] = grammar.arguments(tool.values)
+                return grammar.arguments(tool.values) if grammar else self._json(tool, calls)
             except UnwritableKey as error:
                 reason = f"this model's tool calls cannot hold a key such as {str(error)[:100]!r}"
-                raise Unsupported(tool.requested.param, reason) from error
+                raise Unsupported(param, reason) from error
             except RecursionError as error:
-                raise Unsupported(tool.requested.param, "its references nest too deeply") from error
-        return rules
+                raise Unsupported(param, "its references nest too deeply") from error
+
+        return {name: rule(tool) for name, tool in self._output.tools.items()}
 
     def _json(self, tool: Constraint, calls: CallFormat) -> str:
         """JSON keys have a fixed order: the required first, the schema's own, or the template's."""

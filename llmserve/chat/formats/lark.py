@@ -5,7 +5,7 @@ text and the pattern that ends it form one lexeme, as does all the text between 
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from llmserve.chat.formats.description import ID, INDEX, LAST_KEY, NOT_IN_KEY
 from llmserve.chat.formats.patterns import PLACEHOLDER
@@ -24,10 +24,11 @@ class Lark:
         self._special = {text: at for text, at in ids.items() if at is not None and is_special(at)}
         self._splitter = re.compile(f"({'|'.join(map(re.escape, self._special)) or '(?!)'})")
         self._names: dict[tuple[str, str], str] = {}
-        self._lines: list[str] = []
+        self._bodies: dict[str, str] = {}
 
     def grammar(self, start: str) -> str:
-        return "\n".join([f"start: {start}", *self._lines]) + NO_FORCING
+        lines = (f"{name}: {body}" for name, body in self._bodies.items())
+        return "\n".join([f"start: {start}", *lines]) + NO_FORCING
 
     def reserve(self, prefix: str = "rule") -> str:
         """Returns the name of a rule that `define` fills in later, so that it can be recursive."""
@@ -35,7 +36,11 @@ class Lark:
         return name
 
     def define(self, name: str, body: str) -> None:
-        self._lines.append(f"{name}: {body}")
+        self._bodies[name] = body
+
+    def include(self, bodies: Mapping[str, str]) -> None:
+        """Adds rules and terminals that have names of their own."""
+        self._bodies |= bodies
 
     def rule(self, body: str, prefix: str = "rule", attribute: str = "") -> str:
         if (key := (prefix + attribute, body)) not in self._names:

@@ -56,18 +56,9 @@ class ParameterGrammar:
     def _parameter(
         self, form: ValueFormat, key: str | None, schema: ValueSchema, is_last: bool
     ) -> str | None:
-        """Matches a value in one form, with the fixed text on both sides of it.
-
-        Qwen3-Coder's closers are `</parameter> <parameter=` and `</parameter> </function>`.
-        A string ends at `</parameter> <pa` or `</parameter> </f`, and so it may hold neither.
-        """
+        """Matches a value in one form, with the fixed text on both sides of it."""
         lark = self._lark
-        closers = [p.replace(LAST_KEY, key or LAST_KEY) for p in (form.then_key, form.then_end)]
-        # A string may hold its own closer. It ends only once what follows the closer has begun.
-        shared = len(os.path.commonprefix(closers))  # noqa: RUF071
-        lengths = [lark.whole_markers(p, _after_two_characters(p, shared)) for p in closers]
-        if min(lengths) <= shared:  # One closer starts the other, and its lexeme would end first.
-            lengths = [min(lengths)] * 2
+        closers, lengths = string_endings(lark, form, key)
         endings = [p[:length] for p, length in zip(closers, lengths, strict=True)]
         values: list[str] = []
         if form.holds != "others":
@@ -204,6 +195,21 @@ class ParameterGrammar:
         if key is None:
             return regex_rule(r""""(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'""")
         return either([literal(literal(key)), literal(repr(key))])
+
+
+def string_endings(lark: Lark, form: ValueFormat, key: str | None) -> tuple[list[str], list[int]]:
+    """Returns the closers before a key and at a call's end, and how much of each ends a string.
+
+    Qwen3-Coder's closers are `</parameter> <parameter=` and `</parameter> </function>`.
+    A string ends at `</parameter> <pa` or `</parameter> </f`, and so it may hold neither.
+    """
+    closers = [p.replace(LAST_KEY, key or LAST_KEY) for p in (form.then_key, form.then_end)]
+    # A string may hold its own closer. It ends only once what follows the closer has begun.
+    shared = len(os.path.commonprefix(closers))  # noqa: RUF071
+    lengths = [lark.whole_markers(p, _after_two_characters(p, shared)) for p in closers]
+    if min(lengths) <= shared:  # One closer starts the other, and its lexeme would end first.
+        lengths = [min(lengths)] * 2
+    return closers, lengths
 
 
 def _condition(*conditions: str) -> str:

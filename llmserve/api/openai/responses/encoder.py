@@ -7,6 +7,7 @@ from typing import Any, assert_never
 
 from llmserve.api.encoding import new_id, sse
 from llmserve.api.openai.errors import error_body
+from llmserve.constraints.custom_input import InputReader
 from llmserve.decoding.events import (
     CallDelta,
     CallStart,
@@ -21,6 +22,12 @@ from llmserve.decoding.events import (
 from llmserve.protocol.errors import ServingError
 
 _Json = dict[str, Any]
+_ID_PREFIXES = {
+    "message": "msg_",
+    "reasoning": "rs_",
+    "function_call": "fc_",
+    "custom_tool_call": "ctc_",
+}
 
 
 class ResponseEncoder:
@@ -39,6 +46,7 @@ class ResponseEncoder:
         """This is the response so far. It is complete once `end` has been called."""
         self._open_item: _Json | None = None
         self._written: list[str] = []
+        self._input: InputReader | None = None
         self._numbers = itertools.count()
 
     def full_reply(self, events: list[Event], usage: Usage) -> _Json:
@@ -57,10 +65,12 @@ class ResponseEncoder:
             case Reasoning():
                 return self._continue("reasoning") + self._write(event.text)
             case CallStart():
-                call = {"call_id": event.id, "arguments": "", **self._call_names[event.name]}
-                return self._begin_item("function_call", call)
+                call = {"call_id": event.id, **self._call_names[event.name]}
+                self._input = InputReader() if call["type"] == "custom_tool_call" else None
+                return self._begin_item(call["type"], call)
             case CallDelta():
-                return self._write(event.arguments)
+                text = self._input.feed(event.arguments) if self._input else event.arguments
+                return self._write(text) if text else b""
             case Finish():
                 status = "incomplete" if event.reason == "length" else "completed"
                 self.response["status"] = status
@@ -105,7 +115,7 @@ class ResponseEncoder:
 
     def _begin_item(self, kind: str, fields: _Json) -> bytes:
         ended = self._end_item("completed")
-        prefix = {"message": "msg_", "reasoning": "rs_", "function_call": "fc_"}[kind]
+        prefix = _ID_PREFIXES[kind]
         self._open_item = {"id": new_id(prefix), "type": kind, "status": "in_progress", **fields}
         self._items.append(self._open_item)
         return ended + self._output_event("added")
@@ -121,6 +131,9 @@ class ResponseEncoder:
         if item["type"] == "function_call":
             item["arguments"] = text
             done = self._text_event("done", name=item["name"], arguments=text)
+        elif item["type"] == "custom_tool_call":
+            item["input"] = text
+            done = self._text_event("done", input=text)
         else:
             item["content"] = [part := _part(item["type"], text)]
             done = self._text_event("done", text=text)
@@ -135,6 +148,8 @@ class ResponseEncoder:
             return self._item_event(f"output_text.{stage}", content_index=0, logprobs=[], **fields)
         if kind == "reasoning":
             return self._item_event(f"reasoning_text.{stage}", content_index=0, **fields)
+        if kind == "custom_tool_call":
+            return self._item_event(f"custom_tool_call_input.{stage}", **fields)
         return self._item_event(f"function_call_arguments.{stage}", **fields)
 
     def _item_event(self, kind: str, **fields: Any) -> bytes:

@@ -18,6 +18,7 @@ from llmserve.api.openai.messages import (
 from llmserve.api.openai.thinking import WithThinking, text_in
 from llmserve.api.parsing import OpenObject, by_type
 from llmserve.chat.conversation import Message, ToolCall
+from llmserve.constraints.custom_input import as_arguments
 from llmserve.protocol.errors import Unsupported
 from llmserve.protocol.tasks import Image
 
@@ -56,11 +57,29 @@ class FunctionCallItem(OpenObject):
     arguments: str
 
 
+class CustomCallItem(OpenObject):
+    type: Literal["custom_tool_call"]
+    call_id: str
+    name: str
+    namespace: str | None = None
+    input: str
+
+    @property
+    def arguments(self) -> str:
+        return as_arguments(self.input)
+
+
 class FunctionOutputItem(OpenObject):
     type: Literal["function_call_output"]
     call_id: str
     name: str | None = None
     namespace: str | None = None
+    output: str | list[_Part]
+
+
+class CustomOutputItem(OpenObject):
+    type: Literal["custom_tool_call_output"]
+    call_id: str
     output: str | list[_Part]
 
 
@@ -87,6 +106,8 @@ InputItem = Annotated[
     Annotated[MessageItem, Tag("message")]
     | Annotated[FunctionCallItem, Tag("function_call")]
     | Annotated[FunctionOutputItem, Tag("function_call_output")]
+    | Annotated[CustomCallItem, Tag("custom_tool_call")]
+    | Annotated[CustomOutputItem, Tag("custom_tool_call_output")]
     | Annotated[ReasoningItem, Tag("reasoning")]
     | Annotated[ItemReference, Tag("item_reference")],
     by_type("message"),
@@ -114,12 +135,12 @@ def conversation(items: Sequence[InputItem]) -> list[Message]:
                 elif item.role == "assistant":
                     message = replace(message, reasoning=item.read_thinking([]))
                 messages.append(message)
-            case FunctionCallItem():
+            case FunctionCallItem() | CustomCallItem():
                 call = ToolCall(item.call_id, flat_name(item.name, item.namespace), item.arguments)
                 is_same_turn = messages and messages[-1].role == "assistant"
                 turn = messages.pop() if is_same_turn else Message("assistant", "")
                 messages.append(replace(turn, tool_calls=(*turn.tool_calls, call)))
-            case FunctionOutputItem():
+            case FunctionOutputItem() | CustomOutputItem():
                 messages.append(message_of("tool", item.output, tool_call_id=item.call_id))
         if messages and messages[-1].images and messages[-1].role not in ("user", "tool"):
             raise Unsupported(

@@ -1,0 +1,64 @@
+"""Writes the grammar of a call's arguments, for a custom tool whose input has a grammar."""
+
+from llmserve.chat.formats.description import Parameters
+from llmserve.chat.formats.lark import Lark
+from llmserve.chat.formats.parameter_grammar import string_endings
+from llmserve.chat.formats.patterns import padding_of
+from llmserve.constraints.custom_input import INPUT
+from llmserve.constraints.escaping import ESCAPED_CHARACTER
+from llmserve.constraints.grammar import literal, regex_rule
+from llmserve.constraints.input_grammar import InputGrammar
+from llmserve.protocol.errors import Unsupported
+
+
+def custom_arguments(
+    lark: Lark, parameters: Parameters | None, grammar: InputGrammar, param: str
+) -> str:
+    """Matches all that follows a call's name, up to the end of its arguments."""
+    if not parameters:
+        opening, closing = regex_rule(rf'\{{"{INPUT}": ?"'), literal('"}')
+        return lark.rule(f"{opening} {_escaped(lark, grammar, param)} {closing}")
+    forms = [form for form in parameters.values if form.holds != "others"]
+    if parameters.escapes:
+        forms = [form for form in forms if form.then_end.startswith('"')]
+    if not forms:
+        raise Unsupported(param, "this model does not write its strings in double quotes")
+    closers, lengths = string_endings(lark, forms[0], INPUT)
+    closer = closers[1]
+    opening = f"{lark.fixed(parameters.before_key)} {literal(INPUT)} {lark.fixed(forms[0].before)}"
+    if parameters.escapes:
+        return lark.rule(f"{opening} {_escaped(lark, grammar, param)} {lark.fixed(closer)}")
+    text = lark.text(pattern[:length] for pattern, length in zip(closers, lengths, strict=True))
+    return lark.rule(f"{opening} {_raw(lark, grammar, param, text, closer, lengths[1])}")
+
+
+def _escaped(lark: Lark, grammar: InputGrammar, param: str) -> str:
+    # Every escape starts with a backslash, at which the lexer must know whether a lexeme goes on.
+    escape = f"/{ESCAPED_CHARACTER}/"
+    if grammar.rules and grammar.may_run_into(escape) and grammar.may_start_with(escape):
+        raise _runs_on(param, "a quote, a backslash or a line break")
+    bodies = {name: terminal.escaped for name, terminal in grammar.terminals.items()}
+    lark.include(bodies | grammar.rules)
+    return grammar.start
+
+
+def _raw(lark: Lark, grammar: InputGrammar, param: str, text: str, closer: str, length: int) -> str:
+    """Matches an input that is also `text`, and then its closer."""
+    bodies = {name: terminal.raw for name, terminal in grammar.terminals.items()}
+    # The parser drops the closer's padding, so it cannot be allowed to count as part of the input.
+    padding = padding_of(closer)[0]
+    tag, length = closer.removeprefix(padding), length - len(padding)
+    if not grammar.rules:
+        lark.include(bodies)
+        padded = lark.lexeme(f"({grammar.start} & {text}) {literal(padding)}")
+        return lark.until(padded, tag, length, lazy=True)
+    if grammar.may_run_into(literal(closer[0])):
+        raise _runs_on(param, repr(closer[0]))
+    bodies |= {name: f"{bodies[name]} & {text}" for name in grammar.lexemes}
+    lark.include(bodies | grammar.rules)
+    return f"{grammar.start} {lark.until(lark.lexeme(literal(padding)), tag, length)}"
+
+
+def _runs_on(param: str, what: str) -> Unsupported:
+    reason = "in this model's format, a recursive grammar cannot have a terminal"
+    return Unsupported(param, f"{reason} that may either end or go on with {what}")
