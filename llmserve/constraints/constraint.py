@@ -7,7 +7,7 @@ from typing import Literal
 from llmserve.constraints import grammar
 from llmserve.constraints.custom_input import PARAMETERS
 from llmserve.constraints.grammar import Tokens
-from llmserve.constraints.input_grammar import InputGrammar
+from llmserve.constraints.input_grammar import InputGrammar, with_trailing_ignored
 from llmserve.constraints.mending import usable_schema
 from llmserve.constraints.schema import MAX_SCHEMA_LENGTH, CheckedSchema
 from llmserve.constraints.schema_grammar import schema_rule
@@ -117,14 +117,14 @@ def _custom_arguments(tool: OutputFormat, vocabulary: Tokens) -> Constraint:
     any_input = _arguments(replace(tool, source=PARAMETERS), vocabulary)
     if tool.input_syntax == "text":
         return replace(any_input, verifier=Verifier("input", "", tool.param))
-    lark = _compiled(str(tool.input_syntax), tool, vocabulary)
+    lark = _compiled(str(tool.input_syntax), tool, vocabulary).removesuffix(grammar.NO_FORCING)
     try:
-        rewritten = InputGrammar.of(lark.removesuffix(grammar.NO_FORCING))
+        rewritten = InputGrammar.of(lark)
     except ValueError as error:
         raise Unsupported(tool.param, str(error)) from error
     except RecursionError as error:
         raise Unsupported(tool.param, "its terminals nest too deeply") from error
-    verifier = Verifier("input", lark, tool.param)
+    verifier = Verifier("input", with_trailing_ignored(lark) + grammar.NO_FORCING, tool.param)
     return replace(any_input, verifier=verifier, requested=tool, input=rewritten)
 
 

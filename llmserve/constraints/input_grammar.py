@@ -1,9 +1,4 @@
-"""Rewrites a custom tool's Lark grammar so that it can stand inside a reply's grammar.
-
-llguidance's lexer is greedy and never backtracks. In a JSON string, a line such as `/.*/` would
-take the backslash of the `\\n` that ends it, and in raw text it would take the closing tag. So a
-grammar becomes a single terminal unless it is recursive.
-"""
+"""Rewrites a custom tool's Lark grammar so that it can stand inside a reply's grammar."""
 
 import graphlib
 import hashlib
@@ -21,8 +16,8 @@ _TOKEN = re.compile(
     rf"""(?P<skipped>(?:\#|//)[^\n]*|[ \t\r]+|%llguidance\s*\{{\s*\}})
     | {_STRING}(?:\s*\.\.\s*{_STRING}|i)? | /(?:\\.|[^/\\])++/[imslux]*
     | ~\s*\d+(?:\s*\.\.\s*\d+)? | \{{[\d, ]*\}}
-    | (?<![^\s])[!?]+(?=[_a-z][\w-]*\s*[:\[]) | -> | %?[A-Za-z_](?:\w|-(?!>))* | [][()|*+?:.,\n]
-    | (?P<unsupported>\S{{1,20}})""",
+    | ! | -> | %ignore | %import | [A-Za-z_](?:\w|-(?!>))* | [][()|*+?:.,\n]
+    | (?P<unsupported>\S{{1,20}}|.)""",
     re.VERBOSE | re.DOTALL,
 )
 _NAME = re.compile(r"[A-Za-z_][\w-]*")
@@ -69,73 +64,91 @@ class InputGrammar:
     """Its names hold a hash of its source, so they clash with no other tool's."""
 
     start: str
-    terminals: dict[str, Terminal]
     rules: dict[str, str]
-    """Without any, `start` is a terminal."""
+    terminals: dict[str, Terminal]
     lexemes: tuple[str, ...]
     """The rules refer to these terminals, and no other terminal does."""
+    is_recursive: bool
 
     @classmethod
     def of(cls, lark: str) -> "InputGrammar":
         """Takes a grammar that llguidance has compiled, and raises `ValueError` on extensions."""
         return _Rewriter(lark).grammar()
 
-    def may_start_with(self, pattern: str) -> bool:
-        """Returns whether a lexeme may start with `pattern`."""
-        return self._has_lexeme(f"{pattern} /(?s:.*)/")
+    @property
+    def rules_as_terminals(self) -> dict[str, str]:
+        """Unless the grammar is recursive, these make `start`, in capitals, a single terminal."""
+        return {name.upper(): body.upper() for name, body in self.rules.items()}
 
-    def may_run_into(self, pattern: str) -> bool:
-        """Returns whether a lexeme may go on with `pattern` where one could have ended."""
-        return self._has_lexeme(f"(LEXEME & /(?s:.+)/) {pattern} /(?s:.*)/")
+    def lexeme_may_start_with(self, terminal: str) -> bool:
+        return self._may_match(f"LEXEME & ({terminal} /(?s:.*)/)")
 
-    def _has_lexeme(self, terminal: str) -> bool:
-        lines = [
-            'start: "n" | FOUND',
-            f'FOUND: "y" (LEXEME & ({terminal}))',
-            f"LEXEME: {' | '.join(self.lexemes)}",
-            *(f"{name}: {each.raw}" for name, each in self.terminals.items()),
-        ]
-        matcher = matcher_for("\n".join(lines), BYTES)
+    def lexeme_may_run_into(self, terminal: str) -> bool:
+        """Returns whether a lexeme may go on with `terminal` where one could have ended."""
+        return self._may_match(f"LEXEME & ((LEXEME & /(?s:.+)/) {terminal} /(?s:.*)/)")
+
+    def input_may_run_into(self, terminal: str) -> bool:
+        """Returns whether a whole input may go on with `terminal`. It must not be recursive."""
+        whole = self.start.upper()
+        return self._may_match(f"{whole} & ({whole} {terminal} /(?s:.*)/)")
+
+    def _may_match(self, terminal: str) -> bool:
+        """Returns false only if llguidance proves that no text matches."""
+        bodies = {name: each.raw for name, each in self.terminals.items()}
+        bodies |= self.rules_as_terminals
+        bodies |= {"start": '"n" | FOUND', "FOUND": f'"y" ({terminal})'}
+        bodies["LEXEME"] = " | ".join(self.lexemes) or '""'
+        lark = "\n".join(f"{name}: {body}" for name, body in bodies.items())
+        matcher = matcher_for(lark, BYTES)
         (yes,) = BYTES.llguidance_tokenizer.greedy_tokenize("y")
         return bool(matcher.compute_logit_bias()[yes]) or matcher.is_error()
 
 
+def with_trailing_ignored(lark: str) -> str:
+    """Lets a grammar's text end with what it ignores, as Lark does and `InputGrammar` does too.
+
+    llguidance allows that only where another lexeme may follow, so this adds one that never does.
+    """
+    if "%ignore" not in lark:
+        return lark
+    inner = f"start_{_digest(lark)}"
+    renamed = _TOKEN.sub(lambda found: inner if found[0] == "start" else found[0], lark)
+    return f"{renamed}\nstart: {inner} /[^\\s\\S]/?"
+
+
+def _digest(lark: str) -> str:
+    return hashlib.sha256(lark.encode()).hexdigest()[:16]
+
+
 class _Rewriter:
     def __init__(self, lark: str) -> None:
-        self._prefix = f"INPUT_{hashlib.sha256(lark.encode()).hexdigest()[:16].upper()}"
+        self._prefix = f"INPUT_{_digest(lark).upper()}"
         self._bodies: dict[str, list[str]] = {}
-        self._ignored: list[list[str]] = []
+        ignored: list[list[str]] = []
         for first, *rest in _statements(lark):
             if first == "%ignore":
-                self._ignored.append(rest)
+                ignored.append(rest)
             elif first == "%import":
                 self._import(rest)
-            elif first.startswith("%") or rest[0] != ":" or ":" in rest[1:]:
-                raise ValueError(f"it cannot use {first + rest[0]!r}")
+            elif rest[0] != ":" or ":" in rest[1:]:
+                raise ValueError(f"{first!r} is not a plain rule or terminal of Lark")
             else:
                 self._bodies[first] = _without_aliases(rest[1:])
+        self._rules = self._reachable_rules()
         self._names: dict[str, str] = {}
         self._terminals: dict[str, Terminal] = {}
         self._lexemes: dict[str, None] = {}
+        # The lexemes are repeated as a whole, so each one's own `+` would only add ambiguity.
+        skipped = " | ".join(self._lexeme(tokens).rstrip("*+") for tokens in ignored)
+        self._skip = f" ({skipped})*" if ignored else ""
 
     def grammar(self) -> InputGrammar:
-        rules = self._reachable_rules()
-        try:
-            graphlib.TopologicalSorter(rules).prepare()
-        except graphlib.CycleError:
-            self._is_recursive = True
-        else:
-            self._is_recursive = False
-        ignored = " | ".join(map(self._lexeme, self._ignored))
-        self._skip = f" ({ignored})*" if ignored else ""
         bodies = {
-            self._rule_name(name): " ".join(map(self._in_rule, self._bodies[name]))
-            for name in rules
+            self._name(name).lower(): " ".join(map(self._in_rule, self._bodies[name]))
+            for name in self._rules
         }
-        if not self._is_recursive:
-            self._terminals |= {name: Terminal(body, body) for name, body in bodies.items()}
-            bodies = {}
-        return InputGrammar(self._rule_name("start"), self._terminals, bodies, (*self._lexemes,))
+        start, lexemes = self._name("start").lower(), tuple(self._lexemes)
+        return InputGrammar(start, bodies, self._terminals, lexemes, _has_cycle(self._rules))
 
     def _import(self, tokens: list[str]) -> None:
         _, *names = filter(_NAME.fullmatch, tokens)
@@ -156,12 +169,9 @@ class _Rewriter:
     def _name(self, key: str) -> str:
         return self._names.setdefault(key, f"{self._prefix}_{len(self._names)}")
 
-    def _rule_name(self, name: str) -> str:
-        return self._name(name).lower() if self._is_recursive else self._name(name)
-
     def _in_rule(self, token: str) -> str:
         if _RULE_NAME.fullmatch(token):
-            return self._rule_name(token)
+            return self._name(token).lower()
         if token == '""' or not _is_terminal(token):
             return token
         lexeme = self._lexeme([token])
@@ -172,7 +182,7 @@ class _Rewriter:
             tokens = self._bodies[tokens[0]]
         repeats = ""
         # Read a character at a time, whitespace cannot run into an escape or a closing tag.
-        if self._is_recursive and (run := _RUN_OF_SPACE.fullmatch(" ".join(tokens))):
+        if run := _RUN_OF_SPACE.fullmatch(" ".join(tokens)):
             tokens, repeats = [f"/{run[1]}/"], run[2]
         body = " ".join(map(self._in_terminal, tokens))
         name = self._name(f"({body})")
@@ -198,7 +208,7 @@ def _statements(lark: str) -> Iterator[list[str]]:
     for found in _TOKEN.finditer(lark):
         token = found[0]
         if found["unsupported"]:
-            raise ValueError(f"it cannot use {token!r}")
+            raise ValueError(f"a custom tool's grammar cannot use {token!r}")
         if found["skipped"] or token == "\n":
             is_new_line |= token == "\n"
             continue
@@ -210,6 +220,14 @@ def _statements(lark: str) -> Iterator[list[str]]:
             statement.append(token)
     if statement:
         yield statement
+
+
+def _has_cycle(rules: dict[str, list[str]]) -> bool:
+    try:
+        graphlib.TopologicalSorter(rules).prepare()
+    except graphlib.CycleError:
+        return True
+    return False
 
 
 def _without_aliases(tokens: list[str]) -> list[str]:

@@ -86,8 +86,7 @@ async def test_a_bad_value_is_named_before_any_stream(api, fields, param, stream
     ("fields", "param"),
     [
         ({"no_such_field": 1}, "no_such_field"),
-        ({"functions": [{"name": "f"}]}, "functions"),
-        ({"tools": [{"type": "custom", "custom": {"name": "f"}}]}, "tools[0].type"),
+        ({"tools": [{"type": "web_search"}]}, "tools[0].type"),
         ({"chat_template_kwargs": {"chat_template": "MARK"}}, "chat_template_kwargs.chat_template"),
         ({"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs.messages"),
         ({"chat_template_kwargs": {"bos_token": "MARK"}}, "chat_template_kwargs.bos_token"),

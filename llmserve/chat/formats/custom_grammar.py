@@ -1,4 +1,9 @@
-"""Writes the grammar of a call's arguments, for a custom tool whose input has a grammar."""
+"""Writes the grammar of a call's arguments, for a custom tool whose input has a grammar.
+
+llguidance's lexer is greedy and never backtracks. In a JSON string, a line such as `/.*/` would
+take the backslash of the `\\n` that ends it, and in raw text it might take the closing tag. Inside
+one terminal there is no such problem, but only a grammar that is not recursive can become one.
+"""
 
 from llmserve.chat.formats.description import Parameters
 from llmserve.chat.formats.lark import Lark
@@ -33,12 +38,14 @@ def custom_arguments(
 
 
 def _escaped(lark: Lark, grammar: InputGrammar, param: str) -> str:
-    # Every escape starts with a backslash, at which the lexer must know whether a lexeme goes on.
+    lark.include({name: terminal.escaped for name, terminal in grammar.terminals.items()})
+    if not grammar.is_recursive:
+        lark.include(grammar.rules_as_terminals)
+        return grammar.start.upper()
     escape = f"/{ESCAPED_CHARACTER}/"
-    if grammar.rules and grammar.may_run_into(escape) and grammar.may_start_with(escape):
-        raise _runs_on(param, "a quote, a backslash or a line break")
-    bodies = {name: terminal.escaped for name, terminal in grammar.terminals.items()}
-    lark.include(bodies | grammar.rules)
+    if grammar.lexeme_may_run_into(escape) and grammar.lexeme_may_start_with(escape):
+        raise _runs_on(param, "a quote, a backslash or a control character")
+    lark.include(grammar.rules)
     return grammar.start
 
 
@@ -48,15 +55,26 @@ def _raw(lark: Lark, grammar: InputGrammar, param: str, text: str, closer: str, 
     # The parser drops the closer's padding, so it cannot be allowed to count as part of the input.
     padding = padding_of(closer)[0]
     tag, length = closer.removeprefix(padding), length - len(padding)
-    if not grammar.rules:
-        lark.include(bodies)
-        padded = lark.lexeme(f"({grammar.start} & {text}) {literal(padding)}")
-        return lark.until(padded, tag, length, lazy=True)
-    if grammar.may_run_into(literal(closer[0])):
+    # Rules are preferred, because `&` on a large terminal can use up the lexer's budget.
+    if _leaves_closer(grammar, padding, tag):
+        bodies |= {name: f"{bodies[name]} & {text}" for name in grammar.lexemes}
+        lark.include(bodies | grammar.rules)
+        closed = lark.until(lark.lexeme(literal("")), tag, length)
+        return f"{grammar.start} {literal(padding)} {closed}"
+    if grammar.is_recursive:
         raise _runs_on(param, repr(closer[0]))
-    bodies |= {name: f"{bodies[name]} & {text}" for name in grammar.lexemes}
-    lark.include(bodies | grammar.rules)
-    return f"{grammar.start} {lark.until(lark.lexeme(literal(padding)), tag, length)}"
+    lark.include(bodies | grammar.rules_as_terminals)
+    padded = lark.lexeme(f"({grammar.start.upper()} & {text}) {literal(padding)}")
+    return lark.until(padded, tag, length, lazy=True)
+
+
+def _leaves_closer(grammar: InputGrammar, padding: str, tag: str) -> bool:
+    """Returns whether an input's last lexeme is sure to end where the closer starts."""
+    if grammar.is_recursive:
+        return not grammar.lexeme_may_run_into(literal((padding + tag)[0]))
+    if padding and grammar.lexeme_may_run_into(literal(padding[0])):
+        return False
+    return not grammar.input_may_run_into(literal(padding + tag[0]))
 
 
 def _runs_on(param: str, what: str) -> Unsupported:

@@ -161,6 +161,29 @@ def test_responses(server):
 
 
 @pytest.mark.parametrize(
+    ("grammar", "pattern"),
+    [
+        ('start: line~2\nline: "say \\"" /[^\\n]{1,6}/ "\\n"', r'(say ".{1,6}\n){2}'),
+        ('start: "(" start ")" | "\\\\" /[0-9]/', r"\(*\\\d\)*"),
+    ],
+    ids=["lines", "recursive"],
+)
+def test_a_custom_tools_input_keeps_to_its_grammar(server, grammar, pattern):
+    output_format = {"type": "grammar", "syntax": "lark", "definition": grammar}
+    with server.openai.responses.stream(
+        model="m",
+        input="Greet me.",
+        tools=[{"type": "custom", "name": "run", "format": output_format}],
+        tool_choice={"type": "custom", "name": "run"},
+        temperature=0,
+        max_output_tokens=100,
+    ) as stream:
+        (call,) = stream.get_final_response().output
+    assert call.type == "custom_tool_call"
+    assert re.fullmatch(pattern, call.input)
+
+
+@pytest.mark.parametrize(
     "grammar",
     [
         'start: A B\nA: /a+/\nB: "ab"',
