@@ -50,6 +50,8 @@ _VALUES = {
     "guided_grammar": 'root ::= "long enough to be cut"',
     "text": {"format": {"type": "json_schema", "schema": {"const": "long enough to be cut"}}},
     "tool_choice": "required",
+    "functions": [{"name": "f"}],
+    "function_call": {"name": "f"},
     "parallel_tool_calls": False,
     "reasoning_effort": "high",
     "reasoning": {"effort": "high"},
@@ -93,6 +95,7 @@ class Cell(NamedTuple):
             "truncation": {"input": _TOO_LONG},
             "store": {"store": False},
             "tool_choice": {"tools": _TOOLS.get(self.route)},
+            "function_call": {"functions": _VALUES["functions"]},
             "parallel_tool_calls": {"tools": _TOOLS.get(self.route)},
         }.get(self.field, {})
         route_values = {"model": model, "tools": _TOOLS.get(self.route), "logprobs": True}

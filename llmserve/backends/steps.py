@@ -124,10 +124,10 @@ class StepBackend:
         self._send_batch()
         if running := list(self._generations):
             self._send("", messages.Abort(self._channel, running))
-        for stream in self._readers:
-            self._retire(stream)
         for id_ in running:
             self._deliver(id_, failed("unavailable", _SHUTTING_DOWN))
+        for stream in self._readers:  # A failure makes its request abort others, so this is last.
+            self._retire(stream)
         asyncio.get_running_loop().call_later(CLOSE_SECONDS, self.fail_all, _SHUTTING_DOWN)
 
     def _open_channel(self) -> None:

@@ -101,11 +101,19 @@ def adapt(messages: Sequence[Message], supports: Capabilities) -> list[Message]:
     return turns
 
 
-def late_system_as_user(messages: Sequence[Message]) -> list[Message]:
+def without_late_system(messages: Sequence[Message], supports: Capabilities) -> list[Message]:
     """Keeps late system messages in place. At the front, each would cost the whole prefix cache."""
     count = _leading_instructions(messages)
-    late = (replace(m, role="user") if m.role in _SYSTEM_ROLES else m for m in messages[count:])
-    return [*messages[:count], *late]
+    turns = list(messages[:count])
+    for message in messages[count:]:
+        if message.role not in _SYSTEM_ROLES:
+            turns.append(message)
+        elif turns[-1].role == "tool" and supports.reasoning_key:
+            # A user's message would make the template drop all the reasoning of the tool loop.
+            turns[-1] = replace(turns[-1], content=f"{turns[-1].content}\n\n{message.content}")
+        else:
+            turns.append(replace(message, role="user"))
+    return turns
 
 
 def text_before_calls(turns: Sequence[Message]) -> list[Message]:

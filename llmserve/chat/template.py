@@ -4,16 +4,15 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from llmserve.chat import prefill
 from llmserve.chat.capabilities import Prober
 from llmserve.chat.conversation import (
     Capabilities,
     Message,
     adapt,
-    late_system_as_user,
     serialise,
     text_before_calls,
     with_instructions,
+    without_late_system,
 )
 from llmserve.chat.effort import EffortSettings
 from llmserve.chat.formats.choice import choose_format
@@ -23,6 +22,7 @@ from llmserve.chat.formats.parser import ParsedReply
 from llmserve.chat.formats.samples import Samples
 from llmserve.chat.images import with_placeholders, with_result_images_from_user
 from llmserve.chat.pairing import in_call_order
+from llmserve.chat.prefill import unfinished_text
 from llmserve.chat.renderer import Conversation, Renderer
 from llmserve.chat.tools import Tool, render_instructions
 from llmserve.protocol.card import ModelCard
@@ -114,25 +114,13 @@ class ChatTemplate:
         effort: str | None,
     ) -> Prompt | None:
         """Returns a prompt that ends inside the last message, or None if the template can't."""
-        *earlier, last = messages
-        last, reasoning = prefill.marked(last, self.format), self.format.reasoning
-        thought = last.reasoning if reasoning else None
-        if last.content:
-            text, images = self._text([*earlier, last], tools, variables, param, effort, False)
-            if not thought or thought.strip() in unescape(text):
-                unfinished = prefill.cut(text)
-                return self._prompt(unfinished, images, "content") if unfinished else None
-        if not (earlier and reasoning and thought):
-            return None
-        # History cannot end inside reasoning, and many templates leave reasoning out of it.
-        text, images = self._text(earlier, tools, variables, param, effort, True)
-        if (start := self.format.start_after(text)) not in ("start", "reasoning"):
-            return None
-        self._check_escapable([thought, last.content], param)
-        thought, answer = map(self._vocabulary.escape, (thought, last.content))
-        text += reasoning.open * (start == "start") + thought + reasoning.close
-        text += "".join(self.format.content_open[:1]) + answer
-        return self._prompt(prefill.cut(text) or "", images, "content" if answer else "reasoning")
+        self._check_escapable([messages[-1].reasoning, messages[-1].content], param)
+
+        def render(*shown: Message, for_reply: bool) -> tuple[str, tuple[Image, ...]]:
+            return self._text(shown, tools, variables, param, effort, for_reply)
+
+        found = unfinished_text(messages, self.format, render, self._vocabulary.escape)
+        return found and self._prompt(*found)
 
     def _prompt(self, text: str, images: tuple[Image, ...], start: Start) -> Prompt:
         if not self._text_input:
@@ -208,7 +196,7 @@ class ChatTemplate:
         if not supports.developer_role:
             messages = [replace(m, role="system") if m.role == "developer" else m for m in messages]
         if not supports.late_system:
-            messages = late_system_as_user(messages)
+            messages = without_late_system(messages, supports)
         if not supports.tool_history:
             messages = with_tools_as_text(messages, self.choice, supports, self._protect)
         if not supports.continues_after_text:

@@ -31,6 +31,8 @@ from llmserve.tokenization.detokenizer import Detokenizer
 from llmserve.tokenization.stops import StopFilter
 from llmserve.tokenization.vocabulary import Vocabulary
 
+_MAX_RESERVED_TOKENS = 4096
+
 
 @dataclass(frozen=True)
 class ThinkingBudget:
@@ -39,6 +41,12 @@ class ThinkingBudget:
     """These tokens end the model's reasoning."""
     grammar: str | None
     """This is the grammar of what may follow them."""
+    context_length: int
+
+    def within(self, max_tokens: int) -> int:
+        """Returns the budget, lowered if need be to keep some of `max_tokens` for the answer."""
+        reserved = len(self.closing) + min(_MAX_RESERVED_TOKENS, max_tokens // 4)
+        return max(0, min(self.tokens, max_tokens - reserved))
 
 
 @dataclass(frozen=True)
@@ -141,12 +149,24 @@ class ChoiceDecoder:
             self._echo(None if self._config.top_logprobs is None else logprobs)
 
     def _has_spent(self, budget: ThinkingBudget) -> bool:
-        return self._parser.in_reasoning and self.reasoning_tokens >= budget.tokens
+        parser = self._parser
+        if not parser.in_reasoning:
+            return False
+        excess = self.reasoning_tokens - budget.within(self._token_limit(budget))
+        # If the model has begun its own closing marker, it may finish that.
+        if excess < (len(budget.closing) if parser.is_in_marker else 0):
+            return False
+        parser.settle()
+        return parser.in_reasoning
+
+    def _token_limit(self, budget: ThinkingBudget) -> int:
+        """Only the engine knows how much room the prompt's images leave."""
+        return min(self._task.max_tokens, budget.context_length - self.prompt_tokens)
 
     def _end_reasoning(self, budget: ThinkingBudget) -> None:
-        task, counted = self._task, self.reasoning_tokens
+        task, counted, limit = self._task, self.reasoning_tokens, self._token_limit(budget)
         self._detokenizer.flush()  # The cut may fall inside a character.
-        if self.tokens + len(budget.closing) >= task.max_tokens:
+        if self.tokens + len(budget.closing) >= limit:
             self._flush(truncated=True)
             self._finish("length")
             return
@@ -158,7 +178,7 @@ class ChoiceDecoder:
         self.continuation = replace(
             task,
             prompt=task.prompt + self._generated,
-            max_tokens=task.max_tokens - self.tokens,
+            max_tokens=limit - self.tokens,
             sampling=replace(task.sampling, min_tokens=min_tokens),
             grammar=budget.grammar,
             prompt_logprobs=False,

@@ -48,8 +48,7 @@ class Chat:
 
 def prepare_chat(model: TextModel, chat: Chat, options: GenerationOptions) -> Job:
     template = _template_of(model, chat)
-    if chat.thinking_budget == 0 and template.can_turn_reasoning_off:
-        chat = replace(chat, effort="none")
+    chat = _with_effort(chat, template)
     # Schemas compile first, so that a bad one is reported as such, not as a bad prompt.
     answer = constraint_for(model, options.format) if options.format else None
     tools = {tool.name: constraint_for(model, tool.arguments) for tool in chat.use.allowed}
@@ -85,6 +84,7 @@ def prepare_chat(model: TextModel, chat: Chat, options: GenerationOptions) -> Jo
 
 def encode_chat(model: TextModel, chat: Chat, output_format: OutputFormat | None = None) -> Prompt:
     template = _template_of(model, chat)
+    chat = _with_effort(chat, template)
     images = sum(len(message.images) for message in chat.messages)
     if images and not model.card.takes_images:
         reason = f"{model.name!r} cannot read images on the {model.card.engine} engine"
@@ -106,14 +106,20 @@ def encode_chat(model: TextModel, chat: Chat, output_format: OutputFormat | None
         return template.encode(
             messages, *settings, add_generation_prompt=chat.add_generation_prompt
         )
-    if messages[-1].tool_calls:
-        raise Unsupported(chat.continue_param, "a message with tool calls cannot be continued")
+    last, trigger = messages[-1], template.choice.trigger if chat.use.allowed else ""
+    if last.tool_calls or last.role == "tool" or (trigger and trigger in last.content):
+        raise Unsupported(chat.continue_param, "a tool call or its result cannot be continued")
     if not _has_begun(chat):
         return template.encode(messages[:-1], *settings)
     if prompt := template.encode_unfinished(messages, *settings):
         return prompt
     reason = "with these settings, the model's chat template cannot show the last message"
     raise Unsupported(chat.continue_param, reason)
+
+
+def _with_effort(chat: Chat, template: ChatTemplate) -> Chat:
+    is_off = chat.thinking_budget == 0 and template.can_turn_reasoning_off
+    return replace(chat, effort="none") if is_off else chat
 
 
 def _has_begun(chat: Chat) -> bool:
@@ -138,7 +144,8 @@ def _shows_tools(model: TextModel, chat: Chat) -> bool:
     But an agent's earlier prompts had them at the front, and are in the prefix cache. So they stay
     if a grammar can keep the model from starting a call.
     """
-    if chat.use.allowed or not (chat.tools and chat.has_calls):
+    excludes = model.prompt_options.exclude_tools_when_tool_choice_none
+    if chat.use.allowed or excludes or not (chat.tools and chat.has_calls):
         return bool(chat.use.allowed)
     return "grammar" in model.card.features and bool(model.formats and model.formats.trigger)
 

@@ -11,27 +11,25 @@ from llmserve.decoding.decoder import ThinkingBudget
 from llmserve.inference.job import Job
 from llmserve.protocol.errors import Unsupported
 
-# A quarter of `max_tokens` is kept for the answer, up to this many tokens.
-_MAX_RESERVED = 4096
-
 
 def with_thinking_budget(job: Job, tokens: int, param: str) -> Job:
     model, output, task = job.model, job.decoding.output, job.tasks[0]
     reply = output.format
-    if not (reply.reasoning and output.may_reason):
+    # Even where the prompt has ended the reasoning, some models start it again.
+    if not reply.reasoning or (model.card.text_input and not output.may_reason):
         return job
     if model.card.text_input:
         raise Unsupported(param, "this backend takes text, and ending reasoning needs token ids")
-    closing = reply.reasoning.close
+    # In the middle of a line, SmolLM3 takes the marker for the end of its turn.
+    closing = "\n" + reply.reasoning.close.lstrip("\n")
     if reply.content_open and not output.tools:  # Or the model could just start to reason again.
         closing += reply.content_open[0]
     start = reply.start_after(closing)
     answer = replace(output, start="body" if start == "start" else start)
-    closing_tokens = model.vocabulary.encode_rendered(closing)
-    reserved = len(closing_tokens) + min(_MAX_RESERVED, task.max_tokens // 4)
     budget = ThinkingBudget(
-        max(0, min(tokens, task.max_tokens - reserved)),
-        closing_tokens,
+        tokens,
+        model.vocabulary.encode_rendered(closing),
         task.grammar and model.grammar(answer),
+        model.card.context_length,
     )
     return replace(job, decoding=replace(job.decoding, thinking_budget=budget))

@@ -38,6 +38,7 @@ class PromptOptions:
     reasoning_parser: str = "auto"
     default_chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     schema_in_prompt: bool = True
+    exclude_tools_when_tool_choice_none: bool = False
     default_max_tokens: int | None = None
     max_tool_call_parse_bytes: int | None = None
 

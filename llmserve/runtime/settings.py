@@ -274,6 +274,11 @@ class Settings(TritonSettings):
         bool, Setting(Section.PROMPTS, negative="--no-schema-in-prompt")
     ] = True
     """Show the model a response format's schema in its prompt."""
+    exclude_tools_when_tool_choice_none: Annotated[
+        bool, Setting(Section.PROMPTS, negative="--no-exclude-tools-when-tool-choice-none")
+    ] = False
+    """Leave the tools out of the prompt whenever none may be called, even in a tool loop, where
+    that costs the prefix cache."""
     ignore_unknown_fields: Annotated[
         bool, Setting(Section.PROMPTS, negative="--refuse-unknown-fields")
     ] = False

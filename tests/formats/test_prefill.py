@@ -33,7 +33,9 @@ def continuing(**last):
 async def test_the_prompt_ends_in_the_last_message(family):
     model, fields = model_of(family), continuing(content="It is")
     assert await model.answers(" cold.", **fields, reasoning_effort=None) == Turn("cold.")
-    assert model.api.prompt == model.render(fields["messages"], None, continue_final_message=True)
+    expected = model.render(fields["messages"], None, continue_final_message=True)
+    # Nemotron Nano 2's template would put the text inside reasoning.
+    assert model.api.prompt == expected.replace("<think>\nIt is", "<think>\n</think>It is")
     assert chat_reply(await model.api.chat(**fields)).choices[0].message.content == " cold."
     counted = await model.api.post("/tokenize", json=fields)
     assert counted.json()["tokens"] == model.api.sent.prompt
@@ -60,9 +62,9 @@ async def test_unfinished_reasoning_is_continued(family):
 
 @each_reasoner
 async def test_reasoning_before_the_text_reaches_the_model(family):
-    model, fields = model_of(family), continuing(reasoning="Let me see.", content="It is")
+    model, fields = model_of(family), continuing(reasoning="Oslo", content="It is")
     assert await model.answers(" cold.", **fields) == Turn("cold.")
-    assert "Let me see." in model.api.prompt
+    assert model.api.prompt.count("Oslo") == 2
     assert model.api.prompt.endswith("It is")
 
 
@@ -102,6 +104,13 @@ async def test_a_call_can_follow_the_text(name, choice):
     assert model.api.allows(rest)
 
 
+async def test_no_call_follows_the_text_in_a_format_that_has_none_there():
+    model = Model(source_of("Llama 3.3"))
+    chat_reply(await model.api.chat(**continuing(content="Wait. "), tools=[WEATHER]))
+    assert model.api.allows("Cold.")
+    assert not model.api.allows(model.writes(Turn(calls=(OSLO,)), [WEATHER]))
+
+
 CALL = {"id": "1", "function": {"name": "get_weather", "arguments": "{}"}}
 
 
@@ -112,6 +121,8 @@ CALL = {"id": "1", "function": {"name": "get_weather", "arguments": "{}"}}
         ("Qwen3", continuing(content="a") | {"add_generation_prompt": True}),
         ("Qwen3", continuing(reasoning="Hm") | {"reasoning_effort": "none"}),
         ("Qwen3", continuing(content="a", tool_calls=[CALL])),
+        ("Qwen3", continuing(content='<tool_call>\n{"name": ') | {"tools": [WEATHER]}),
+        ("Qwen3", continuing(role="tool", content="a", tool_call_id="1")),
         ("Llama 3.3", continuing(content="a") | {"tools": [WEATHER], "tool_choice": "required"}),
     ],
 )

@@ -5,6 +5,7 @@ from itertools import pairwise
 
 import pytest
 
+from llmserve.routing.text_model import PromptOptions
 from tests.formats.families import source_of
 from tests.formats.reference import LIMA, OSLO, QUESTION, Model, Turn
 from tests.formats.test_families import TOOLS, each_family, model_of
@@ -52,9 +53,25 @@ async def test_a_tool_loop_only_adds_to_its_prompt(family):
     assert_each_begins_the_next(await prompts_of(model_of(family), items, reasoning_effort="high"))
 
 
-@pytest.mark.parametrize(("name", "keeps_tools"), [("Granite 4", True), ("Llama 3.3", False)])
-async def test_forbidding_calls_keeps_the_tools_if_a_grammar_can_prevent_a_call(name, keeps_tools):
-    model, items = Model(source_of(name)), [QUESTION, Turn(calls=(OSLO,)), Turn("Cold.")]
+@pytest.mark.parametrize("name", ["Qwen3", "Qwen3.5", "MiniMax M2", "DeepSeek V3.2"])
+async def test_one_late_system_message_does_not_erase_a_loops_reasoning(name):
+    loop = [Turn("", "Hm. " * 20, (OSLO,))] * 3
+    items = [SYSTEM, QUESTION, *loop, {"role": "system", "content": "Hurry."}, *loop]
+    prompts = await prompts_of(Model(source_of(name)), items, reasoning_effort="high")
+    assert "Hurry." in prompts[-1]
+    assert_each_begins_the_next(prompts)
+
+
+@pytest.mark.parametrize(
+    ("name", "excludes", "keeps_tools"),
+    [("Granite 4", False, True), ("Granite 4", True, False), ("Llama 3.3", False, False)],
+)
+async def test_forbidding_calls_keeps_the_tools_if_a_grammar_can_prevent_a_call(
+    name, excludes, keeps_tools
+):
+    options = PromptOptions(exclude_tools_when_tool_choice_none=excludes)
+    model = Model(source_of(name), options=options)
+    items = [QUESTION, Turn(calls=(OSLO,)), Turn("Cold.")]
     allowed = (await prompts_of(model, items))[-1]
     assert (allowed == (await prompts_of(model, items, tool_choice="none"))[-1]) == keeps_tools
-    assert model.api.allows(model.writes(Turn(calls=(OSLO,)), TOOLS)) != keeps_tools
+    assert model.api.allows(model.writes(Turn(calls=(OSLO,)), TOOLS)) == (name == "Llama 3.3")

@@ -3,9 +3,10 @@
 import pytest
 
 from llmserve.protocol.card import TextInput
+from llmserve.protocol.delta import Prefill
 from tests.formats.families import source_of
 from tests.formats.reference import OSLO, QUESTION, WEATHER, Model, Turn
-from tests.formats.test_prefill import around_reasoning, each_reasoner
+from tests.formats.test_prefill import around_reasoning, continuing, each_reasoner
 from tests.replies import chat_chunks, chat_reply, error_reply
 from tests.unit.toys import decoded
 
@@ -73,6 +74,33 @@ async def test_a_budget_as_large_as_max_tokens_leaves_room_for_the_answer():
     assert 90 < model.api.sent.max_tokens <= 100
 
 
+@pytest.mark.parametrize("markers", ["special", "text"])
+@each_reasoner
+async def test_a_model_that_ends_its_reasoning_near_the_budget_gets_one_marker(family, markers):
+    model = Model(source_of(family.name), markers)
+    begun, rest = around_reasoning(model, Turn("Cold."))
+    for budget in (6, 7, 9):
+        model.api.backend.requests.clear()
+        model.api.backend.replies = [f"{begun}xxxx{rest}", "Cold."]
+        fields = {"thinking_token_budget": budget, "reasoning_effort": "high"}
+        message = chat_reply(await model.api.chat(**fields)).choices[0].message
+        assert (message.reasoning.strip(), message.content.strip()) == ("xxxx", "Cold.")
+
+
+async def test_the_budget_allows_for_the_tokens_of_images():
+    api = Model(source_of("Qwen3.5"), context_length=1000).api
+    backend, play = api.backend, api.backend._play
+
+    def expanded(deltas, emit):
+        deltas[0].prefill = Prefill(600)
+        return play(deltas, emit)
+
+    backend.replies, backend._play = [ENDLESS, "Hi"], expanded
+    reply = chat_reply(await api.chat(thinking_token_budget=700))
+    assert reply.choices[0].message.content == "Hi"
+    assert 290 < reply.usage.completion_tokens_details.reasoning_tokens <= 300
+
+
 async def test_the_markers_tokens_are_reported_with_the_others():
     model = Model(source_of("Qwen3"))
     fields = {"thinking_token_budget": 3, "return_token_ids": True, "logprobs": True}
@@ -82,10 +110,12 @@ async def test_the_markers_tokens_are_reported_with_the_others():
     assert len(ids) == len(logprobs["content"]) == reply["usage"]["completion_tokens"]
 
 
-async def test_a_model_that_keeps_starting_to_reason_again_stops_at_max_tokens():
+@pytest.mark.parametrize("fields", [{}, continuing(content="Well")])
+async def test_a_model_that_keeps_starting_to_reason_again_stops_at_max_tokens(fields):
     model = Model(source_of("Ministral 3"))
     model.api.backend.replies = ["[THINK]" + ENDLESS]
-    reply = chat_reply(await model.api.chat(thinking_token_budget=5, max_tokens=40))
+    reply = chat_reply(await model.api.chat(thinking_token_budget=5, max_tokens=40, **fields))
+    assert model.api.backend.cancelled > 2
     assert reply.choices[0].finish_reason == "length"
     assert reply.usage.completion_tokens <= 40
 

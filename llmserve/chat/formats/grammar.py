@@ -47,9 +47,9 @@ class _Writer:
 
     def grammar(self) -> str:
         replies = [] if self._output.call_required else [self._content()]
-        if calls := self._calls:
-            # If the prompt has begun the reply's text, calls can only follow it.
-            is_begun = self._output.start == "content" and calls.after_text
+        # If the prompt has begun the reply's text, calls can only follow it.
+        is_begun = self._output.start == "content"
+        if (calls := self._calls) and (calls.after_text or not is_begun):
             first = self._call(calls.after_text if is_begun else calls.first, self._first)
             replies.append(f"{first} {self._rest(calls)}")
         # A matcher knows one end token, and models such as Gemma end a turn with another.

@@ -59,6 +59,11 @@ class ReplyParser:
             while self._buffer and self._step():
                 pass
 
+    @property
+    def is_in_marker(self) -> bool:
+        """Says whether text is being held back because it may be a marker."""
+        return bool(self._buffer.strip())
+
     def settle(self) -> None:
         """Takes a pattern that the text ends with, without waiting to see if it could be longer."""
         for transition in self._state.transitions:
