@@ -27,6 +27,7 @@ _BENCHMARKS = {
     "capacity": streaming.capacity,
     "structured": streaming.structured,
     "unstreamed": requests.unstreamed,
+    "storing": requests.storing,
     "interference": requests.interference,
     "isolation": isolation.isolation,
     "scraping": requests.scraping,

@@ -30,16 +30,18 @@ def prose(words: int, seed: int) -> str:
     return " ".join(random.Random(seed).choices(_WORDS, k=words))
 
 
+def _rate(server: Running, request: bytes = _INSTANT) -> float:
+    start = time.monotonic()
+    traffic = uvloop.run(burst(server.url, lambda _: request, 32, 80))
+    return len(traffic.durations) / (time.monotonic() - start)
+
+
+def _latency(server: Running, request: bytes = _INSTANT) -> float:
+    traffic = uvloop.run(burst(server.url, lambda _: request, 1, 400))
+    return statistics.median(traffic.durations) * 1000
+
+
 def unstreamed(bench: Bench) -> None:
-    def rate(server: Running) -> float:
-        start = time.monotonic()
-        traffic = uvloop.run(burst(server.url, lambda _: _INSTANT, 32, 80))
-        return len(traffic.durations) / (time.monotonic() - start)
-
-    def latency(server: Running) -> float:
-        traffic = uvloop.run(burst(server.url, lambda _: _INSTANT, 1, 400))
-        return statistics.median(traffic.durations) * 1000
-
     with (
         servers.synthetic_repository(m={"step_ms": 0}) as repository,
         contextlib.ExitStack() as stack,
@@ -48,8 +50,8 @@ def unstreamed(bench: Bench) -> None:
         if bench.stock:
             starts["stock frontend"] = servers.stock(bench.stock, repository)
         frontends = {name: stack.enter_context(start) for name, start in starts.items()}
-        rates = bench.in_turns({name: partial(rate, s) for name, s in frontends.items()})
-        times = bench.in_turns({name: partial(latency, s) for name, s in frontends.items()})
+        rates = bench.in_turns({name: partial(_rate, s) for name, s in frontends.items()})
+        times = bench.in_turns({name: partial(_latency, s) for name, s in frontends.items()})
     for name in frontends:
         bench.show(f"Unstreamed requests per second, 32 clients: {name}", rates[name])
     if bench.stock:
@@ -57,6 +59,27 @@ def unstreamed(bench: Bench) -> None:
     for name in frontends:
         limit = 3 if name == "llmserve" else None
         bench.show(f"One client's latency: {name}, ms", times[name], at_most=limit)
+
+
+def storing(bench: Bench) -> None:
+    body = {"model": "m", "input": "Tell me a story.", "max_output_tokens": 16}
+    requests = {
+        "stored": encode(body, "/v1/responses"),
+        "`store: false`": encode(body | {"store": False}, "/v1/responses"),
+        "chat": _INSTANT,
+    }
+    with (
+        servers.synthetic_repository(m={"step_ms": 0}) as repository,
+        servers.llmserve("--model-repository", repository) as server,
+    ):
+        rates = bench.in_turns({name: partial(_rate, server, r) for name, r in requests.items()})
+        times = bench.in_turns({name: partial(_latency, server, r) for name, r in requests.items()})
+    measures = {"Requests per second, 32 clients": rates, "One client's latency, ms": times}
+    for what, samples in measures.items():
+        for name in requests:
+            bench.show(f"{what}: {name}", samples[name])
+        for a, b in itertools.combinations(requests, 2):
+            bench.show(f"{what}: {a} ÷ {b}", ratios(samples[a], samples[b]))
 
 
 def interference(bench: Bench) -> None:

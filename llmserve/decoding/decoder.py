@@ -214,6 +214,11 @@ class ChoiceDecoder:
     def on_content(self, text: str) -> None:
         """Applies the stop strings, which do not apply to reasoning or to a call's arguments."""
         if not self._stops.stopped:
+            if self._calls and (arguments := self._calls[-1][1])[-1:] != [""]:
+                # Clients may run a call as soon as text or reasoning follows it. The parser gets
+                # to either only through here, though its text may be empty.
+                self._verify_last_call()
+                arguments.append("")  # This marks the call, so that later text does not verify it.
             may_stop = self.tokens > self._task.sampling.min_tokens
             self._emit_text(self._stops.feed(text, enabled=may_stop))
 

@@ -8,8 +8,10 @@ import asyncio
 import json
 import sqlite3
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -40,15 +42,16 @@ COMMIT;
 """
 _NAMED = "entries WHERE owner = ? AND key IN (SELECT value FROM json_each(?))"
 _EXPIRE = "DELETE FROM entries WHERE owner IN (SELECT owner FROM owners) AND expires <= ?"
-_LARGEST_OWNER = "SELECT owner, sum(bytes) OVER () FROM owners ORDER BY bytes DESC LIMIT 1"
+_HELD = "SELECT json_group_object(owner, bytes) FROM owners"
+# The entries of one write expire together, so they are evicted together too.
 _EVICT = """
-DELETE FROM entries WHERE rowid IN (
-    SELECT id FROM (
-        SELECT id, sum(bytes) OVER (ORDER BY expires, id) - bytes AS freed FROM (
+DELETE FROM entries WHERE owner = :owner AND expires <= (
+    SELECT max(expires) FROM (
+        SELECT expires, sum(bytes) OVER (ORDER BY expires, id) - bytes AS freed FROM (
             SELECT rowid AS id, expires, bytes FROM entries
-            WHERE owner = ? ORDER BY expires LIMIT 1000
+            WHERE owner = :owner ORDER BY expires LIMIT 1000
         )
-    ) WHERE freed < ?
+    ) WHERE freed < :bytes
 )
 """
 _LOCK_SECONDS = 2
@@ -68,14 +71,21 @@ class _Row(NamedTuple):
     value: bytes
 
 
+@dataclass(eq=False)
+class _Write:
+    owner: str
+    rows: list[_Row]
+    size: int
+
+
 class SqliteStore:
-    """When it is full, the owner that holds the most loses its oldest entries."""
+    """When it is full, the owner that would hold the most loses its oldest entries or its write."""
 
     def __init__(self, path: Path, seconds: float, max_bytes: int, *, is_durable: bool) -> None:
         """Opens or creates the file, or raises `StoreError`."""
         self._seconds, self._max_bytes = seconds, max_bytes
         self._thread = ThreadPoolExecutor(1, "sqlite")
-        self._waiting: dict[asyncio.Future[None], list[_Row]] = {}
+        self._waiting: dict[asyncio.Future[None], _Write] = {}
         self._writer: asyncio.Task[None] | None = None
         try:
             if not path.exists():
@@ -94,10 +104,8 @@ class SqliteStore:
     async def put(self, owner: str, entries: Mapping[str, bytes]) -> None:
         expires = time.time() + self._seconds
         rows = [_Row(owner, k, expires, len(v) + _ROW_BYTES, v) for k, v in entries.items()]
-        if sum(row.size for row in rows) > self._max_bytes:
-            raise StoreError(f"one write is above the store's limit of {self._max_bytes} bytes")
         written = asyncio.get_running_loop().create_future()
-        self._waiting[written] = rows
+        self._waiting[written] = _Write(owner, rows, sum(row.size for row in rows))
         if not self._writer or self._writer.done():
             self._writer = asyncio.create_task(self._write_waiting())
         try:
@@ -137,38 +145,53 @@ class SqliteStore:
     async def _write_waiting(self) -> None:
         while self._waiting:
             batch, self._waiting = self._waiting, {}
-            failure = None
+            failure = f"a write would go above the store's limit of {self._max_bytes} bytes"
             try:
-                await self._in_thread(partial(self._write, [*chain(*batch.values())]))
+                stored = await self._in_thread(partial(self._write, [*batch.values()]))
             except Exception as error:  # Each caller must hear of it, whatever it is.
-                failure = str(error)
-            for written in batch:
+                stored, failure = set(), str(error)
+            for written, write in batch.items():
                 if written.cancelled():
                     continue
-                if failure is None:
+                if write in stored:
                     written.set_result(None)
                 else:
                     written.set_exception(StoreError(failure))
 
-    def _write(self, rows: list[_Row]) -> None:
+    def _write(self, writes: list[_Write]) -> set[_Write]:
+        """Returns the writes that there was room for."""
         if time.monotonic() > self._next_expiry:
             self._expire()
-        self._make_room(sum(row.size for row in rows))
+        writes = self._make_room(writes)
+        rows = [row for write in writes for row in write.rows]
         for start in range(0, len(rows), _ROWS_PER_STATEMENT):
             some = rows[start : start + _ROWS_PER_STATEMENT]
             values = ", ".join(["(?, ?, ?, ?, ?)"] * len(some))
             self._db.execute(f"INSERT OR REPLACE INTO entries VALUES {values}", [*chain(*some)])
+        return set(writes)
 
     def _expire(self) -> None:
         self._db.execute(_EXPIRE, [time.time()])
         self._next_expiry = time.monotonic() + _EXPIRY_INTERVAL_SECONDS
 
-    def _make_room(self, needed: int) -> None:
-        """Evicts before a write, so that what is reported as written is never what goes."""
-        while True:
-            owner, used = self._db.execute(_LARGEST_OWNER).fetchone() or ("", 0)
-            if (excess := used + needed - self._max_bytes) <= 0:
-                return
-            # Freeing a little more saves the next writes from evicting too.
-            if not self._db.execute(_EVICT, [owner, excess + self._max_bytes // 1000]).rowcount:
-                return
+    def _make_room(self, writes: list[_Write]) -> list[_Write]:
+        """Evicts before the writes, so that none of them is what goes. Returns those that fit."""
+        writes, incoming = [*writes], Counter[str]()
+        for write in writes:
+            incoming[write.owner] += write.size
+        while writes:
+            held = incoming + Counter(json.loads(self._db.execute(_HELD).fetchone()[0]))
+            if (excess := held.total() - self._max_bytes) <= 0:
+                break
+            [(writer, needed)], [(largest, _)] = incoming.most_common(1), held.most_common(1)
+            # An owner that holds less than the writer needs gives up nothing for it.
+            if sum(min(size, needed) for size in held.values()) > self._max_bytes:
+                refused = max((w for w in writes if w.owner == writer), key=lambda w: w.size)
+                writes.remove(refused)
+                incoming[writer] -= refused.size
+            else:
+                # Freeing a little more saves the next writes from evicting too.
+                wanted = {"owner": largest, "bytes": excess + self._max_bytes // 1000}
+                if not self._db.execute(_EVICT, wanted).rowcount:
+                    break  # Another process has just evicted them.
+        return writes

@@ -322,7 +322,9 @@ async def test_a_call_that_is_cut_anywhere_never_looks_complete():
             e.type == "content_block_start" and "id" in dict(e.content_block) for e in events
         )
         calls = [block.input for block in reply.content if block.type == "tool_use"]
-        assert calls == ([{"city": "Oslo"}] if begun == 2 else [])
+        has_text = any(e.type == "content_block_delta" and "text" in dict(e.delta) for e in events)
+        assert has_text == (limit > size - len("So be it."))
+        assert calls == [{"city": "Oslo"}, {"city": "Lima"}][: 2 if has_text else max(0, begun - 1)]
         assert stopped_blocks(events) == [block.type for block in reply.content]
         assert events[-2].delta.stop_reason == reply.stop_reason == "max_tokens"
 
@@ -335,6 +337,44 @@ async def test_a_call_that_fails_verification_never_stops_its_block(after):
     assert (events[1].content_block.type, events[-1].error.type) == ("tool_use", "api_error")
     assert not [event for event in events if event.type.endswith("_stop")]
     assert failure(await post(api, tools=[WEATHER]), 422).type == "api_error"
+
+
+@pytest.mark.parametrize(("opener", "kind"), [("", "text"), ("<|channel>thought\n", "thinking")])
+async def test_a_call_is_verified_even_if_what_follows_it_is_cut(opener, kind):
+    api = family("Gemma 4")
+    api.backend.replies = [gemma(city="Oslo") + opener + "Done. " * 60]
+    reply = await both(api, tools=[WEATHER], max_tokens=80)
+    assert [block.type for block in reply.content] == ["tool_use", kind]
+
+    api.backend.replies = [gemma(town="Oslo") + opener + "Done. " * 60]
+    events = await stream(api, tools=[WEATHER], max_tokens=80)
+    assert events[-1].type == "error"
+    assert not [event for event in events if event.type.endswith("_stop")]
+    tools = [{"type": "function", "name": "weather", "parameters": CITY}]
+    streamed = (await api.respond(tools=tools, max_output_tokens=80, stream=True)).text
+    assert ("response.failed" in streamed, ".done" in streamed) == (True, False)
+
+
+@pytest.mark.parametrize("name", ["Gemma 4", "gpt-oss"])
+async def test_what_follows_a_call_does_not_part_it_from_its_result(name):
+    api = family(name)
+    messages = [HI, assistant(call("a")), assistant(text("SAID")), user(result("a", "RESULT"))]
+    await create(api, messages=messages, tools=[WEATHER], max_tokens=1)
+    assert ("SAID" in api.prompt, "RESULT" in api.prompt) == (True, True)
+
+    called = {"type": "function_call", "call_id": "a", "name": OSLO[0], "arguments": OSLO[1]}
+    output = {"type": "function_call_output", "call_id": "a", "output": "RESULT"}
+    said = {"role": "assistant", "content": "SAID"}
+    thought = {"type": "reasoning", "content": [{"type": "reasoning_text", "text": "Hm"}]}
+
+    async def prompt(*turn):
+        reply = await api.respond(input=[HI, *turn, output], max_output_tokens=1)
+        assert (reply.status_code, "RESULT" in api.prompt) == (200, True)
+        return api.prompt
+
+    assert await prompt(called, said) == await prompt(said, called)
+    assert await prompt(called, thought, said) == await prompt(thought, said, called)
+    assert (await prompt(said, called, said)).count("SAID") == 2
 
 
 async def test_text_after_a_call_is_kept():

@@ -69,6 +69,31 @@ async def test_when_it_is_full_the_largest_owner_loses_its_oldest(file, opened):
     assert await store.size("greedy", keys) == 900_000
 
 
+async def test_large_writes_fail_before_they_evict_a_smaller_owner(file, opened):
+    store = opened(max_bytes=2**20)
+    for owner in "modest", "greedy":
+        await store.put(owner, {"old": bytes(5000)})
+    with pytest.raises(StoreError, match="above the store's limit"):
+        await store.put("greedy", {"huge": bytes(2**20 - 2500)})
+    writes = [store.put("greedy", {str(n): bytes(600_000)}) for n in range(4)]
+    writes += [store.put(owner, {"new": b"1"}) for owner in ("modest", "greedy")]
+    failures = await asyncio.gather(*writes, return_exceptions=True)
+    stored = await store.get("greedy", [*"0123"])
+    assert [failure is None for failure in failures] == [*map(bool, stored), True, True]
+    assert sum(map(bool, stored)) == 1
+    assert [await store.size(owner, ["old", "new"]) for owner in ("modest", "greedy")] == [5001] * 2
+    await store.put("third", {"large": bytes(500_000)})
+    assert await store.size("modest", ["old"]) == 5000
+    assert query(file, "SELECT sum(bytes) FROM entries")[0][0] <= 2**20
+
+
+async def test_the_entries_of_one_write_are_evicted_together(opened):
+    store = opened(max_bytes=2**20)
+    await store.put("a", {"large": bytes(600_000), "small": b"1"})
+    await store.put("a", {"next": bytes(600_000)})
+    assert list(map(bool, await store.get("a", ["large", "small", "next"]))) == [False, False, True]
+
+
 def test_a_file_that_cannot_be_used_is_refused_at_the_start(file):
     def failure(path):
         with pytest.raises(UsageError, match="cannot open the store of --state-url") as caught:

@@ -16,7 +16,7 @@ from tests.formats.corpus import card_for, qwen3, template
 from tests.replies import error_reply, response_events, response_reply, strictly
 from tests.unit.conftest import Api, shared_store
 from tests.unit.test_responses import CALL, WEATHER
-from tests.unit.toys import toy_card
+from tests.unit.toys import hermes, toy_card
 
 LENIENT = BodyOptions(ignore_unknown_fields=True)
 
@@ -123,6 +123,50 @@ async def test_deleting_a_response_ends_its_conversation_and_never_shortens_it(a
     error = error_reply(await api.respond(previous_response_id=third), 400)
     assert (error.code, second in error.message) == ("previous_response_not_found", True)
     response_reply(await api.respond(previous_response_id=first))
+
+
+@pytest.mark.parametrize("evicted", ["response", "turn"])
+async def test_a_response_that_is_partly_evicted_can_be_deleted(api, evicted):
+    response = response_reply(await api.respond())
+    await api.store.delete("", [f"{evicted}:{response.id}"])
+    path = f"/v1/responses/{response.id}"
+    assert (await api.delete(path)).status_code == 200
+    for gone in path, f"{path}/input_items":
+        error_reply(await api.get(gone), 404)
+    error_reply(await api.respond(input=[{"id": response.output[0].id}]), 404)
+
+
+async def test_what_could_not_be_read_back_is_not_stored():
+    async def is_stored(api, metadata):
+        content = f'{{"input": "Hi", "metadata": {metadata}}}'
+        response = (await api.post("/v1/responses", content=content)).json()
+        path, status = f"/v1/responses/{response['id']}", 200 if response["store"] else 404
+        assert (await api.get(path)).status_code == (await api.delete(path)).status_code == status
+        return response["store"]
+
+    assert await is_stored(Api(), '{"a":' * 254 + "1" + "}" * 254)
+    assert not await is_stored(Api(), '{"a":' * 255 + "1" + "}" * 255)
+    # These numbers are four times as long once they have been encoded again.
+    small = Api(body_options=BodyOptions(max_body_bytes=3000))
+    assert not await is_stored(small, f'{{"a": [{",".join(["1e15"] * 500)}]}}')
+
+
+async def test_a_stored_custom_call_can_be_continued_and_referred_to(api):
+    api.backend.replies = [hermes(("note", '{"input": "Buy \\"milk\\"."}')), "Done."]
+    tools = [{"type": "custom", "name": "note"}]
+    first = (await api.respond(input="Note it.", tools=tools)).json()
+    [call] = first["output"]
+    assert (call["type"], call["input"]) == ("custom_tool_call", 'Buy "milk".')
+    output = {"type": "custom_tool_call_output", "call_id": call["call_id"], "output": "NOTED"}
+
+    async def prompt(*items, **fields):
+        response_reply(await api.respond(input=[*items, output], tools=tools, **fields))
+        return api.prompt
+
+    whole = await prompt(user("Note it."), call)
+    assert ("milk" in whole, "NOTED" in whole) == (True, True)
+    assert await prompt(previous_response_id=first["id"]) == whole
+    assert await prompt(user("Note it."), {"type": "item_reference", "id": call["id"]}) == whole
 
 
 async def test_what_is_not_stored_does_not_say_that_it_is(api):

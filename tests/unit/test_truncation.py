@@ -3,6 +3,7 @@
 import re
 from itertools import pairwise
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -63,11 +64,29 @@ async def test_an_agents_loop_loses_its_oldest_calls_and_keeps_its_task():
     assert (calls[0] > 0, "TASK" in api.prompt) == (True, True)
 
 
-async def test_a_run_of_user_messages_loses_its_oldest():
+@pytest.mark.parametrize("rounds", [0, 20])
+async def test_user_messages_in_a_row_are_one_turn(rounds):
     api = Api(qwen3(context_length=1024))
-    response_reply(await api.respond(input=list(turns(30))[::2], truncation="auto"))
-    first, *_ = questions = numbers("Question", api.prompt)
-    assert (first > 0, questions) == (True, list(range(first, 30)))
+    document = {"role": "user", "content": "DOCUMENT" + "d" * (200 if rounds else 800)}
+    rules = {"role": "developer", "content": "RULES"}
+    items = [*turns(9), document, rules, {"role": "user", "content": "Summarise the above."}]
+    for n in map(str, range(rounds)):
+        items.append({"type": "function_call", "call_id": n, "name": "f", "arguments": "{}"})
+        items.append({"type": "function_call_output", "call_id": n, "output": "Done."})
+    response_reply(await api.respond(input=items, truncation="auto"))
+    assert ("DOCUMENT" in api.prompt, "Question 0" in api.prompt) == (True, False)
+    document["content"] *= 5
+    error = error_reply(await api.respond(input=items, truncation="auto"), 400)
+    assert error.code == "context_length_exceeded"
+
+
+async def test_if_no_cut_leaves_the_default_room_turns_go_only_until_the_prompt_fits():
+    api = Api(qwen3(context_length=8192))
+    fields = {"instructions": "i" * 6200, "truncation": "auto"}
+    response_reply(await api.respond(input=[*turns(9)][:-1], **fields))
+    assert numbers("Question", api.prompt) == list(range(9))
+    response_reply(await api.respond(input=[*turns(45)][:-1], **fields))
+    assert 1 < len(numbers("Question", api.prompt)) < 45
 
 
 async def test_a_last_turn_is_never_cut():

@@ -42,8 +42,6 @@ class MessageEncoder:
         self._block: _Json = {}
         """This is the open block, if there is one."""
         self._written: list[str] = []
-        self._held: list[Text | Reasoning] = []
-        """These follow the open call, which is verified only at the next call or the finish."""
         self._finish = Finish(0, "length")
 
     def full_reply(self, events: list[Event], usage: Usage) -> _Json:
@@ -63,7 +61,7 @@ class MessageEncoder:
                 return self._write(event)
             case CallStart():
                 call = {"type": "tool_use", "id": event.id, "name": event.name, "input": {}}
-                return self._stop_all() + self._start_block(call)
+                return self._stop_block() + self._start_block(call)
             case CallDelta():
                 self._written.append(event.arguments)
                 return self._delta("input_json_delta", "partial_json", event.arguments)
@@ -71,7 +69,7 @@ class MessageEncoder:
                 self._finish = event
                 if event.reason == "length" and self._block.get("type") == "tool_use":
                     self._block, self._written = {}, []  # The call was cut short.
-                return self._stop_all()
+                return self._stop_block()
             case PromptTokens() | OutputTokens():
                 return b""
             case _:
@@ -86,11 +84,8 @@ class MessageEncoder:
 
     def _write(self, event: Text | Reasoning) -> bytes:
         kind = "text" if isinstance(event, Text) else "thinking"
-        open_kind, started = self._block.get("type"), b""
-        if open_kind == "tool_use":
-            self._held.append(event)
-            return b""
-        if open_kind != kind:
+        started = b""
+        if self._block.get("type") != kind:  # The decoder verifies a call before what follows it.
             fields = {"text": ""} if kind == "text" else {"thinking": "", "signature": ""}
             started = self._stop_block() + self._start_block({"type": kind, **fields})
         self._written.append(event.text)
@@ -102,10 +97,6 @@ class MessageEncoder:
         self._block = block
         self._index += 1
         return _sse("content_block_start", index=self._index, content_block=block)
-
-    def _stop_all(self) -> bytes:
-        held, self._held = self._held, []
-        return self._stop_block() + b"".join(map(self._write, held)) + self._stop_block()
 
     def _stop_block(self) -> bytes:
         if not (block := self._block):

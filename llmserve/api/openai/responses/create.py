@@ -13,7 +13,13 @@ from llmserve.api.media import Media
 from llmserve.api.openai.messages import MAX_MESSAGES
 from llmserve.api.openai.responses.items import InputItem
 from llmserve.api.openai.responses.request import ResponsesBody
-from llmserve.api.openai.responses.storage import Json, NotStored, StoredResponses, Turn
+from llmserve.api.openai.responses.storage import (
+    Json,
+    NotStored,
+    StoredResponses,
+    Turn,
+    readable_bytes,
+)
 from llmserve.api.parsing import RequestObject, decode_json, off_loop_if_large, parse
 from llmserve.protocol.errors import BodyTooLarge, InvalidRequest, Unsupported
 from llmserve.routing.text_model import TextModel
@@ -117,8 +123,9 @@ class _Exchange:
     async def _save(self, response: Json, ending: bytes) -> bytes:
         """Stores the response, and returns the reply's last bytes, corrected if that failed."""
         given = await off_loop_if_large(len(self._handler.record.body), self._input_as_json)
+        limit = readable_bytes(self._options)
         try:
-            await self._stored.save(response, given, self._earlier, self._size)
+            await self._stored.save(response, given, self._earlier, self._size, limit)
         except StoreError:
             self._handler.meter.stored("failed")
             # It is the response's first field, so no text of a client's comes before it.

@@ -1,7 +1,7 @@
 """Reads the items of a request's `input` into a conversation."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, Tag
@@ -119,35 +119,58 @@ def flat_name(name: str, namespace: str | None) -> str:
     return f"{namespace}.{name}" if namespace else name
 
 
+@dataclass
+class _Reply:
+    """Collects the items of one assistant's turn."""
+
+    thoughts: list[str] = field(default_factory=list)
+    texts: list[str] = field(default_factory=list)
+    calls: list[ToolCall] = field(default_factory=list)
+
+    @property
+    def is_only_reasoning(self) -> bool:
+        return bool(self.thoughts) and not (self.texts or self.calls)
+
+    def add(self, text: str, thinking: str | None) -> None:
+        """Adds a message. After a reasoning item, the message's own thinking only repeats it."""
+        if thinking and not self.is_only_reasoning:
+            self.thoughts.append(thinking)
+        if text:
+            self.texts.append(text)
+
+    def read(self) -> Message:
+        text, reasoning = "\n".join(self.texts), "\n".join(self.thoughts) or None
+        return Message("assistant", text, tool_calls=tuple(self.calls), reasoning=reasoning)
+
+
 def conversation(items: Sequence[InputItem]) -> list[Message]:
     """Converts items to messages. A turn's reasoning, text and calls become one message."""
-    messages: list[Message] = []
+    turns: list[Message | _Reply] = []
+
+    def reply(*, is_call: bool = False) -> _Reply:
+        # What follows a call joins its turn, because templates need the result to come next.
+        last = turns[-1] if turns else None
+        if isinstance(last, _Reply) and (is_call or last.calls or last.is_only_reasoning):
+            return last
+        turns.append(new := _Reply())
+        return new
+
     for index, item in enumerate(items):
         match item:
             case ReasoningItem() if reasoning := item.read():
-                if messages and _is_only_reasoning(messages[-1]):
-                    reasoning = f"{messages.pop().reasoning}\n{reasoning}"
-                messages.append(Message("assistant", "", reasoning=reasoning))
+                reply().thoughts.append(reasoning)
             case MessageItem():
                 message = message_of(item.role, item.content)
-                if item.role == "assistant" and messages and _is_only_reasoning(messages[-1]):
-                    message = replace(message, reasoning=messages.pop().reasoning)
-                elif item.role == "assistant":
-                    message = replace(message, reasoning=item.read_thinking([]))
-                messages.append(message)
+                if message.images and item.role != "user":
+                    reason = "only a user's message or a call's output can hold an image"
+                    raise Unsupported(f"input[{index}]", reason)
+                if item.role == "assistant":
+                    reply().add(message.content, item.read_thinking([]))
+                else:
+                    turns.append(message)
             case FunctionCallItem() | CustomCallItem():
                 call = ToolCall(item.call_id, flat_name(item.name, item.namespace), item.arguments)
-                is_same_turn = messages and messages[-1].role == "assistant"
-                turn = messages.pop() if is_same_turn else Message("assistant", "")
-                messages.append(replace(turn, tool_calls=(*turn.tool_calls, call)))
+                reply(is_call=True).calls.append(call)
             case FunctionOutputItem() | CustomOutputItem():
-                messages.append(message_of("tool", item.output, tool_call_id=item.call_id))
-        if messages and messages[-1].images and messages[-1].role not in ("user", "tool"):
-            raise Unsupported(
-                f"input[{index}]", "only a user's message or a call's output can hold an image"
-            )
-    return messages
-
-
-def _is_only_reasoning(message: Message) -> bool:
-    return bool(message.reasoning) and not (message.content or message.tool_calls)
+                turns.append(message_of("tool", item.output, tool_call_id=item.call_id))
+    return [turn.read() if isinstance(turn, _Reply) else turn for turn in turns]

@@ -20,7 +20,7 @@ import msgspec
 
 from llmserve.api.body import check_structure
 from llmserve.api.encoding import encode_json
-from llmserve.api.parsing import off_loop_if_large
+from llmserve.api.parsing import BodyOptions, off_loop_if_large
 from llmserve.protocol.errors import BodyTooLarge, InvalidRequest, ServingError
 from llmserve.state.base import Store, StoreError
 
@@ -66,9 +66,12 @@ class StoredResponses:
         self.loaded_bytes = 0
 
     async def save(
-        self, response: Json, given: list[Json], earlier: Sequence[Turn], size: int
+        self, response: Json, given: list[Json], earlier: Sequence[Turn], size: int, limit: int
     ) -> None:
-        """Raises `StoreError` if it is not stored. The `size` is roughly that of the input."""
+        """Raises `StoreError` if it is not stored, as when a value would be above `limit` bytes.
+
+        The `size` is roughly that of the input.
+        """
         before = [turn.id for turn in earlier[-_TURNS_PER_READ:]]
         output = response["output"]
         values = {
@@ -76,7 +79,8 @@ class StoredResponses:
             f"turn:{response['id']}": {"earlier": before, "input": given, "output": output},
             **{f"item:{item['id']}": {"item": item} for item in output},
         }
-        await self._store.put(self._owner, await off_loop_if_large(size, lambda: _encode(values)))
+        encoded = await off_loop_if_large(size, lambda: _encode(values, limit))
+        await self._store.put(self._owner, encoded)
 
     async def response(self, response_id: str) -> Json:
         [value] = await self._load("response", [response_id])
@@ -86,7 +90,14 @@ class StoredResponses:
         return response
 
     async def delete(self, response_id: str) -> None:
-        items = [f"item:{item['id']}" for item in (await self.response(response_id))["output"]]
+        try:
+            output = (await self.response(response_id))["output"]
+        except NotStored:  # A store that is full may have evicted one key and kept the others.
+            [turn] = await self._load("turn", [response_id])
+            if not turn:
+                raise
+            output = turn["output"]
+        items = [f"item:{item['id']}" for item in output]
         keys = [f"response:{response_id}", f"turn:{response_id}", *items]
         with _needing_the_store():
             await self._store.delete(self._owner, keys)
@@ -146,8 +157,22 @@ class StoredResponses:
         return await off_loop_if_large(size, lambda: _decode(values))
 
 
-def _encode(values: dict[str, Json]) -> dict[str, bytes]:
-    return {key: encode_json({"version": VERSION} | value) for key, value in values.items()}
+def readable_bytes(options: BodyOptions) -> int:
+    """Returns how much a read may load: an input that fitted the limit, and then its output."""
+    return 2 * options.max_body_bytes
+
+
+def _encode(values: dict[str, Json], limit: int) -> dict[str, bytes]:
+    """Raises `StoreError` for a value that could be neither read nor deleted afterwards."""
+    encoded = {key: encode_json({"version": VERSION} | value) for key, value in values.items()}
+    for value in encoded.values():
+        if len(value) > limit:
+            raise StoreError("the response is too large to be read back")
+        try:
+            check_structure(value)
+        except ServingError as error:
+            raise StoreError("the response is too complex to be read back") from error
+    return encoded
 
 
 def _decode(values: list[bytes | None]) -> list[Json]:

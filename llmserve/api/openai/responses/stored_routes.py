@@ -10,7 +10,13 @@ from pydantic import Field
 from llmserve.api.auth import key_digest, key_number
 from llmserve.api.encoding import encode_json
 from llmserve.api.handler import AppState
-from llmserve.api.openai.responses.storage import Json, NotStored, StoredResponses, Turn
+from llmserve.api.openai.responses.storage import (
+    Json,
+    NotStored,
+    StoredResponses,
+    Turn,
+    readable_bytes,
+)
 from llmserve.api.parsing import RequestObject, off_loop_if_large, parse
 from llmserve.inference.admission import AdmissionSlot
 from llmserve.protocol.errors import InvalidRequest, Unsupported
@@ -64,8 +70,7 @@ def _admitted(request: Request, state: AppState) -> Iterator[StoredResponses]:
     slot = AdmissionSlot(state.admission, key_number(request.scope))
     try:
         slot.charge_key_limits()
-        # A response is the input that fitted the limit, and then its output.
-        max_bytes = 2 * state.body_options.max_body_bytes
+        max_bytes = readable_bytes(state.body_options)
         yield StoredResponses(state.store, key_digest(request.scope), max_bytes, slot.hold_body)
     finally:
         slot.close(0)

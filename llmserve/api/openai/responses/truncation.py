@@ -27,28 +27,38 @@ def prepare_truncated(model: TextModel, chat: Chat, options: GenerationOptions) 
         return prepare_chat(model, replace(chat, messages=kept(chat.messages, cut)), options)
 
     @cache
-    def fitting(cut: int) -> Job | None:
+    def prepared(cut: int) -> Job | None:
         try:
-            job = prepare(cut)
+            return prepare(cut)
         except ContextExceeded:
             return None
-        return job if len(job.tasks[0].prompt) <= room else None
 
-    if whole := fitting(0):
+    def fitting(cut: int, limit: int) -> Job | None:
+        job = prepared(cut)
+        return job if job and len(job.tasks[0].prompt) <= limit else None
+
+    if whole := fitting(0, room):
         return whole
     # At about four bytes to a token, each step drops an eighth of the room.
     cuts = spaced_cuts(chat.messages, room // 2)
-    first = bisect_left(cuts, True, hi=len(cuts) - 1, key=lambda cut: bool(fitting(cut)))
-    return fitting(cuts[first]) or prepare(cuts[first])
+    # If no cut leaves the room that the request did not ask for, the prompt only has to fit.
+    limit = room if options.max_tokens or fitting(cuts[-1], room) else context
+    first = bisect_left(cuts, True, hi=len(cuts) - 1, key=lambda cut: bool(fitting(cut, limit)))
+    return prepared(cuts[first]) or prepare(cuts[first])
 
 
 def kept(messages: Sequence[Message], cut: int) -> list[Message]:
     """Drops what is before `cut`, except instructions and the question that is being answered."""
-    questions = [index for index, m in enumerate(messages[: cut + 1]) if m.role == "user"]
+    question: set[int] = set()  # It may be several user messages in a row.
+    for index, message in reversed([*enumerate(messages[: cut + 1])]):
+        if message.role == "user":
+            question.add(index)
+        elif question and message.role not in _INSTRUCTIONS:
+            break
     return [
         message
         for index, message in enumerate(messages)
-        if index >= cut or message.role in _INSTRUCTIONS or index in questions[-1:]
+        if index >= cut or message.role in _INSTRUCTIONS or index in question
     ]
 
 
@@ -80,7 +90,8 @@ def _cuts(messages: Sequence[Message]) -> Iterator[int]:
             continue
         # In an agent's loop, each round of calls is a turn, though the user says nothing.
         is_next_round = previous == "tool" and message.tool_calls
-        if index > open_until and (is_next_round or message.role == "user"):
+        is_next_question = message.role == "user" and previous != "user"
+        if index > open_until and (is_next_round or is_next_question):
             yield index
         open_until, previous = max(open_until, last_result.get(index, -1)), message.role
 
