@@ -102,6 +102,7 @@ class ChoiceDecoder:
         self._is_continued = False
         self._text: list[str] = []
         self._calls: list[tuple[str, list[str]]] = []
+        self._verified_calls = 0
 
     def feed(self, delta: Delta) -> None:
         if self.tokens and self._has_fast_path and len(delta.tokens) == 1 and not delta.finish:
@@ -234,11 +235,9 @@ class ChoiceDecoder:
     def on_content(self, text: str) -> None:
         """Applies the stop strings, which do not apply to reasoning or to a call's arguments."""
         if not self._stops.stopped:
-            if self._calls and (arguments := self._calls[-1][1])[-1:] != [""]:
-                # Clients may run a call as soon as text or reasoning follows it. The parser gets
-                # to either only through here, though its text may be empty.
-                self._verify_last_call()
-                arguments.append("")  # This marks the call, so that later text does not verify it.
+            # Clients may run a call as soon as text or reasoning follows it. The parser gets to
+            # either only through here, though its text may be empty.
+            self._verify_last_call()
             may_stop = self.tokens > self._task.sampling.min_tokens
             self._emit_text(self._stops.feed(text, enabled=may_stop))
 
@@ -280,7 +279,8 @@ class ChoiceDecoder:
             self._check(output.answer.verifier, "".join(self._text))
 
     def _verify_last_call(self) -> None:
-        if self._calls:
+        if self._verified_calls < len(self._calls):
+            self._verified_calls = len(self._calls)
             name, arguments = self._calls[-1]
             self._check(self._output.tools[name].verifier, "".join(arguments))
 
