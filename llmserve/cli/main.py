@@ -6,6 +6,7 @@ import typer
 from typer.core import TyperGroup
 
 from llmserve import __version__
+from llmserve.cli.batch import batch
 from llmserve.cli.check import check
 from llmserve.cli.doctor import doctor
 from llmserve.cli.headless import headless
@@ -38,7 +39,7 @@ app = typer.Typer(
 )
 app.command(cls=SettingsCommand)(serve)
 app.command(cls=SettingsCommand)(triton)
-for command in (headless, package, doctor, check, metrics_proxy, install_triton):
+for command in (headless, package, doctor, check, batch, metrics_proxy, install_triton):
     app.command()(command)
 app.add_typer(models, name="models")
 
