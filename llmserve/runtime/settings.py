@@ -101,6 +101,7 @@ _Origins = Annotated[Names, AfterValidator(lambda origins: list(map(_origin, ori
 _MediaHosts = Annotated[Names, AfterValidator(lambda hosts: list(map(_media_host, hosts)))]
 _StateUrl = Annotated[str, AfterValidator(_state_url)]
 _Keys = Annotated[Names, Field(repr=False)]
+_Secret = Annotated[str, Field(pattern=r"\S")]
 _Profiles = Annotated[dict[str, Profile], BeforeValidator(json_or_text)]
 _HeaderName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]+$")]
 _HeaderValue = Annotated[str, Field(pattern=r"^[!-~]([ -~]*[!-~])?$")]
@@ -145,12 +146,16 @@ class TritonSettings(BaseModel):
     gpu: Annotated[bool | None, Setting(Section.LOCAL, negative="--no-gpu")] = None
     """Fail unless a GPU is visible. --no-gpu hides every GPU."""
     expose_triton: Annotated[bool, Setting(Section.LOCAL)] = False
-    """Let Triton's own ports, which check no keys, listen beyond loopback."""
+    """Let Triton's own ports, which check no client's API key, listen beyond loopback."""
     tritonserver_log_verbose_level: Annotated[_Count, Setting(Section.LOCAL)] = 0
     """Above 0, show Triton's log at this verbosity."""
 
     host: Annotated[Text, Setting(Section.NETWORK, "ADDRESS")] = "127.0.0.1"
     """Listen on this address."""
+    triton_api_key: Annotated[
+        _Secret | None, Field(repr=False), Setting(Section.ACCESS, "KEY", refuses_empty=True)
+    ] = None
+    """`triton` requires this key on its gRPC port, and `serve --triton-url` sends it."""
     engine_timeout: Annotated[_Timeout, Setting(Section.LIMITS)] = 300
     """Fail an engine's requests if it has work but no output for this long."""
     load_timeout: Annotated[float, Field(ge=1, le=604_800), Setting(Section.LIMITS)] = LOAD_SECONDS
@@ -184,11 +189,17 @@ class ReplicaSettings(TritonSettings):
     """Serve Triton's gRPC, which frontends connect to, on this port."""
     metrics_port: Annotated[_Port, Setting(Section.NETWORK, "PORT")] = 8002
     """Serve /metrics and /health on this port."""
+    grpc_tls_cert: Annotated[FilePath | None, Setting(Section.NETWORK, refuses_empty=True)] = None
+    """Serve gRPC over TLS with this certificate chain, in PEM."""
+    grpc_tls_key: Annotated[FilePath | None, Setting(Section.NETWORK)] = None
+    """This file holds the private key of --grpc-tls-cert, unless that file does."""
+    grpc_client_ca: Annotated[FilePath | None, Setting(Section.ACCESS, refuses_empty=True)] = None
+    """Require of each gRPC client a certificate from this authority, for mutual TLS."""
 
     def ports(self, address: str, *, is_bundled: bool) -> Ports:
         if is_bundled and not (is_loopback(address) or self.expose_triton):
             raise UsageError(
-                "the bundled Triton is an old build, and its gRPC takes no keys:"
+                "the bundled Triton is an old build, which lacks later security fixes:"
                 f" add --expose-triton to let it listen on {address}"
             )
         return Ports(address, self.grpc_port)
@@ -197,6 +208,8 @@ class ReplicaSettings(TritonSettings):
     def _check_repository(self) -> Self:
         if not self.model_repository:
             raise ValueError("give --model-repository")
+        if (self.grpc_tls_key or self.grpc_client_ca) and not self.grpc_tls_cert:
+            raise ValueError("--grpc-tls-key and --grpc-client-ca need --grpc-tls-cert")
         return self
 
 
@@ -397,6 +410,8 @@ class Settings(TritonSettings):
             self._refuse(Section.LOCAL, "only to a Triton that llmserve starts")
         else:
             self._refuse(Section.REMOTE, "only with --triton-url")
+        if self.triton_api_key and not self.triton_url:
+            raise ValueError("'triton_api_key' applies only with --triton-url")
         if len(self.triton_metrics_url) not in (0, len(self.triton_url)):
             raise ValueError("give --triton-metrics-url once for each --triton-url, in order")
         if len(self.models) > 1 and len(self.served_model_name) not in (0, len(self.models)):
