@@ -22,11 +22,10 @@ from llmserve.repository.rollout import LoadPlan, plan_for
 from llmserve.runtime.listener import listen
 from llmserve.runtime.preflight import Preflight
 from llmserve.runtime.settings import TritonSettings
-from llmserve.triton.client import TritonClient
 from llmserve.triton.embedded import embed
 from llmserve.triton.installation import Installation
 from llmserve.triton.launch import Launch, Ports
-from llmserve.triton.process import TritonProcess
+from llmserve.triton.process import TritonProcess, client_for
 from llmserve.triton.stubs import find_stubs
 from llmserve.worker.staging import stage_backends
 
@@ -139,7 +138,7 @@ def engine_sources(launch: Launch) -> Callable[[], list[Source]]:
 async def connect(launch: Launch) -> AsyncIterator[Replica]:
     """Connects to the Triton that the first worker started."""
     async with (
-        contextlib.aclosing(TritonClient(launch.grpc_target)) as client,
+        contextlib.aclosing(client_for(launch)) as client,
         http_reader(launch.metrics_socket) as metrics,
     ):
         yield Replica(LOCAL_REPLICA, client, metrics)

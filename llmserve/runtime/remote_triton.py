@@ -15,6 +15,7 @@ from llmserve.logs import log
 from llmserve.metrics.sources import http_reader
 from llmserve.runtime.settings import Settings
 from llmserve.triton.client import Tls, TritonClient
+from llmserve.triton.security import key_header
 
 _RESOLVE_SECONDS = 5
 
@@ -77,7 +78,8 @@ class RemoteReplicas:
     async def _join(self, target: Target) -> None:
         resources = self._open[target.address] = contextlib.AsyncExitStack()
         tls = self._tls and replace(self._tls, server_name=target.host)
-        client = TritonClient(target.address, tls, self._settings.triton_header)
+        headers = self._settings.triton_header | key_header(self._settings.triton_api_key)
+        client = TritonClient(target.address, tls, headers)
         resources.push_async_callback(client.aclose)
         metrics = None
         if target.metrics_url:

@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import socket
+from dataclasses import replace
+from pathlib import Path
 
 from llmserve.api.health import create_health_app
 from llmserve.backends.recognition import generates_text, should_list_tensor_model
@@ -23,6 +25,7 @@ from llmserve.triton.errors import TritonError
 from llmserve.triton.installation import find_or_install
 from llmserve.triton.launch import Ports
 from llmserve.triton.process import scratch_dir
+from llmserve.triton.security import Security, ServerTls
 from llmserve.triton.tensors import Signature
 
 
@@ -34,14 +37,26 @@ def run_replica(settings: ReplicaSettings) -> None:
         scratch_dir() as scratch,
     ):
         repository = checked_repository(settings.model_repository)
+        security = _security(settings, scratch)
         installation = find_or_install()
         ports = settings.ports(address_of(listener), is_bundled=installation.is_bundled)
+        ports = replace(ports, grpc_security=security)
         local = LocalTriton(settings, installation, scratch, repository, ports)
         if local.launch.explicit_control and installation.private_python:
             # A frontend's load request goes straight to Triton, so install all packages now.
             install_all_requirements(installation.private_python, repository)
         shutdown = Shutdown(settings.drain_seconds)
         run_until_signalled(_serve(local, listener, ports, shutdown), shutdown)
+
+
+def _security(settings: ReplicaSettings, scratch: Path) -> Security:
+    tls = None
+    if certificate := settings.grpc_tls_cert:
+        key = settings.grpc_tls_key or certificate
+        tls = ServerTls.stage(scratch, certificate, key, settings.grpc_client_ca)
+    elif settings.triton_api_key:
+        log.warning("Without --grpc-tls-cert, anyone who can watch the network can copy the key")
+    return Security(tls, settings.triton_api_key)
 
 
 async def _serve(
@@ -89,10 +104,18 @@ async def _load(local: LocalTriton, supervisor: Supervisor, triton: Triton) -> s
 
 
 def _say_ready(names: set[str], url: str, ports: Ports) -> None:
-    grpc = f"{url.removeprefix('http://').rpartition(':')[0]}:{ports.grpc}"
+    tls, key = ports.grpc_security.tls, ports.grpc_security.key
+    host = tls.name if tls else url.removeprefix("http://").rpartition(":")[0]
+    flags = [f"--triton-url {host}:{ports.grpc}"]
+    if tls:
+        flags.append("--triton-ca FILE")
+    if tls and tls.client_authority:
+        flags.append("--triton-client-cert FILE --triton-client-key FILE")
+    if key:
+        flags.append("--triton-api-key KEY")
     announce(
         f"\nTriton has loaded {', '.join(sorted(names)) or 'nothing'}. For a frontend:\n\n"
-        f"  llmserve serve --triton-url {grpc} --triton-metrics-url {url}/metrics\n"
+        f"  llmserve serve {' '.join(flags)} --triton-metrics-url {url}/metrics\n"
     )
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import re
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,7 +19,12 @@ from llmserve.triton.base import (
     Result,
     TensorRequest,
 )
-from llmserve.triton.errors import TritonError, TritonInvalidArgument, TritonUnavailable
+from llmserve.triton.errors import (
+    TritonError,
+    TritonInvalidArgument,
+    TritonRefused,
+    TritonUnavailable,
+)
 from llmserve.triton.listing import read_index
 from llmserve.triton.tensors import Tensor, Tensors, as_json, as_plain
 
@@ -35,6 +41,19 @@ _ERRORS = {
     grpc.StatusCode.INVALID_ARGUMENT: TritonInvalidArgument,
     grpc.StatusCode.NOT_FOUND: TritonUnavailable,
     grpc.StatusCode.UNAVAILABLE: TritonUnavailable,
+}
+# gRPC reports each of these as UNAVAILABLE, as it does a Triton that is down.
+_REFUSALS = {
+    "protocol is restricted.*llmserve-key": "Triton refused the key: check --triton-api-key",
+    "protocol is restricted": "Triton wants a header: check --triton-header",
+    "CERTIFICATE_VERIFY_FAILED": "Triton's certificate is not trusted: check --triton-ca",
+    "Hostname Verification|Peer name .* is not in": (
+        "Triton's certificate is for another name: check --triton-url"
+    ),
+    "WRONG_VERSION_NUMBER": "Triton does not use TLS: drop --triton-tls and --triton-ca",
+    "failed to connect.*(Socket closed|reset by peer|ALERT_CERTIFICATE|ALERT_UNKNOWN_CA)": (
+        "Triton closed the connection: if it uses TLS, check --triton-ca and --triton-client-cert"
+    ),
 }
 _PARAMETERS = {bool: "bool_param", int: "int64_param", float: "double_param", str: "string_param"}
 
@@ -167,4 +186,7 @@ def _translated_errors() -> Iterator[None]:
         yield
     except grpc.aio.AioRpcError as error:
         message = " ".join(str(error.details()).split())
+        for pattern, advice in _REFUSALS.items():
+            if error.code() == grpc.StatusCode.UNAVAILABLE and re.search(pattern, message):
+                raise TritonRefused(f"{advice} ({message})") from error
         raise _ERRORS.get(error.code(), TritonError)(message) from error

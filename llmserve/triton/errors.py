@@ -11,3 +11,7 @@ class TritonInvalidArgument(TritonError):
 
 class TritonUnavailable(TritonError):
     """Triton or the model has gone, or its queue is full. Another replica may do better."""
+
+
+class TritonRefused(TritonUnavailable):
+    """A Triton is there, but it and this client disagree about TLS or a key."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from llmserve.triton.reaper import LEADER_PID_FILE
+from llmserve.triton.security import Security
 
 # Triton appends the port to a Unix socket's name.
 _SOCKET_PORT = 8001
@@ -18,11 +19,12 @@ LOAD_THREADS = 64
 
 @dataclass(frozen=True)
 class Ports:
-    """Lists Triton's own KServe ports, which check no API key."""
+    """Lists Triton's own KServe ports, which know nothing of the frontend's API keys."""
 
     host: str
     grpc: int
     http: int | None = None
+    grpc_security: Security = field(default_factory=Security)
 
 
 @dataclass(frozen=True)
@@ -129,6 +131,7 @@ class Launch:
             return [socket, f"--grpc-port={_SOCKET_PORT}", "--allow-http=false"]
         host, grpc, http = self.ports.host, self.ports.grpc, self.ports.http
         listeners = [f"--grpc-address={_bracketed(host)}", f"--grpc-port={grpc}"]
+        listeners += self.ports.grpc_security.flags
         if http is None:
             return [*listeners, "--allow-http=false"]
         address = f"ipv6:{host}" if ":" in host else host

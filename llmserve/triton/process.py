@@ -11,10 +11,11 @@ from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 
 from llmserve.triton import reaper
-from llmserve.triton.client import TritonClient
+from llmserve.triton.client import Tls, TritonClient
 from llmserve.triton.errors import TritonError
 from llmserve.triton.installation import Installation
 from llmserve.triton.launch import Launch
+from llmserve.triton.security import Security, key_header
 
 _START_SECONDS = 120
 # A Unix socket's path may be 107 bytes long, and ours add up to 45 to the temporary folder's.
@@ -36,6 +37,16 @@ def scratch_dir() -> Iterator[Path]:
         yield Path(path)
 
 
+def client_for(launch: Launch) -> TritonClient:
+    """Returns a client for a local Triton, which has its key and trusts its certificate."""
+    security = launch.ports.grpc_security if launch.ports else Security()
+    tls = None
+    if own := security.tls:
+        certificate = own.certificate.read_bytes()
+        tls = Tls(certificate, own.key.read_bytes(), certificate, own.name)
+    return TritonClient(launch.grpc_target, tls, key_header(security.key))
+
+
 class TritonProcess:
     def __init__(self, installation: Installation, launch: Launch) -> None:
         self._installation = installation
@@ -49,7 +60,7 @@ class TritonProcess:
             raise TritonError("an engine spans several GPUs, and that needs mpirun on PATH")
         await self._start()
         try:
-            async with contextlib.aclosing(TritonClient(self._launch.grpc_target)) as self._client:
+            async with contextlib.aclosing(client_for(self._launch)) as self._client:
                 await self._wait_until_live()
                 yield self._client
         finally:
