@@ -14,6 +14,8 @@ def configure_logging(level: str) -> None:
     log.propagate = False
     # Otherwise transformers warns that torch is missing, which only one engine needs.
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    # Otherwise gRPC logs each failed TLS handshake, and buries our one line that explains them.
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
 
 
 def discard_unread_output() -> None:

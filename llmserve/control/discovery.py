@@ -19,7 +19,7 @@ from llmserve.routing.table import ReplicaState, VersionState
 from llmserve.routing.tensor_model import TensorModel
 from llmserve.routing.text_model import TextModel
 from llmserve.triton.base import ModelState, ModelVersion
-from llmserve.triton.errors import TritonError
+from llmserve.triton.errors import TritonError, TritonRefused
 
 _RETRY_SECONDS = 15
 _POLLS_PER_FULL_READ = 10
@@ -63,6 +63,7 @@ class ReplicaWatcher:
         self.replica = replica
         self.index: list[ModelState] = []
         self.is_reachable: bool | None = None
+        self._is_refused = False
         self._loader = loader
         self._on_change = on_change
         self._configs: dict[ModelVersion, LoadedModel] = {}
@@ -129,7 +130,9 @@ class ReplicaWatcher:
 
     def _mark_unreachable(self, error: Exception) -> None:
         """Keeps the replica's models, so that their requests get a 503 and not a 404."""
-        if self.is_reachable is not False:
+        # A replica that was still starting at first may turn out to refuse this frontend's key.
+        was_refused, self._is_refused = self._is_refused, isinstance(error, TritonRefused)
+        if self.is_reachable is not False or (self._is_refused and not was_refused):
             name = self.replica.name
             log.warning("Cannot list the models of %s, and will keep trying: %s", name, error)
         self.is_reachable = False
