@@ -221,6 +221,20 @@ def test_values_from_before_the_cache_render_as_the_defaults_do():
     assert cache_claims(render("default")) == {"frontend": {None}, "triton": {None}}
 
 
+@each_variant
+def test_both_ends_of_mutual_tls_read_the_mounted_secret(variant):
+    pods = pods_of(render(variant, "--set", "tritonTlsSecret=pair"))
+    for name, flags in {
+        "triton": ("--grpc-tls-cert", "--grpc-tls-key", "--grpc-client-ca"),
+        "frontend": ("--triton-client-cert", "--triton-client-key", "--triton-ca"),
+    }.items():
+        container, volumes = container_of(pods[name]), pods[name]["spec"]["volumes"]
+        (volume,) = (v["name"] for v in volumes if v.get("secret", {}).get("secretName") == "pair")
+        (folder,) = (m["mountPath"] for m in container["volumeMounts"] if m["name"] == volume)
+        for flag, field in zip(flags, ("tls.crt", "tls.key", "ca.crt"), strict=True):
+            assert f"{flag}={folder}/{field}" in container["args"]
+
+
 def test_rollouts_are_refused_across_nodes():
     options = (*VARIANTS["multi-node"], "--set", "rollouts.enabled=true")
     assert "rollouts cannot work" in tool("helm", "template", CHART, *options, status=1)

@@ -6,6 +6,10 @@ keysSecret: llmserve-keys
 # Without it, several frontends store none, because each could read only its own.
 stateSecret: ""
 
+# Names an existing Secret with the fields tls.crt, tls.key and ca.crt, as cert-manager writes them.
+# Frontends and replicas then use mutual TLS, and both present this certificate.
+tritonTlsSecret: ""
+
 # Every pod mounts the model repository at /models.
 models:
   existingClaim: "" # If it is empty, a ReadWriteMany claim is made, and kept on uninstall.

@@ -42,6 +42,9 @@ volumes:
       claimName: {{ $root.Values.models.existingClaim | default (printf "%s-models" (include "llmserve.name" $root)) | quote }}
   - {name: home, emptyDir: {}}
   - {name: tmp, emptyDir: {}}
+  {{- with $root.Values.tritonTlsSecret }}
+  - {name: tls, secret: {secretName: {{ quote . }}, defaultMode: 0440}}
+  {{- end }}
   {{- if include "llmserve.hasCache" $own }}
   - name: cache
     persistentVolumeClaim:
@@ -61,6 +64,9 @@ resources: {{ toJson $own.resources }}
 volumeMounts:
   - {name: home, mountPath: /home/llmserve}
   - {name: tmp, mountPath: /tmp}
+  {{- if $root.Values.tritonTlsSecret }}
+  - {name: tls, mountPath: /etc/llmserve/tls, readOnly: true}
+  {{- end }}
   {{- if include "llmserve.hasCache" $own }}
   - {name: cache, mountPath: /home/llmserve/.cache}
   {{- end }}
@@ -104,6 +110,11 @@ args:
   - --host=0.0.0.0
   - --expose-triton
   - --drain-seconds={{ int $values.triton.drainSeconds }}
+  {{- if $values.tritonTlsSecret }}
+  - --grpc-tls-cert=/etc/llmserve/tls/tls.crt
+  - --grpc-tls-key=/etc/llmserve/tls/tls.key
+  - --grpc-client-ca=/etc/llmserve/tls/ca.crt
+  {{- end }}
   {{- if $values.rollouts.enabled }}
   - --model-control-mode=explicit
   - --load-model=*

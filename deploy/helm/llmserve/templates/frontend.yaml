@@ -31,6 +31,11 @@ spec:
             {{- if not .Values.multiNode.enabled }}
             - --model-repository=/models
             {{- end }}
+            {{- if .Values.tritonTlsSecret }}
+            - --triton-ca=/etc/llmserve/tls/ca.crt
+            - --triton-client-cert=/etc/llmserve/tls/tls.crt
+            - --triton-client-key=/etc/llmserve/tls/tls.key
+            {{- end }}
             - --host=0.0.0.0
             - --drain-seconds={{ int $own.drainSeconds }}
             - --api-key-file=/etc/llmserve/keys/api-keys
