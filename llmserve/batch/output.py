@@ -34,9 +34,9 @@ class Output:
 
         It raises before it changes anything, if the file does not belong to the `wanted` ids.
         """
-        end, has_removals = 0, False
+        has_removals, last = False, b"\n"
         for line, result in self._read():
-            end += len(line)
+            last = line
             if result.has_failed and (retry_failed or result.id not in wanted):
                 has_removals = True
             elif result.id in self.done:
@@ -50,8 +50,8 @@ class Output:
                 )
             else:
                 self._count(result)
-        self._file.truncate(end)
-        if has_removals:
+        self._file.truncate()
+        if has_removals or not last.endswith(b"\n"):
             self._rewrite()
 
     def write(self, result: Result) -> None:
@@ -68,10 +68,14 @@ class Output:
         self.failed += result.has_failed
 
     def _read(self) -> Iterator[tuple[bytes, Result]]:
+        """Yields each whole result, and leaves the file's position after the last whole line."""
         self._file.seek(0)
         for number, line in enumerate(self._file, 1):
             if not line.endswith(b"\n") and _LINE_START.startswith(line[: len(_LINE_START)]):
+                self._file.seek(-len(line), os.SEEK_CUR)
                 return  # A kill tore this line, so its request runs again.
+            if line.isspace():
+                continue
             try:
                 yield line, msgspec.json.decode(line, type=Result)
             except ValueError as error:
@@ -85,7 +89,8 @@ class Output:
             draft = closing.enter_context(_open_locked(path))
             shutil.copymode(self._path, path)
             draft.truncate(0)
-            draft.writelines(line for line, result in self._read() if result.id in self.done)
+            kept = (line for line, result in self._read() if result.id in self.done)
+            draft.writelines(line.rstrip() + b"\n" for line in kept)
             draft.flush()
             os.fsync(draft.fileno())
             path.replace(self._path)

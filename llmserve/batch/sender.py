@@ -50,9 +50,9 @@ class Sender:
                 failing_since = max(failing_since, self._last_result_at)
             left, asked = failing_since + self._retry_seconds - now, _retry_after(reply)
             if asked >= left:
-                if is_limited or await self._status_of("/health/ready") != 200:
+                if is_limited or asked or await self._status_of("/health/ready") != 200:
                     raise Stopped(
-                        f"{self._url} {problem}, and --retry-seconds is too short to wait"
+                        f"{self._url} {problem}, and a longer wait would exceed --retry-seconds"
                     )
                 break  # The server is well, so this line must not hold up every later run.
             if problem not in self._warned:
@@ -81,12 +81,14 @@ class Sender:
 
     async def _response(self, reply: httpx.Response) -> Response:
         status = reply.status_code
-        if status == 401:
+        # A 403 or a 404 may be about this line's model, unless the list of models gets it too.
+        is_general = status in (403, 404) and await self._status_of("/v1/models") == status
+        if status == 401 or (status == 403 and is_general):
             raise Stopped(f"{self._url} refused the API key: check --api-key or LLMSERVE_API_KEY")
         not_the_api = Stopped(
             f"{self._url} answered {status}, and not as the API does: check --url"
         )
-        if 300 <= status < 400 or (status == 404 and await self._status_of("/v1/models") == 404):
+        if 300 <= status < 400 or is_general:
             raise not_the_api
         try:
             body = compact(reply.content)

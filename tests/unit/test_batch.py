@@ -1,6 +1,5 @@
 """Runs `llmserve batch` against the real application over a toy model, on loopback."""
 
-import asyncio
 import email.utils
 import json
 import random
@@ -8,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import httpx
 import pytest
@@ -144,6 +144,14 @@ def test_a_torn_last_line_runs_again(job, kept):
     assert (len(job.received), job.names) == (1, ["a", "b"])
 
 
+def test_an_output_that_was_edited_by_hand_is_resumed(job):
+    job.write(line("a"), line("b"))
+    job.run()
+    job.output.write_text("\r\n" + json.dumps(job.results[0]))
+    job.run()
+    assert (len(job.received), job.names) == (1, ["a", "b"])
+
+
 def test_mended_and_new_lines_run_but_an_answered_line_may_not_change(job):
     job.write(line("a"), "{", line("c", temperature=-1))
     job.run(status=3)
@@ -214,13 +222,13 @@ class Script:
         async def sleep(seconds):
             self.pauses.append(seconds)
 
-        started = time.monotonic()
-        monkeypatch.setattr(asyncio, "sleep", sleep)
-        monkeypatch.setattr(time, "monotonic", lambda: started + sum(self.pauses))
+        clock = SimpleNamespace(time=time.time, monotonic=lambda: 1 + sum(self.pauses))
+        monkeypatch.setattr("llmserve.batch.sender.time", clock)
+        monkeypatch.setattr("llmserve.batch.sender.asyncio", SimpleNamespace(sleep=sleep))
 
     async def send(self, *replies, ready=503):
         def answer(request):
-            if request.url.path == "/health/ready":
+            if request.method == "GET":
                 return httpx.Response(ready)
             self.requests.append(request)
             reply = replies[min(len(self.requests), len(replies)) - 1]
@@ -259,6 +267,8 @@ async def test_passing_faults_are_retried_at_low_priority_when_the_server_asks(s
         ([httpx.Response(503), httpx.ConnectError("refused")], 503, 300),
         ([httpx.Response(429)], 200, 300),
         ([httpx.Response(429, headers={"retry-after": "3600"})], 200, 0),
+        ([httpx.Response(503, headers={"retry-after": "3600"})], 200, 0),
+        ([httpx.Response(403, json={})], 403, 0),
         ([httpx.ConnectError("refused")], 503, 0),
         ([httpx.Response(307, headers={"location": "http://other/"}, json={})], 200, 0),
         ([httpx.Response(200, text="<html>")], 200, 0),
