@@ -1,4 +1,4 @@
-"""Serves /metrics and the health probes, which are the only routes of a replica or a proxy."""
+"""Serves /metrics, the health probes and /docs, which are all that a replica or a proxy serves."""
 
 from collections.abc import Awaitable, Callable
 
@@ -10,11 +10,14 @@ from llmserve import __version__
 from llmserve.api.errors import ErrorBody, error_response
 from llmserve.api.kserve import errors as kserve
 from llmserve.api.openai import errors as openai
+from llmserve.api.page import reference
 from llmserve.protocol.errors import InvalidRequest, ServingError, Unavailable
 
 LIVE_PATHS = ("/health/live", "/v2/health/live")
 # Probes that were written for `vllm serve` ask for the last three.
 PROBE_PATHS = (*LIVE_PATHS, "/health/ready", "/v2/health/ready", "/health", "/ping", "/version")
+# These describe the API, and are the same whatever the models and keys are.
+REFERENCE_PATHS = ("/docs", "/redoc", "/openapi.json")
 _PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 
 
@@ -29,7 +32,12 @@ def create_health_app(
     is_live: Callable[[], bool] = lambda: True,
     error_body_for: Callable[[str], ErrorBody] = _health_error_body,
 ) -> FastAPI:
-    app = FastAPI(title="llmserve", version=__version__, redirect_slashes=False)
+    # FastAPI's own pages load their scripts from a CDN.
+    app = FastAPI(
+        title="llmserve", version=__version__, redirect_slashes=False, docs_url=None, redoc_url=None
+    )
+    for path in "/docs", "/redoc":
+        app.add_route(path, lambda _: reference(), ["GET"], include_in_schema=False)
 
     @app.get("/metrics")
     async def metrics() -> Response:

@@ -1,30 +1,98 @@
-"""Adds the plain ASGI routes, which FastAPI cannot see, to /openapi.json."""
+"""Completes /openapi.json with the bodies that FastAPI cannot see, and with reference.toml."""
 
+import json
+import tomllib
 from collections.abc import Mapping
 from functools import cache
+from importlib.resources import files
 from typing import Any
 
 from fastapi import FastAPI
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
+from llmserve.api.admin import PromoteBody, VersionBody
+
+_Json = dict[str, Any]
+
+# These routes read their own bodies, which may be left out.
+_OPTIONAL_BODIES: dict[str, type[BaseModel]] = {
+    "/admin/models/{name}/load": VersionBody,
+    "/admin/models/{name}/unload": VersionBody,
+    "/admin/models/{name}/promote": PromoteBody,
+    "/v1/models/{name}/load": VersionBody,
+    "/v1/models/{name}/unload": VersionBody,
+}
+# For a limit that follows a validator, pydantic writes its own keyword instead of JSON Schema's.
+_LIMITS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
+
 
 def document_routes(app: FastAPI, body_types: Mapping[str, type[BaseModel]]) -> None:
+    """The document is public, so nothing in it may depend on the models or the settings."""
     generate = app.openapi
 
     @cache
-    def openapi() -> dict[str, Any]:
+    def openapi() -> _Json:
         document = generate()
-        references, schemas = models_json_schema(
-            [(body_type, "validation") for body_type in body_types.values()],
-            ref_template="#/components/schemas/{model}",
-        )
-        document.setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
-        responses = {"200": {"description": "The reply follows the route's protocol."}}
-        for path, body_type in body_types.items():
-            content = {"application/json": {"schema": references[body_type, "validation"]}}
-            body = {"required": True, "content": content}
-            document["paths"][path] = {"post": {"requestBody": body, "responses": responses}}
+        texts = tomllib.loads(files(__package__).joinpath("reference.toml").read_text("utf-8"))
+        _add_bodies(document, {**body_types, **_OPTIONAL_BODIES}, texts["examples"])
+        _describe_routes(document, texts["routes"])
+        _describe_fields(document["components"]["schemas"], texts["fields"], texts["classes"])
+        document["info"]["description"] = texts["about"]
+        document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+        document["security"] = [{"key": []}, {}]
         return document
 
     app.openapi = openapi  # type: ignore[method-assign]
+
+
+def _add_bodies(
+    document: _Json, body_types: Mapping[str, type[BaseModel]], examples: Mapping[str, str]
+) -> None:
+    references, schemas = models_json_schema(
+        [(body_type, "validation") for body_type in body_types.values()],
+        ref_template="#/components/schemas/{model}",
+    )
+    known = document.setdefault("components", {}).setdefault("schemas", {})
+    known.update(_with_standard_limits(schemas["$defs"]))
+    responses = {"200": {"description": "The reply follows the route's protocol."}}
+    for path, body_type in body_types.items():
+        content: _Json = {"schema": references[body_type, "validation"]}
+        if example := examples.get(body_type.__name__):
+            content["example"] = json.loads(example)
+        operations = document["paths"].setdefault(path, {})
+        operations.setdefault("post", {"responses": responses})["requestBody"] = {
+            "required": path not in _OPTIONAL_BODIES,
+            "content": {"application/json": content},
+        }
+
+
+def _with_standard_limits(schema: Any) -> Any:
+    if isinstance(schema, list):
+        return list(map(_with_standard_limits, schema))
+    if not isinstance(schema, dict):
+        return schema
+    names = _LIMITS if schema.get("type") in ("integer", "number") else {}
+    return {names.get(key, key): _with_standard_limits(value) for key, value in schema.items()}
+
+
+def _describe_routes(document: _Json, groups: Mapping[str, Mapping[str, str]]) -> None:
+    """Gives each route its group and its summary, and puts the routes in the same order."""
+    described: _Json = {}
+    for group, summaries in groups.items():
+        for route, summary in summaries.items():
+            method, path = route.split()
+            described[path] = document["paths"][path]
+            described[path][method.lower()] |= {"tags": [group], "summary": summary}
+    document["paths"] = described | document["paths"]
+    document["tags"] = [{"name": group} for group in groups]
+
+
+def _describe_fields(
+    schemas: _Json, shared: Mapping[str, str], by_class: Mapping[str, Mapping[str, str]]
+) -> None:
+    for schema in schemas.values():
+        descriptions = {**shared, **by_class.get(schema.get("title"), {})}
+        for name, field in schema.get("properties", {}).items():
+            if name in descriptions:
+                field.setdefault("description", descriptions[name])
