@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from llmserve.api.errors import ErrorBody, error_response
 from llmserve.api.headers import header
-from llmserve.api.health import LIVE_PATHS, PROBE_PATHS
+from llmserve.api.health import LIVE_PATHS, PROBE_PATHS, REFERENCE_PATHS
 from llmserve.api.page import page
 from llmserve.protocol.errors import Forbidden, Unauthorized
 
@@ -72,6 +72,7 @@ class AuthMiddleware:
         self._api_group, self._error_body_for = api_group, error_body_for
         self._digests = [_digest(key.encode()) for key in (*access.keys, *access.admin_keys)]
         self._public = {*PROBE_PATHS, *(["/metrics"] if access.public_metrics else [])}
+        self._public.update(REFERENCE_PATHS)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:

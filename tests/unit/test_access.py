@@ -29,6 +29,7 @@ async def test_only_health_is_public(api):
     assert opened == {
         *("/health/live", "/health/ready", "/v2/health/live", "/v2/health/ready"),
         *("/health", "/ping", "/version"),
+        *("/docs", "/redoc", "/openapi.json"),
     }
 
 
