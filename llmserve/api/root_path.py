@@ -2,8 +2,6 @@
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-_PAGES_WITH_LINKS = ("/docs", "/redoc", "/openapi.json")
-
 
 class RootPathMiddleware:
     """This must run first, so that keys and restrictions see the same path as the router."""
@@ -15,6 +13,6 @@ class RootPathMiddleware:
         if scope.get("path", "").startswith(f"{self._prefix}/"):
             scope = {**scope, "path": scope["path"].removeprefix(self._prefix)}
         # Given a `root_path` on any other route, the router would remove the prefix a second time.
-        if scope.get("path") in _PAGES_WITH_LINKS:
+        if scope.get("path") == "/openapi.json":
             scope = {**scope, "root_path": self._prefix}
         await self._app(scope, receive, send)

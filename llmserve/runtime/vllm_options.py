@@ -60,7 +60,7 @@ _REFUSED = {
     "trust_request_mm_kwargs": _Refused("switch", "give them as --mm-processor-kwargs"),
     "enable_log_outputs": _Refused("switch", "replies are never logged, but see --log-prompts"),
     "enable_server_load_tracking": _Refused("switch", "read the load from /metrics"),
-    "disable_fastapi_docs": _Refused("switch", "set --api-key, which /docs then needs too"),
+    "disable_fastapi_docs": _Refused("switch", "/docs shows no model or secret, so remove it"),
     "response_role": _Refused("text", "replies have the role 'assistant'", "assistant"),
     "allowed_methods": _Refused("json", "--cors-origin allows every method", ["*"]),
     "allowed_headers": _Refused("json", "--cors-origin allows every header", ["*"]),

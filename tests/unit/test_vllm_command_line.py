@@ -243,7 +243,7 @@ async def test_a_root_path_changes_no_routes_protection():
     api.headers["authorization"] = "Bearer k"
     paths = ["/llm/tokenizer_info", "/llm/v1/models", "/llm/llm/v1/models"]
     assert [(await api.get(path)).status_code for path in paths] == [200, 401, 404]
-    assert "/llm/openapi.json" in (await api.get("/docs")).text
+    assert (await api.get("/llm/openapi.json")).json()["servers"] == [{"url": "/llm"}]
 
 
 def test_a_shared_tokenizer_leaves_each_of_several_models_its_own(run, tmp_path):
