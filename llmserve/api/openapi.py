@@ -1,6 +1,7 @@
 """Completes /openapi.json with the bodies that FastAPI cannot see, and with reference.toml."""
 
 import json
+import re
 import tomllib
 from collections.abc import Mapping
 from functools import cache
@@ -12,16 +13,19 @@ from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
 from llmserve.api.admin import PromoteBody, VersionBody
+from llmserve.api.kserve.messages import InferBody
 
 _Json = dict[str, Any]
 
-# These routes read their own bodies, which may be left out.
-_OPTIONAL_BODIES: dict[str, type[BaseModel]] = {
+# These routes read their own bodies.
+_OTHER_BODIES: dict[str, type[BaseModel]] = {
     "/admin/models/{name}/load": VersionBody,
     "/admin/models/{name}/unload": VersionBody,
     "/admin/models/{name}/promote": PromoteBody,
     "/v1/models/{name}/load": VersionBody,
     "/v1/models/{name}/unload": VersionBody,
+    "/v2/models/{name}/infer": InferBody,
+    "/v2/models/{name}/versions/{version}/infer": InferBody,
 }
 # For a limit that follows a validator, pydantic writes its own keyword instead of JSON Schema's.
 _LIMITS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
@@ -35,7 +39,7 @@ def document_routes(app: FastAPI, body_types: Mapping[str, type[BaseModel]]) -> 
     def openapi() -> _Json:
         document = generate()
         texts = tomllib.loads(files(__package__).joinpath("reference.toml").read_text("utf-8"))
-        _add_bodies(document, {**body_types, **_OPTIONAL_BODIES}, texts["examples"])
+        _add_bodies(document, {**body_types, **_OTHER_BODIES}, texts["examples"])
         _describe_routes(document, texts["routes"])
         _describe_fields(document["components"]["schemas"], texts["fields"], texts["classes"])
         document["info"]["description"] = texts["about"]
@@ -55,16 +59,25 @@ def _add_bodies(
     )
     known = document.setdefault("components", {}).setdefault("schemas", {})
     known.update(_with_standard_limits(schemas["$defs"]))
-    responses = {"200": {"description": "The reply follows the route's protocol."}}
     for path, body_type in body_types.items():
         content: _Json = {"schema": references[body_type, "validation"]}
         if example := examples.get(body_type.__name__):
             content["example"] = json.loads(example)
         operations = document["paths"].setdefault(path, {})
-        operations.setdefault("post", {"responses": responses})["requestBody"] = {
-            "required": path not in _OPTIONAL_BODIES,
+        operations.setdefault("post", _plain_operation(path))["requestBody"] = {
+            "required": any(field.is_required() for field in body_type.model_fields.values()),
             "content": {"application/json": content},
         }
+
+
+def _plain_operation(path: str) -> _Json:
+    """Returns the entry of a plain ASGI route, which FastAPI does not list at all."""
+    parameters = [
+        {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
+        for name in re.findall(r"{(\w+)}", path)
+    ]
+    responses = {"200": {"description": "The reply follows the route's protocol."}}
+    return {"parameters": parameters, "responses": responses}
 
 
 def _with_standard_limits(schema: Any) -> Any:

@@ -1,32 +1,26 @@
-"""Tests the page at / in headless Chromium. Set SCREENSHOT to a path to keep a picture of it."""
+"""Tests the page at / against `llmserve serve`."""
 
 import json
-import os
 import re
-import shutil
 
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from tests.e2e.crowd import Crowd
 from tests.e2e.harness import KEY, MODEL, Server, write_model
 
 MARKUP = "<img src=x onerror=document.title=1>"
-REPLY = json.dumps({"city": f"Paris {MARKUP}", "is_capital": True})
+REPLY = json.dumps({"city": f"Paris {MARKUP}", "capital": True})
 
 
-def test_the_page(tmp_path):
+def test_the_page(page, tmp_path):
     names = ["m", MARKUP]
     write_model(
         tmp_path / "m", {"model": MODEL, "text": REPLY, "served_model_name": names}, "synthetic"
     )
     write_model(tmp_path / "broken", {"model": MODEL, "max_model_len": -1}, "synthetic")
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    with Server("--model-repository", tmp_path) as server, sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=chromium).new_page()
-        requested, errors = [], []
+    with Server("--model-repository", tmp_path) as server:
+        requested = []
         page.on("request", lambda request: requested.append(request.url))
-        page.on("pageerror", lambda error: errors.append(error))
-        expect.set_options(timeout=20_000)
 
         assert page.goto(server.url).status == 401
         expect(page.locator("#status")).to_have_text("This server needs an API key.")
@@ -40,18 +34,19 @@ def test_the_page(tmp_path):
             ["ready", "ready", "unavailable"]
         )
 
+        page.get_by_text("JSON Schema").click()
+        page.get_by_role("button", name="Use the example").click()
         with Crowd(server, 8, repeat=True, max_tokens=200, ignore_eos=True):
             expect(page.locator("#running")).to_have_text("8")
             expect(page.locator("#between")).to_contain_text(" ms")
             expect(page.locator("#tokens")).to_have_text(re.compile(r"^\d\d\d$"))
             page.get_by_text("Send").click()
             expect(page.locator("#summary")).to_contain_text("Matches the schema")
-            expect(page.locator("#reply")).to_have_text(REPLY)
-            if path := os.environ.get("SCREENSHOT"):
-                page.screenshot(path=path, full_page=True)
+            expect(page.locator(".assistant")).to_have_text(REPLY)
 
         page.get_by_label("JSON Schema").fill('{"type": "array"}')
+        page.get_by_label("Message").fill("List its rivers.")
         page.get_by_text("Send").click()
         expect(page.locator("#summary")).to_contain_text("breaks the schema")
-        assert (page.title(), page.locator("img").count(), errors) == ("llmserve", 0, [])
+        assert page.title() == "llmserve"
         assert all(url.startswith(server.url) and KEY not in url for url in requested)

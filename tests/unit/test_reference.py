@@ -78,7 +78,7 @@ async def test_the_examples_work(api, document):
 
 
 async def test_the_reference_is_public_and_the_same_on_every_server(document):
-    api = Api(toy_card(names=["unreleased"]), keys=["k"], admin_keys=["a"])
+    api = Api(toy_card(names=["unreleased"]), keys=["k"], admin_keys=["a"], store=None)
     assert (await api.get("/openapi.json")).json() == document
     docs, redoc = await api.get("/docs"), await api.get("/redoc")
     assert (docs.status_code, redoc.status_code, redoc.text) == (200, 200, docs.text)
