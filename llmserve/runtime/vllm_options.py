@@ -42,6 +42,7 @@ _NOT_NEEDED = {
             *("disable_log_requests", "disable_uvicorn_access_log", "enable_auto_tool_choice"),
             *("enable_log_requests", "enable_lora", "enable_prompt_tokens_details"),
             *("enable_request_id_headers", "enable_tokenizer_info_endpoint"),
+            "enable_offline_docs",
         ),
         "switch",
     ),
@@ -72,7 +73,7 @@ _REFUSED = {
         for kind, names in {
             "switch": """
                 cohere_is_reasoning_model data_parallel_multi_port_external_lb
-                enable_flash_late_interaction enable_log_deltas enable_offline_docs
+                enable_flash_late_interaction enable_log_deltas
                 enable_per_request_metrics enable_scale_out grpc log_error_stack tokens_only
             """,
             "text": """
