@@ -24,7 +24,7 @@ def browser():
 
 
 @pytest.fixture
-def page(browser, request):
+def page(browser, request, serve):  # Asking for `serve` makes the page close before its server.
     """Fails a test whose page throws, breaks its policy, makes an image or calls another host."""
     with browser.new_context() as context:
         page, problems, urls = context.new_page(), [], []
