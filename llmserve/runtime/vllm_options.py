@@ -42,6 +42,7 @@ _NOT_NEEDED = {
             *("disable_log_requests", "disable_uvicorn_access_log", "enable_auto_tool_choice"),
             *("enable_log_requests", "enable_lora", "enable_prompt_tokens_details"),
             *("enable_request_id_headers", "enable_tokenizer_info_endpoint"),
+            "enable_offline_docs",
         ),
         "switch",
     ),
@@ -60,7 +61,7 @@ _REFUSED = {
     "trust_request_mm_kwargs": _Refused("switch", "give them as --mm-processor-kwargs"),
     "enable_log_outputs": _Refused("switch", "replies are never logged, but see --log-prompts"),
     "enable_server_load_tracking": _Refused("switch", "read the load from /metrics"),
-    "disable_fastapi_docs": _Refused("switch", "set --api-key, which /docs then needs too"),
+    "disable_fastapi_docs": _Refused("switch", "/docs shows no model or secret, so remove it"),
     "response_role": _Refused("text", "replies have the role 'assistant'", "assistant"),
     "allowed_methods": _Refused("json", "--cors-origin allows every method", ["*"]),
     "allowed_headers": _Refused("json", "--cors-origin allows every header", ["*"]),
@@ -72,7 +73,7 @@ _REFUSED = {
         for kind, names in {
             "switch": """
                 cohere_is_reasoning_model data_parallel_multi_port_external_lb
-                enable_flash_late_interaction enable_log_deltas enable_offline_docs
+                enable_flash_late_interaction enable_log_deltas
                 enable_per_request_metrics enable_scale_out grpc log_error_stack tokens_only
             """,
             "text": """
