@@ -17,6 +17,7 @@ from llmserve.api.openai.routes import OPENAI
 from llmserve.api.openapi import document_routes
 from llmserve.api.page import page
 from llmserve.api.request_log import LogOptions, RequestLogMiddleware
+from llmserve.api.restricted_metrics import add_restricted_metrics
 from llmserve.control.model_control import ModelControl
 
 # A path belongs to the first protocol whose prefix it has. OpenAI's prefix is empty, so it is last.
@@ -31,11 +32,8 @@ def create_app(
     is_live: Callable[[], bool] = lambda: True,
     log_options: LogOptions | None = None,
 ) -> FastAPI:
-    async def check_ready() -> None:
-        state.admission.check_open()
-        await state.registry.check_ready()
-
-    app = create_health_app(scrape, check_ready, is_live, _error_body_for)
+    app = create_health_app(scrape, state.check_ready, is_live, _error_body_for)
+    add_restricted_metrics(app, state, scrape)
     app.include_router(admin_routes(control), dependencies=[Depends(access.require_admin)])
     for protocol in PROTOCOLS:
         protocol.add_other_routes(app, state, access)

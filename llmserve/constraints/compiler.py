@@ -66,6 +66,7 @@ class Compiler:
 
 def _serve(connection: Connection, max_memory: int) -> None:
     os.nice(_NICENESS)
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # A service manager may signal every process.
     # Rust's backtrace of a client's grammar is noise in the log, but Python's own errors are not.
     sys.stderr = os.fdopen(os.dup(2), "w")
     os.dup2(sys.stdout.fileno(), 2)

@@ -293,7 +293,8 @@ class Settings(TritonSettings):
     """Store each reply of /v1/responses, unless its request sets store to false."""
     state_url: Annotated[_StateUrl | None, Field(repr=False), Setting(Section.STATE, "URL")] = None
     """Store responses in sqlite:FILE, which lasts, or in a valkey:// or redis:// server, which
-    frontends can share. Without this, they are gone when the server stops."""
+    frontends can share. Without this, they are gone when the server stops. Frontends that share
+    it count each key's limits together."""
     response_ttl: Annotated[float, Field(ge=1, le=10**9), Setting(Section.STATE)] = 30 * 86_400
     """Keep a stored response for this long."""
     state_max_bytes: Annotated[int, Field(ge=2**20), Setting(Section.STATE, "BYTES")] = 2**30
@@ -322,6 +323,10 @@ class Settings(TritonSettings):
     """Require an admin key for managing models, and accept this one."""
     admin_key_file: Annotated[FilePath | None, Setting(Section.ACCESS, refuses_empty=True)] = None
     """Read admin keys from this file, one to a line."""
+    prefix_cache_scope: Annotated[Literal["server", "name", "key"], Setting(Section.ACCESS)] = (
+        "server"
+    )
+    """Share a model's prefix cache among all clients, among keys of one name, or within one key."""
     public_metrics: Annotated[bool, Setting(Section.ACCESS, negative="--no-public-metrics")] = False
     """Serve /metrics without a key."""
     cors_origin: Annotated[_Origins, Setting(Section.ACCESS, "ORIGIN")] = []

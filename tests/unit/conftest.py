@@ -15,7 +15,8 @@ from llmserve.api.parsing import BodyOptions
 from llmserve.control.fleet import Fleet
 from llmserve.control.loader import ModelLoader
 from llmserve.control.model_control import ModelControl
-from llmserve.inference.admission import Admission, KeyLimits
+from llmserve.inference.admission import Admission
+from llmserve.inference.keys import ApiKey, KeyLimits, digest_of
 from llmserve.metrics.frontend import FrontendMetrics
 from llmserve.repository.profiles import Profiles
 from llmserve.routing.balancer import BalancerOptions
@@ -45,13 +46,20 @@ class Api(httpx.AsyncClient):
         admission=None,
         log_options=None,
         store="shared",
+        keys=(),
+        admin_keys=(),
+        limits=None,
         **access,
     ):
         self.backend = ScriptedBackend(card)
         self.registry = ModelRegistry()
         self.registry.table = routes_to(served(self.backend, prompt_options=prompt_options))
         self.registry.outage = None
-        self.admission = admission or Admission([KeyLimits()] * 4)
+        self.admission = admission or Admission()
+        self.keyring, limits = self.admission.keyring, limits or KeyLimits()
+        api_keys = [ApiKey(digest_of(key.encode()), limits) for key in keys]
+        admins = [ApiKey(digest_of(key.encode()), is_admin=True) for key in admin_keys]
+        self.keyring.replace([ApiKey(limits=limits), *api_keys, *admins])
         self.metrics = FrontendMetrics()
 
         async def scrape():
@@ -66,7 +74,7 @@ class Api(httpx.AsyncClient):
         self.app = create_app(
             state,
             scrape,
-            AccessPolicy(**access),
+            AccessPolicy(self.keyring, **access),
             ModelControl(no_replicas, check=lambda _: {}),
             log_options=log_options,
         )

@@ -9,6 +9,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Match, Route
 from starlette.types import Scope
 
+from llmserve.api.handler import AppState
 from llmserve.api.headers import header
 from llmserve.routing.registry import ModelRegistry
 
@@ -20,8 +21,9 @@ class _AnthropicRoute(Route):
         return super().matches(scope) if header(scope, b"anthropic-version") else (Match.NONE, {})
 
 
-def add_model_routes(app: FastAPI, registry: ModelRegistry) -> None:
-    async def list_models(_: Request) -> Response:
+def add_model_routes(app: FastAPI, state: AppState) -> None:
+    async def list_models(request: Request) -> Response:
+        registry = state.registry_for(request.scope)
         registry.require_loaded()
         names = list(registry.table.listed)
         ends = {"first_id": next(iter(names), None), "last_id": next(reversed(names), None)}
@@ -29,6 +31,7 @@ def add_model_routes(app: FastAPI, registry: ModelRegistry) -> None:
         return JSONResponse({"data": listed, "has_more": False, **ends})
 
     async def get_model(request: Request) -> Response:
+        registry = state.registry_for(request.scope)
         return JSONResponse(_describe(registry, request.path_params["name"]))
 
     app.router.routes.append(_AnthropicRoute("/v1/models", list_models))

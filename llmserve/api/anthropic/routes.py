@@ -14,5 +14,5 @@ ANTHROPIC = HttpProtocol(
         InferenceRoute("/v1/messages", "messages", MessagesBody, generate),
         InferenceRoute("/v1/messages/count_tokens", "count_tokens", MessagesBody, count_tokens),
     ),
-    add_other_routes=lambda app, state, _: add_model_routes(app, state.registry),
+    add_other_routes=lambda app, state, _: add_model_routes(app, state),
 )

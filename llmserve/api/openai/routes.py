@@ -31,8 +31,8 @@ ROUTES = (
 
 
 def _add_other_routes(app: FastAPI, state: AppState, _: AccessPolicy) -> None:
-    add_model_routes(app, state.registry)
-    add_tokenizer_info(app, state.registry)
+    add_model_routes(app, state)
+    add_tokenizer_info(app, state)
     add_stored_response_routes(app, state)
 
 
