@@ -2,6 +2,10 @@
 
 import asyncio
 
+from llmserve.inference import shared_limits
+from llmserve.inference.admission import AdmissionSlot
+from llmserve.inference.keys import KeyLimits
+from llmserve.inference.shared_limits import SharedLimits
 from tests.formats.corpus import qwen3
 from tests.replies import error_reply, response_reply
 from tests.unit.conftest import Api
@@ -13,7 +17,44 @@ def frontend(store, *keys):
     return api
 
 
+def limited(store, **limits):
+    """Returns a frontend whose clients have limits, which `exchange` shares through the store."""
+    api = Api(limits=KeyLimits(**limits))
+    api.shared = SharedLimits(api.admission, store)
+    return api
+
+
+async def exchange(*frontends):
+    for api in frontends * 2:
+        await api.shared.exchange()
+
+
 class StoreTests:
+    async def test_frontends_count_requests_and_tokens_together(self, opened, monkeypatch):
+        monkeypatch.setattr(shared_limits, "_HEARTBEAT_SECONDS", 0)
+        limits = {"requests_per_minute": 3, "tokens_per_minute": 100}
+        one, other, late = (limited(opened(), **limits) for _ in range(3))
+        await exchange(one, other, one, other)
+        used = (await one.chat()).json()["usage"]["total_tokens"]
+        await other.chat()
+        await exchange(one, other)
+        headers = (await other.chat()).headers
+        assert headers["x-ratelimit-remaining-requests"] == "0"
+        assert 0 <= int(headers["x-ratelimit-remaining-tokens"]) - (100 - 2 * used) < 10
+        await exchange(one, other, late)
+        assert [(await api.chat()).status_code for api in (one, other, late)] == [429] * 3
+
+    async def test_a_frontend_that_falls_silent_frees_its_keys_slots(self, opened, monkeypatch):
+        monkeypatch.setattr(shared_limits, "_HEARTBEAT_SECONDS", 0)
+        one, other = (limited(opened(), concurrency=1) for _ in range(2))
+        AdmissionSlot(one.admission, one.keyring.anonymous).charge_key_limits()
+        await exchange(one, other)
+        assert "1 requests at once" in error_reply(await other.chat(), 429).message
+        monkeypatch.setattr(shared_limits, "_SILENCE_SECONDS", 0)
+        await exchange(other)
+        assert (await other.chat()).is_success
+        assert len(await opened().exchange({}, [])) == 1
+
     async def test_values_are_written_read_and_deleted_for_their_owner_alone(self, opened):
         store = opened()
         await store.put("a", {"x": b"\0\xff", "y": b"123"})

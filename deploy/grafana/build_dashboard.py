@@ -118,6 +118,31 @@ def traffic() -> list[timeseries.Panel]:
     ]
 
 
+def teams() -> list[timeseries.Panel]:
+    def tokens(kind: str) -> dict[str, str]:
+        counted = rate("llmserve_key_tokens_total", MODEL, f'kind="{kind}"')
+        return {"{{key_name}}": f"sum by (key_name) ({counted})"}
+
+    outcomes = rate("llmserve_key_requests_total", MODEL)
+    return [
+        panel(
+            "Requests by team",
+            "reqps",
+            "A team is the keys that have one `name=`. Throttled requests met a limit.",
+            {"{{key_name}} {{outcome}}": f"sum by (key_name, outcome) ({outcomes})"},
+        ),
+        *(
+            panel(
+                f"{kind.capitalize()} tokens by team",
+                "suffix: tok/s",
+                "Tokens are counted as in `usage`, when a request ends.",
+                tokens(kind),
+            )
+            for kind in ("prompt", "completion")
+        ),
+    ]
+
+
 def latencies() -> list[timeseries.Panel]:
     return [
         latency(
@@ -311,6 +336,7 @@ def build() -> dashboard.Dashboard:
     rows = {
         "Traffic": traffic(),
         "Latency": latencies(),
+        "Teams": teams(),
         "Frontends": frontends(),
         "vLLM": vllm(),
         "TensorRT-LLM (all models)": tensorrt_llm(),

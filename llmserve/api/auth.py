@@ -1,6 +1,5 @@
 """Decides who may call what. Every path needs a key unless it is public, even an unknown one."""
 
-import hashlib
 import hmac
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,18 +12,18 @@ from llmserve.api.errors import ErrorBody, error_response
 from llmserve.api.headers import header
 from llmserve.api.health import LIVE_PATHS, PROBE_PATHS
 from llmserve.api.page import page
+from llmserve.inference.keys import ApiKey, Keyring
 from llmserve.protocol.errors import Forbidden, Unauthorized
 
 ApiGroup = Literal["inference", "model-repository", "metrics", "health"]
 
-_KEY_NUMBER = "llmserve.key"
-_KEY_DIGEST = "llmserve.key_digest"
+_KEY = "llmserve.key"
+_NO_KEY = ApiKey()
 
 
 @dataclass(frozen=True)
 class AccessPolicy:
-    keys: Sequence[str] = field(default=(), repr=False)
-    admin_keys: Sequence[str] = field(default=(), repr=False)
+    keyring: Keyring = field(default_factory=Keyring)
     """An admin key is also accepted wherever an API key is."""
     keyless_admin: bool = False
     """If this is true and no admin key is set, any client but a browser may manage models."""
@@ -37,27 +36,29 @@ class AccessPolicy:
     def require_admin(self, request: Request) -> None:
         if self.is_admin(request):
             return
-        if self.admin_keys:
+        if self.keyring.has_admin_keys or key_of(request.scope).models is not None:
             raise Forbidden("Managing models needs the admin key.")
         if not self.keyless_admin:
             raise Forbidden("Managing models is disabled. Start the server with --admin-key.")
         raise Forbidden("Managing models from a browser needs an admin key.")
 
     def is_admin(self, request: Request) -> bool:
-        if self.admin_keys:
-            return key_number(request.scope) > len(self.keys)
+        key = key_of(request.scope)
+        if self.keyring.has_admin_keys or key.models is not None:
+            return key.is_admin
         # Browsers are refused, because any web page can send a POST to localhost.
         return self.keyless_admin and "origin" not in request.headers
 
 
-def key_number(scope: Scope) -> int:
-    """Returns the position of the request's key in `keys + admin_keys`, from 1, or 0 for none."""
-    return int(scope.get(_KEY_NUMBER, 0))
+def key_of(scope: Scope) -> ApiKey:
+    """Returns the key as it was when the request arrived."""
+    key: ApiKey = scope.get(_KEY, _NO_KEY)
+    return key
 
 
 def key_digest(scope: Scope) -> str:
     """Returns a name for the request's key that every frontend agrees on, or "" for no key."""
-    return str(scope.get(_KEY_DIGEST, ""))
+    return key_of(scope).digest
 
 
 class AuthMiddleware:
@@ -70,7 +71,6 @@ class AuthMiddleware:
     ) -> None:
         self._app, self._access = app, access
         self._api_group, self._error_body_for = api_group, error_body_for
-        self._digests = [_digest(key.encode()) for key in (*access.keys, *access.admin_keys)]
         self._public = {*PROBE_PATHS, *(["/metrics"] if access.public_metrics else [])}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -87,9 +87,8 @@ class AuthMiddleware:
 
     def _authenticate(self, scope: Scope) -> None:
         path, restricted = scope["path"], self._access.restricted
-        scope[_KEY_NUMBER] = number = self._find_key(scope)
-        scope[_KEY_DIGEST] = self._digests[number - 1][:16].hex() if number else ""
-        if self._access.keys and not scope[_KEY_NUMBER] and path not in self._public:
+        scope[_KEY] = key = self._find_key(scope)
+        if self._access.keyring.has_api_keys and not key.digest and path not in self._public:
             raise Unauthorized("Missing or incorrect API key. Send 'Authorization: Bearer KEY'.")
         if restricted and path not in LIVE_PATHS and (group := self._api_group(path)) in restricted:
             name, value = restricted[group]
@@ -97,18 +96,11 @@ class AuthMiddleware:
                 message = f"This API is restricted: the header '{name}' is missing or incorrect."
                 raise Unauthorized(message)
 
-    def _find_key(self, scope: Scope) -> int:
+    def _find_key(self, scope: Scope) -> ApiKey:
         """Anthropic's clients send `x-api-key`, and some send another server's token beside it."""
         scheme, _, token = header(scope, b"authorization").partition(b" ")
         bearer = token.strip() if scheme.lower() == b"bearer" else b""
-        return self._number_of(bearer) or self._number_of(header(scope, b"x-api-key"))
-
-    def _number_of(self, key: bytes) -> int:
-        """Compares digests with every key, so that the time taken reveals nothing about them."""
-        digest = _digest(key) if key else b""
-        matches = (hmac.compare_digest(digest, known) for known in self._digests)
-        return max((number * is_match for number, is_match in enumerate(matches, 1)), default=0)
-
-
-def _digest(key: bytes) -> bytes:
-    return hashlib.sha256(key).digest()
+        keyring = self._access.keyring
+        return (
+            keyring.find(bearer) or keyring.find(header(scope, b"x-api-key")) or keyring.anonymous
+        )

@@ -13,12 +13,12 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from llmserve.api.auth import key_number
+from llmserve.api.auth import key_of
 from llmserve.api.body import read_body
 from llmserve.api.connection import Connection, connection_of
 from llmserve.api.encoding import Encoder, encode_json
 from llmserve.api.errors import ErrorBody, error_response
-from llmserve.api.headers import rate_limit_headers
+from llmserve.api.headers import priority_of, rate_limit_headers
 from llmserve.api.parsing import BodyOptions
 from llmserve.api.request_log import RECORD_KEY, RequestRecord
 from llmserve.decoding.events import Event
@@ -47,12 +47,20 @@ BeforeEnd = Callable[[bytes], Awaitable[bytes]]
 class AppState:
     """Holds what all of one process's inference requests share."""
 
-    registry: ModelRegistry
+    _registry: ModelRegistry
     metrics: FrontendMetrics
     admission: Admission
     body_options: BodyOptions = field(default_factory=BodyOptions)
     store: Store | None = None
     """This is None if the server does not store responses."""
+
+    def registry_for(self, scope: Scope) -> ModelRegistry:
+        """Returns the models that the request's key may see. Routes have no other way to them."""
+        return self._registry.restricted_to(key_of(scope).models)
+
+    async def check_ready(self) -> None:
+        self.admission.check_open()
+        await self._registry.check_ready()
 
 
 @dataclass(frozen=True)
@@ -77,8 +85,9 @@ class RequestHandler:
     def __init__(self, endpoint: Endpoint, scope: Scope, receive: Receive, send: Send) -> None:
         self._endpoint, self.state = endpoint, endpoint.state
         self.scope, self._receive, self._send = scope, receive, send
-        self.meter = RequestMeter(self.state.metrics, endpoint.metric_label)
-        self.slot = AdmissionSlot(self.state.admission, key_number(scope))
+        self.key = key = key_of(scope)
+        self.meter = RequestMeter(self.state.metrics, endpoint.metric_label, key.name)
+        self.slot = AdmissionSlot(self.state.admission, key, priority_of(scope, key.priority or 0))
         self.record: RequestRecord = scope[RECORD_KEY]
         self.headers: dict[str, str] = {}
         """These are added to the reply, even if it is an error."""

@@ -13,6 +13,7 @@ from llmserve.api.parsing import ModelBody, off_loop_if_large, parse
 from llmserve.constraints.compiler import LimitExceeded
 from llmserve.constraints.compiler_pool import SLOW, NotCached, from_cache, with_compiler
 from llmserve.inference.job import Job
+from llmserve.inference.keyed_model import keyed
 from llmserve.inference.retry import run_with_retries
 from llmserve.protocol.errors import InvalidRequest
 from llmserve.routing.text_model import TextModel
@@ -35,7 +36,7 @@ class InferenceRoute(Generic[_Body]):
     """Sends the reply. If the model fails first, it is called again with another model."""
 
     async def answer(self, handler: RequestHandler, raw: bytes) -> None:
-        registry, options = handler.state.registry, handler.state.body_options
+        registry, options = handler.state.registry_for(handler.scope), handler.state.body_options
         media = Media(options.allowed_media_domains)
         read = partial(
             parse,
@@ -55,7 +56,7 @@ class InferenceRoute(Generic[_Body]):
             handler.headers["x-model-version"] = str(model.version)
             if media.unfetched and model.card.takes_images:
                 await media.fetch(options.max_body_bytes - len(raw), hold_images)
-            await self.handle(handler, body, model)
+            await self.handle(handler, body, keyed(model, handler.key, handler.slot.priority))
 
         await run_with_retries(registry, body.model, attempt, handler.is_streaming, handler.meter)
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from llmserve.api.auth import key_number
+from llmserve.api.auth import key_of
 from llmserve.api.headers import header
 from llmserve.api.health import PROBE_PATHS
 from llmserve.api.tracing import Tracer
@@ -71,7 +71,8 @@ class RequestLogMiddleware:
         try:
             await self._app(scope, receive, send_with_id)
         finally:
-            fields.update(key=key_number(scope) or None, seconds=round(time.time() - began, 4))
+            key, seconds = key_of(scope), round(time.time() - began, 4)
+            fields.update(key=key.number or None, key_name=key.name, seconds=seconds)
             if span:
                 span.end(fields)
                 fields["trace_id"] = span.trace_id

@@ -38,6 +38,12 @@ class FrontendMetrics:
         self.requests = counter("requests", "Requests, by how they ended.", "route", "outcome")
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens of requests that ran.")
         self.completion_tokens = counter("completion_tokens", "Tokens generated for clients.")
+        self.key_requests = counter(
+            "key_requests", "Requests, by their key's name.", "key_name", "outcome"
+        )
+        self.key_tokens = counter(
+            "key_tokens", "Prompt and completion tokens, by their key's name.", "key_name", "kind"
+        )
         self.structured_outputs = counter(
             "structured_outputs", "Constrained outputs, by the result of verifying them.", "outcome"
         )
@@ -61,6 +67,10 @@ class FrontendMetrics:
         gauge("running", "Requests that have been admitted.").set_function(running)
         gauge("queued", "Requests that wait for --max-concurrent-requests.").set_function(queued)
 
+    def watch_shared_limits(self, is_working: Callable[[], bool]) -> None:
+        help_text = "Whether keys' limits are being counted together with other frontends."
+        Gauge("llmserve_limits_shared", help_text, registry=self.registry).set_function(is_working)
+
     def expose(self) -> str:
         self._available.clear()
         for model, is_available in self.model_states().items():
@@ -76,9 +86,10 @@ class FrontendMetrics:
 class RequestMeter:
     """Measures one request. Its model label is empty until the name is known to be served."""
 
-    def __init__(self, metrics: FrontendMetrics, route: str) -> None:
+    def __init__(self, metrics: FrontendMetrics, route: str, key_name: str | None = None) -> None:
         self._metrics = metrics
         self._route = route
+        self._key_name = key_name or "unnamed"
         self.model = ""
         self.prompt_tokens = self.completion_tokens = self.retries = 0
         self.first_token_seconds: float | None = None
@@ -122,7 +133,11 @@ class RequestMeter:
 
     def end(self, outcome: str) -> None:
         self._metrics.requests.of(self.model, self._route, outcome).value += 1
+        self._metrics.key_requests.of(self.model, self._key_name, outcome).value += 1
         if self.model:
+            by_key = partial(self._metrics.key_tokens.of, self.model, self._key_name)
+            by_key("prompt").value += self.prompt_tokens
+            by_key("completion").value += self.completion_tokens
             self._metrics.prompt_tokens.of(self.model).value += self.prompt_tokens
             self._metrics.completion_tokens.of(self.model).value += self.completion_tokens
         if outcome == "success":

@@ -1,13 +1,16 @@
 """Looks models up by the names that clients use, in the current routing table."""
 
 import asyncio
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
+from typing import TypeVar
 
 from llmserve.protocol.errors import InvalidRequest, ModelNotFound, ServingError, Unavailable
 from llmserve.routing.route import Route
 from llmserve.routing.table import RoutingTable
 from llmserve.routing.tensor_model import TensorModel
 from llmserve.routing.text_model import TextModel
+
+_Value = TypeVar("_Value")
 
 
 class ModelRegistry:
@@ -17,6 +20,15 @@ class ModelRegistry:
         self.outage: str | None = "The server is still loading its models."
         """While no replica has reported its models, requests fail with this message."""
         self._required = required
+        self._views: dict[frozenset[str], ModelRegistry] = {}
+
+    def restricted_to(self, names: frozenset[str] | None) -> "ModelRegistry":
+        """Returns a registry in which only these models exist. None stands for all of them."""
+        if names is None:
+            return self
+        if names not in self._views:
+            self._views[names] = _RestrictedRegistry(self, names)
+        return self._views[names]
 
     def require_loaded(self) -> None:
         if self.outage:
@@ -35,7 +47,9 @@ class ModelRegistry:
         """Returns the model that a request need not name, because the server has no other."""
         if len(self.table.text) != 1 or self.table.unavailable:
             return None
-        return next((name for name, model in self.table.listed.items() if not model.adapter), None)
+        listed = self.table.listed
+        only_adapter = next(iter(listed)) if len(listed) == 1 else None
+        return next((name for name, model in listed.items() if not model.adapter), only_adapter)
 
     def kserve_route(self, name: str) -> Route[TensorModel]:
         if route := self.table.kserve.get(self.family_of(name) or name):
@@ -86,3 +100,45 @@ class ModelRegistry:
         served = ", ".join(others) or "none"
         message = f"The model {name[:200]!r} does not exist. This server has: {served}."
         return ModelNotFound(message, param="model")
+
+
+class _RestrictedRegistry(ModelRegistry):
+    """Follows another registry. A name brings its model's aliases and versions, but no adapter."""
+
+    def __init__(self, whole: ModelRegistry, names: frozenset[str]) -> None:
+        self._whole, self._names = whole, names
+        self._required, self._views = (), {}
+        self._source: RoutingTable | None = None
+
+    @property
+    def outage(self) -> str | None:  # type: ignore[override]
+        return self._whole.outage
+
+    @property
+    def table(self) -> RoutingTable:  # type: ignore[override]
+        if self._source is not self._whole.table:
+            self._source, self._table = self._whole.table, self._restrict(self._whole.table)
+        return self._table
+
+    def _restrict(self, table: RoutingTable) -> RoutingTable:
+        def identity(name: str) -> tuple[str, str | None]:
+            if route := table.by_name.get(name):
+                return route.family, route.live_model.adapter
+            return self._whole.family_of(name) or name, None
+
+        allowed = set(map(identity, self._names))
+        families = {family for family, adapter in allowed if not adapter}
+        by_name = {name: r for name, r in table.by_name.items() if identity(name) in allowed}
+        return RoutingTable(
+            text=_only(table.text, {route.family for route in by_name.values()}),
+            by_name=by_name,
+            listed=_only(table.listed, by_name),
+            kserve=_only(table.kserve, families),
+            tensor=_only(table.tensor, families),
+            unavailable=_only(table.unavailable, families),
+            public_names=_only(table.public_names, families),
+        )
+
+
+def _only(entries: dict[str, _Value], names: Container[str]) -> dict[str, _Value]:
+    return {name: value for name, value in entries.items() if name in names}

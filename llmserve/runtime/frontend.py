@@ -5,6 +5,7 @@ import contextlib
 import socket
 from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass, field, fields
+from functools import cached_property
 from pathlib import Path
 
 from llmserve.api.app import create_app
@@ -20,6 +21,8 @@ from llmserve.control.loads import Loads
 from llmserve.control.mending import mend_rollouts
 from llmserve.control.model_control import ModelControl
 from llmserve.inference.admission import Admission, Capacity
+from llmserve.inference.keys import Keyring
+from llmserve.inference.shared_limits import SharedLimits
 from llmserve.metrics.exporter import serve_metrics
 from llmserve.metrics.frontend import FrontendMetrics
 from llmserve.metrics.sources import Scraper, Source, socket_sources
@@ -27,7 +30,6 @@ from llmserve.repository.profiles import Profiles
 from llmserve.routing.balancer import BalancerOptions
 from llmserve.routing.registry import ModelRegistry
 from llmserve.routing.text_model import PromptOptions
-from llmserve.runtime.keys import Keys
 from llmserve.runtime.listener import HttpServer, address_of
 from llmserve.runtime.local_triton import engine_sources
 from llmserve.runtime.preflight import Preflight
@@ -49,7 +51,7 @@ class Frontend:
     """Holds a frontend's configuration. The first process pickles it for the other workers."""
 
     settings: Settings
-    keys: Keys
+    keyring: Keyring
     profiles: Profiles
     scratch: Path
     launch: Launch | None = None
@@ -71,14 +73,10 @@ class Frontend:
 
     @contextlib.asynccontextmanager
     async def store(self) -> AsyncIterator[Store | None]:
-        settings = self.settings
-        if not settings.store_responses:
+        if not self.settings.store_responses:
             yield None
             return
-        limits = settings.response_ttl, settings.state_max_bytes
-        async with contextlib.aclosing(
-            open_store(settings.state_url, self.scratch, *limits)
-        ) as store:
+        async with contextlib.aclosing(self._open_store()) as store:
             # This logs a store that is down, but most requests can be served without it.
             with contextlib.suppress(StoreError):
                 await probe(store)
@@ -116,7 +114,7 @@ class Frontend:
             app.add_middleware(RootPathMiddleware, settings.root_path)
         tune()
         with contextlib.closing(await serve_metrics(own_socket, metrics.expose)):
-            async with self.http.serving(app, listener):
+            async with self._sharing_limits(admission, metrics), self.http.serving(app, listener):
                 mending = None if self.worker else asyncio.create_task(mend_rollouts(control))
                 try:
                     yield
@@ -127,7 +125,30 @@ class Frontend:
                     await shutdown.wait_until(lambda: not admission.open_slots)
                     fleet.close()
 
-    @property
+    @contextlib.asynccontextmanager
+    async def _sharing_limits(
+        self, admission: Admission, metrics: FrontendMetrics
+    ) -> AsyncIterator[None]:
+        settings = self.settings
+        if self.worker or not settings.state_url:
+            yield
+            return
+        # It has connections of its own, so that stored responses cannot hold it up.
+        async with contextlib.aclosing(self._open_store()) as store:
+            limits = SharedLimits(admission, store)
+            metrics.watch_shared_limits(lambda: limits.is_working)
+            sharing = asyncio.create_task(limits.run())
+            try:
+                yield
+            finally:
+                sharing.cancel()
+
+    def _open_store(self) -> Store:
+        settings = self.settings
+        limits = settings.response_ttl, settings.state_max_bytes
+        return open_store(settings.state_url, self.scratch, *limits)
+
+    @cached_property
     def http(self) -> HttpServer:
         settings = self.settings
         verbosity = settings.uvicorn_log_level or "warning"
@@ -142,9 +163,9 @@ class Frontend:
             max(Capacity.body_bytes, _MAX_SIZE_BODIES_AT_ONCE * settings.http_max_input_size),
         )
         if settings.workers == 1:
-            return Admission(self.keys.key_limits, capacity)
+            return Admission(self.keyring, capacity)
         shared = self.scratch / "counters", settings.workers, self.worker
-        return Admission(self.keys.key_limits, capacity, shared)
+        return Admission(self.keyring, capacity, shared)
 
     def _sources(self, fleet: Fleet, own_socket: Path, engines: list[Source]) -> Iterator[Source]:
         yield from socket_sources("workers", self.scratch, exclude=own_socket)
@@ -157,8 +178,7 @@ class Frontend:
         settings = self.settings
         restrictions = settings.openai_restricted_api
         return AccessPolicy(
-            self.keys.api,
-            self.keys.admin,
+            self.keyring,
             settings.model_control_mode == "explicit" or is_loopback(address_of(listener)),
             settings.public_metrics,
             {api: (name, value) for apis, name, value in restrictions for api in apis},

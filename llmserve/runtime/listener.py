@@ -7,7 +7,7 @@ import ipaddress
 import socket
 import ssl
 from collections.abc import AsyncIterator, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -52,18 +52,21 @@ def url_of(listener: socket.socket, scheme: str = "http") -> str:
     return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
 
 
-@dataclass(frozen=True)
+@dataclass
 class HttpServer:
     log_level: str = "warning"
     certificate: Path | None = None
     key: Path | None = None
     timeout: float = Connection.timeout
+    _context: ssl.SSLContext | None = field(default=None, init=False)
 
     def check_certificate(self) -> None:
+        """Loads the certificate that new connections get from now on, or raises `UsageError`."""
         try:
             if self.certificate:
                 context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
                 context.load_cert_chain(self.certificate, self.key, password="")
+                self._context = context
         except OSError as error:
             expected = "a certificate and its unencrypted key, in PEM"
             raise UsageError(f"--tls-cert and --tls-key must be {expected}: {error}") from error
@@ -87,6 +90,9 @@ class HttpServer:
             ssl_certfile=self.certificate,
             ssl_keyfile=self.key,
         )
+        config.load()
+        if config.ssl:  # OpenSSL calls this in every handshake, even one without a server's name.
+            config.ssl.sni_callback = self._use_newest_certificate
         server = _Server(config)
         serving = asyncio.create_task(server.serve([listener]))
         try:
@@ -94,6 +100,10 @@ class HttpServer:
         finally:
             server.should_exit = True
             await serving
+
+    def _use_newest_certificate(self, connection: Any, *_: object) -> None:
+        if self._context:
+            connection.context = self._context
 
 
 class _Server(uvicorn.Server):

@@ -4,9 +4,10 @@ import asyncio
 import contextlib
 import os
 import socket
+from collections.abc import AsyncIterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from llmserve.control.discovery import ReplicaWatcher
 from llmserve.control.flags import Flags
@@ -14,6 +15,7 @@ from llmserve.control.fleet import Fleet
 from llmserve.control.loads import Loads
 from llmserve.control.supervisor import Supervisor
 from llmserve.errors import UsageError, join_errors
+from llmserve.inference.keys import Keyring
 from llmserve.logs import announce, log
 from llmserve.packaging.options import PackageOptions
 from llmserve.packaging.package import package_for_serving
@@ -29,12 +31,18 @@ from llmserve.runtime.keys import read_keys
 from llmserve.runtime.listener import address_of, listen, listen_shared, url_of
 from llmserve.runtime.local_triton import LOCAL_REPLICA, LocalTriton
 from llmserve.runtime.model_settings import ModelSettings
+from llmserve.runtime.reloading import WatchedFiles
 from llmserve.runtime.settings import Settings, is_loopback
-from llmserve.runtime.signals import Shutdown, interruptible, run_until_signalled
+from llmserve.runtime.signals import Shutdown, interruptible, on_hangup, run_until_signalled
 from llmserve.runtime.workers import Workers
 from llmserve.triton.embedded import require_bindings
 from llmserve.triton.installation import find_or_install
 from llmserve.triton.process import scratch_dir
+
+
+class _Secrets(NamedTuple):
+    keys: WatchedFiles
+    certificate: WatchedFiles
 
 
 def run_server(settings: Settings) -> None:
@@ -45,7 +53,11 @@ def run_server(settings: Settings) -> None:
             run_headless(None, _repository(settings, scratch), {}, log_level=settings.log_level)
         return
     with interruptible(), _listen(settings) as listener, scratch_dir() as scratch:
-        frontend = Frontend(settings, read_keys(settings), Profiles(), scratch)
+        secrets = _Secrets(
+            WatchedFiles("the keys", [settings.api_key_file, settings.admin_key_file]),
+            WatchedFiles("the certificate", [settings.tls_cert, settings.tls_key]),
+        )
+        frontend = Frontend(settings, Keyring(read_keys(settings)), Profiles(), scratch)
         frontend.http.check_certificate()
         _warn(frontend, address_of(listener))
         repository = _repository(settings, scratch)
@@ -62,11 +74,15 @@ def run_server(settings: Settings) -> None:
             loads = local.loads
         frontend = replace(frontend, profiles=profiles, loads=loads)
         shutdown = Shutdown(settings.drain_seconds)
-        run_until_signalled(_serve(frontend, listener, local, shutdown), shutdown)
+        run_until_signalled(_serve(frontend, listener, local, secrets, shutdown), shutdown)
 
 
 async def _serve(
-    frontend: Frontend, listener: socket.socket, local: LocalTriton | None, shutdown: Shutdown
+    frontend: Frontend,
+    listener: socket.socket,
+    local: LocalTriton | None,
+    secrets: _Secrets,
+    shutdown: Shutdown,
 ) -> None:
     settings = frontend.settings
     async with contextlib.AsyncExitStack() as stack:
@@ -78,6 +94,7 @@ async def _serve(
         fleet = await stack.enter_async_context(frontend.fleet(replica))
         workers = Workers(frontend, listener.getsockname(), shutdown)
         stack.push_async_callback(workers.aclose)
+        await stack.enter_async_context(_reloading(frontend, workers, secrets))
         await stack.enter_async_context(frontend.serving(fleet, store, listener, shutdown))
 
         # It starts before the loads, because it is what ends one that hangs.
@@ -92,8 +109,33 @@ async def _serve(
                 await _load_remote(frontend, fleet)
         await workers.start(fleet.stored.unloadable)
         url = url_of(listener, "https" if settings.tls_cert else "http")
-        announce(banner(url, fleet.registry.table, needs_key=bool(frontend.keys.api)))
+        announce(banner(url, fleet.registry.table, needs_key=frontend.keyring.has_api_keys))
         await supervising
+
+
+@contextlib.asynccontextmanager
+async def _reloading(
+    frontend: Frontend, workers: Workers, secrets: _Secrets
+) -> AsyncIterator[None]:
+    def load_keys(contents: dict[Path, bytes]) -> None:
+        frontend.keyring.replace(read_keys(frontend.settings, contents))
+        workers.reload()
+
+    def load_certificate(_: object) -> None:
+        frontend.http.check_certificate()
+        workers.reload()
+
+    def ask() -> None:
+        for files in secrets:
+            files.ask()
+
+    with contextlib.ExitStack() as stack:
+        stack.callback(asyncio.create_task(secrets.keys.run(load_keys)).cancel)
+        stack.callback(asyncio.create_task(secrets.certificate.run(load_certificate)).cancel)
+        # An embedded Triton's stubs outlive the terminal only by inheriting that SIGHUP is ignored.
+        if not frontend.settings.in_process:
+            stack.enter_context(on_hangup(ask))
+        yield
 
 
 async def _load_local(local: LocalTriton, supervisor: Supervisor, fleet: Fleet) -> None:
@@ -134,9 +176,9 @@ def _warn(frontend: Frontend, address: str) -> None:
     settings = frontend.settings
     restricted = {api for apis, _, _ in settings.openai_restricted_api for api in apis}
     if not is_loopback(address):
-        if not (frontend.keys.api or "inference" in restricted):
+        if not (frontend.keyring.has_api_keys or "inference" in restricted):
             log.warning("WARNING: anyone who can reach %s can use it. Set --api-key.", address)
-        has_admin_key = frontend.keys.admin or "model-repository" in restricted
+        has_admin_key = frontend.keyring.has_admin_keys or "model-repository" in restricted
         if settings.model_control_mode == "explicit" and not has_admin_key:
             log.warning("WARNING: any client can load and unload models. Set --admin-key.")
     if settings.backend:

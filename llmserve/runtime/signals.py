@@ -46,13 +46,24 @@ class Shutdown:
 def interruptible() -> Iterator[None]:
     """Makes SIGTERM unwind the stack as Ctrl-C does, until the event loop takes signals over.
 
-    SIGHUP is ignored, whether it comes from a closing terminal or is meant as a reload.
+    SIGHUP never stops a server, so it outlives its terminal.
     """
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt):
         yield
     discard_unread_output()  # Python exits with 120 if its last flush fails.
+
+
+@contextlib.contextmanager
+def on_hangup(callback: Callable[[], None]) -> Iterator[None]:
+    """Calls back on the event loop at each SIGHUP, which is ignored again afterwards."""
+    loop = asyncio.get_running_loop()
+    previous = signal.signal(signal.SIGHUP, lambda *_: loop.call_soon_threadsafe(callback))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGHUP, previous)
 
 
 def run_until_signalled(work: Coroutine[Any, Any, None], shutdown: Shutdown) -> None:

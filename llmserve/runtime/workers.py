@@ -1,7 +1,8 @@
 """Runs the extra frontend processes of `--workers`, which share one port and one Triton.
 
 The first process owns Triton, and starts the others by running this module. Each one's standard
-input carries its configuration, and closes if the first dies. It prints a line when it is ready.
+input carries its configuration, then the keys after each reload, and closes if the first dies. It
+prints a line when it is ready.
 """
 
 import asyncio
@@ -12,10 +13,11 @@ import signal
 import sys
 import threading
 from dataclasses import replace
-from typing import Any
+from typing import Any, BinaryIO
 
 from llmserve.backoff import Backoff
 from llmserve.errors import UsageError
+from llmserve.inference.keys import Keyring
 from llmserve.logs import configure_logging, log
 from llmserve.runtime.frontend import REMOTE_STARTUP_SECONDS, Frontend
 from llmserve.runtime.listener import listen_shared
@@ -45,6 +47,12 @@ class Workers:
         if not self._shutdown.has_begun:
             self._signal(signal.SIGINT)
         await asyncio.gather(*(process.wait() for process in self._processes.values()))
+
+    def reload(self) -> None:
+        """Sends every worker this process's keys, and has it load the certificate again."""
+        for process in self._processes.values():
+            if process.stdin and not process.stdin.is_closing():
+                process.stdin.write(pickle.dumps(self._frontend.keyring))
 
     async def _spawn(self, number: int) -> bool:
         """Starts a worker, and returns whether it became ready."""
@@ -81,8 +89,14 @@ class Workers:
 
 
 async def _work(
-    frontend: Frontend, address: tuple[Any, ...], unloadable: dict[str, str], shutdown: Shutdown
+    frontend: Frontend,
+    address: tuple[Any, ...],
+    unloadable: dict[str, str],
+    parent: BinaryIO,
+    shutdown: Shutdown,
 ) -> None:
+    arguments = parent, frontend, asyncio.get_running_loop()
+    threading.Thread(target=_follow_parent, args=arguments, daemon=True).start()
     async with contextlib.AsyncExitStack() as stack:
         store = await stack.enter_async_context(frontend.store())
         launch = frontend.launch
@@ -99,18 +113,27 @@ async def _work(
         await asyncio.Future()
 
 
-def _stop_with_parent() -> None:
-    os.read(0, 1)
+def _follow_parent(parent: BinaryIO, frontend: Frontend, loop: asyncio.AbstractEventLoop) -> None:
+    def reload(keyring: Keyring) -> None:
+        frontend.keyring.follow(keyring)
+        with contextlib.suppress(UsageError):  # The first process logs what is wrong with it.
+            frontend.http.check_certificate()
+
+    # The loop raises RuntimeError once it has closed.
+    with contextlib.suppress(EOFError, pickle.UnpicklingError, RuntimeError):
+        while True:
+            loop.call_soon_threadsafe(reload, pickle.load(parent))
     os.kill(os.getpid(), signal.SIGINT)
 
 
 def main() -> None:
     with interruptible():
-        frontend, address, unloadable = pickle.load(sys.stdin.buffer)
-        threading.Thread(target=_stop_with_parent, daemon=True).start()
+        # Python would abort at exit if a thread were still reading `sys.stdin` itself.
+        parent = os.fdopen(0, "rb", closefd=False)
+        frontend, address, unloadable = pickle.load(parent)
         configure_logging(frontend.settings.log_level)
         shutdown = Shutdown(frontend.settings.drain_seconds)
-        run_until_signalled(_work(frontend, address, unloadable, shutdown), shutdown)
+        run_until_signalled(_work(frontend, address, unloadable, parent, shutdown), shutdown)
 
 
 if __name__ == "__main__":

@@ -22,6 +22,9 @@ class Store(Protocol):
 
     async def delete(self, owner: str, keys: Sequence[str]) -> None: ...
 
+    async def exchange(self, reports: Mapping[str, bytes], gone: Sequence[str]) -> dict[str, bytes]:
+        """Writes frontends' reports, deletes those of the `gone`, and returns all that are left."""
+
     async def aclose(self) -> None: ...
 
 

@@ -45,6 +45,13 @@ class WithDeadlines:
     async def delete(self, owner: str, keys: Sequence[str]) -> None:
         await self._call(self._store.delete(owner, keys))
 
+    async def exchange(self, reports: Mapping[str, bytes], gone: Sequence[str]) -> dict[str, bytes]:
+        try:  # The caller logs a failure, because it means something else than one to store does.
+            async with asyncio.timeout(self._seconds):
+                return await self._store.exchange(reports, gone)
+        except TimeoutError:
+            raise StoreError(f"it did not answer within {self._seconds:g} seconds") from None
+
     async def aclose(self) -> None:
         if self._probing:
             self._probing.cancel()

@@ -30,6 +30,7 @@ CREATE TABLE IF NOT EXISTS entries (
 );
 CREATE INDEX IF NOT EXISTS by_age ON entries (owner, expires);
 CREATE TABLE IF NOT EXISTS owners (owner TEXT PRIMARY KEY, bytes INTEGER);
+CREATE TABLE IF NOT EXISTS reports (frontend TEXT PRIMARY KEY, report BLOB);
 CREATE TRIGGER IF NOT EXISTS added AFTER INSERT ON entries BEGIN
     INSERT INTO owners VALUES (new.owner, new.bytes)
     ON CONFLICT (owner) DO UPDATE SET bytes = bytes + new.bytes;
@@ -126,6 +127,14 @@ class SqliteStore:
 
     async def delete(self, owner: str, keys: Sequence[str]) -> None:
         await self._query(f"DELETE FROM {_NAMED}", owner, json.dumps(keys))
+
+    async def exchange(self, reports: Mapping[str, bytes], gone: Sequence[str]) -> dict[str, bytes]:
+        def work() -> dict[str, bytes]:
+            self._db.executemany("DELETE FROM reports WHERE frontend = ?", zip(gone))
+            self._db.executemany("INSERT OR REPLACE INTO reports VALUES (?, ?)", reports.items())
+            return dict(self._db.execute("SELECT frontend, report FROM reports"))
+
+        return await self._in_thread(work)
 
     async def aclose(self) -> None:
         if self._writer:

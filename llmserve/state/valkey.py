@@ -12,6 +12,7 @@ from redis.backoff import NoBackoff
 from llmserve.state.base import StoreError
 
 _MAX_CONNECTIONS = 32
+_REPORTS, _REPORTS_SECONDS = "llmserve:reports", 60
 
 
 class ValkeyStore:
@@ -53,6 +54,17 @@ class ValkeyStore:
     async def delete(self, owner: str, keys: Sequence[str]) -> None:
         with _as_store_error():
             await self._client.delete(*_names(owner, keys))
+
+    async def exchange(self, reports: Mapping[str, bytes], gone: Sequence[str]) -> dict[str, bytes]:
+        transaction = self._client.pipeline()
+        for frontend in gone:
+            transaction.hdel(_REPORTS, frontend)
+        for frontend, report in reports.items():
+            transaction.hset(_REPORTS, frontend, report).expire(_REPORTS, _REPORTS_SECONDS)
+        transaction.hgetall(_REPORTS)
+        with _as_store_error():
+            *_, found = await transaction.execute()
+        return {frontend.decode(errors="replace"): report for frontend, report in found.items()}
 
     async def aclose(self) -> None:
         with contextlib.suppress(RedisError, OSError):

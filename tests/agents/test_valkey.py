@@ -15,7 +15,7 @@ from llmserve.state.base import StoreError
 from llmserve.state.urls import open_store
 from tests.e2e.harness import eventually, free_port
 from tests.replies import error_reply, response_events, response_reply
-from tests.stores import StoreTests
+from tests.stores import StoreTests, exchange, limited
 from tests.unit.conftest import Api
 
 PROGRAM = Path(__file__).parents[2] / ".venv-valkey/bin/valkey-server"
@@ -80,6 +80,20 @@ async def test_requests_that_do_not_need_it_work_while_it_is_down(valkey, opened
     for _ in range(2):  # The second restart finds a dead connection in the pool.
         with valkey:
             assert response_reply(await api.respond()).store
+
+
+async def test_frontends_count_alone_while_it_is_down(valkey, opened, caplog):
+    one, other = (limited(opened(), requests_per_minute=1) for _ in range(2))
+    valkey.__exit__()
+    assert [(await one.chat()).status_code for _ in range(2)] == [200, 429]
+    await exchange(one, other)
+    assert caplog.text.count("counts limits alone") == 2
+    assert not other.shared.is_working
+    with valkey:
+        async with asyncio.timeout(10):
+            while other.admission.usage_of(other.keyring.anonymous).quotas()[0].remaining:
+                await exchange(one, other)
+    assert other.shared.is_working
 
 
 async def test_only_the_first_request_waits_for_one_that_hangs(valkey, opened):

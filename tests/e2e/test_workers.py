@@ -1,5 +1,7 @@
 """Several frontend processes on one port count, limit and store as one."""
 
+import signal
+
 import httpx
 
 from tests.e2e.crowd import Crowd
@@ -7,9 +9,11 @@ from tests.e2e.harness import SYNTHETIC, Server, eventually
 from tests.replies import assert_valid_exposition
 
 
-def test_metrics_and_limits_are_right_in_total():
+def test_metrics_and_limits_are_right_in_total(tmp_path):
+    (keys := tmp_path / "keys").write_text("sk-1\n")
     limits = ("--max-concurrent-requests", 20, "--max-queued-requests", 0)
-    with Server(*SYNTHETIC, "--workers", 2, *limits, "--key-requests-per-minute", 9000) as server:
+    limits += ("--key-requests-per-minute", 9000, "--api-key-file", keys)
+    with Server(*SYNTHETIC, "--workers", 2, *limits, "--state-url", f"sqlite:{keys}.db") as server:
         port = httpx.URL(server.url).port
         assert "is taken" in Server(*SYNTHETIC, "--workers", 2, "--port", port).failure()
 
@@ -33,10 +37,26 @@ def test_metrics_and_limits_are_right_in_total():
         assert lengths == sorted(set(lengths))
         assert all(server.metric("llmserve_stored_responses_total", worker=n) for n in "01")
 
+        def statuses(key):
+            headers = {"authorization": f"Bearer {key}", "connection": "close"}
+            body = {"prompt": "Hi"}
+            replies = (server.http.post("/tokenize", json=body, headers=headers) for _ in range(20))
+            return [reply.status_code for reply in replies]
+
+        keys.write_text("sk-2 name=new requests_per_minute=3\n")
+        eventually(lambda: set(statuses("sk-1")) == {401})
+        assert sorted(statuses("sk-2")) == [200] * 3 + [429] * 17
+        assert server.metric("llmserve_key_requests_total", key_name="new") == 20
+        keys.write_text("sk-3")  # Only SIGHUP loads a file that has lost its last newline.
+        server.process.send_signal(signal.SIGHUP)
+        eventually(lambda: set(statuses("sk-3")) == {200})
+        assert server.metric("llmserve_limits_shared") == 1
+
         server.find("llmserve.runtime.workers").kill()
         server.http = httpx.Client(base_url=server.url, headers=server.http.headers)
         eventually(lambda: server.output.count("ready, with a context") == 3)
         eventually(lambda: server.metric("process_open_fds", worker="1"))
+        assert set(statuses("sk-3")) == {200}
         left = server.leftovers()
         with Crowd(server, 20, max_tokens=50) as crowd:
             server.process.terminate()

@@ -4,7 +4,9 @@ import time
 import pytest
 
 from llmserve.inference import admission as module
-from llmserve.inference.admission import Admission, AdmissionSlot, Capacity, KeyLimits
+from llmserve.inference import key_usage
+from llmserve.inference.admission import Admission, AdmissionSlot, Capacity
+from llmserve.inference.keys import ApiKey, KeyLimits
 from llmserve.protocol.errors import RateLimited
 from tests.replies import error_reply
 from tests.unit.conftest import Api
@@ -13,7 +15,7 @@ SECOND = {"authorization": "Bearer second"}
 
 
 def api_with_limits(**limits):
-    api = Api(admission=Admission([KeyLimits(**limits)] * 3), keys=["first", "second"])
+    api = Api(limits=KeyLimits(**limits), keys=["first", "second"])
     api.headers["authorization"] = "Bearer first"
     return api
 
@@ -30,7 +32,7 @@ async def test_requests_per_minute_are_counted_by_key_and_refill(monkeypatch):
     ).is_success
 
     later = time.monotonic() + 30
-    monkeypatch.setattr(module, "time", type("Clock", (), {"monotonic": lambda: later}))
+    monkeypatch.setattr(key_usage, "time", type("Clock", (), {"monotonic": lambda: later}))
     assert [(await api.chat()).status_code for _ in range(2)] == [200, 429]
 
 
@@ -63,14 +65,12 @@ async def test_the_queue_is_bounded_and_in_order():
 async def test_workers_share_slots_body_memory_and_rate_limits(tmp_path, monkeypatch):
     monkeypatch.setattr(module, "_QUEUE_SECONDS", 0.05)
     capacity = Capacity(running=1, queued=1, body_bytes=300_000)
-    workers = [
-        Admission([KeyLimits(requests_per_minute=2)], capacity, (tmp_path / "ledger", 2, number))
-        for number in range(2)
-    ]
-    first, second = (AdmissionSlot(worker, 0) for worker in workers)
+    workers = [Admission(None, capacity, (tmp_path / "ledger", 2, number)) for number in range(2)]
+    key = ApiKey(limits=KeyLimits(requests_per_minute=2))
+    first, second = (AdmissionSlot(worker, key) for worker in workers)
     first.charge_key_limits(), second.charge_key_limits()
     with pytest.raises(RateLimited, match="per minute"):
-        AdmissionSlot(workers[0], 0).charge_key_limits()
+        AdmissionSlot(workers[0], key).charge_key_limits()
     first.hold_body(200_000)
     with pytest.raises(RateLimited, match="300000 bytes"):
         second.hold_body(200_000)

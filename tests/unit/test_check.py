@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 from llmserve.check import metrics
 from llmserve.cli.main import app
-from llmserve.inference.admission import Admission, KeyLimits
+from llmserve.inference.keys import KeyLimits
 from llmserve.protocol.card import ALL_FEATURES
 from tests.check_table import check_table
 from tests.e2e.harness import free_port
@@ -235,7 +235,7 @@ def test_a_reply_that_drips_past_the_timeout_fails(serve):
 
 
 def test_it_waits_for_a_rate_limit(serve):
-    server = serve(EMBEDDER, admission=Admission([KeyLimits(requests_per_minute=240)] * 4))
+    server = serve(EMBEDDER, limits=KeyLimits(requests_per_minute=240))
     with httpx.Client(base_url=server.url) as http:
         assert any(http.post("/v1/embeddings").status_code == 429 for _ in range(2000))
     assert len(rows_with(PASSED, server)) == 3

@@ -138,17 +138,30 @@ async def test_a_slow_reader_and_a_stray_line_end_are_not_cut_off():
                 await asyncio.sleep(0.015)
 
 
-async def test_tls(api, tmp_path):
+async def test_tls_and_a_renewed_certificate(api, tmp_path):
     certificate, key = tmp_path / "certificate.pem", tmp_path / "key.pem"
     command = "openssl req -x509 -newkey ed25519 -nodes -subj /CN=a -addext".split()  # noqa: SIM905
     command += ["subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate]
-    await asyncio.to_thread(subprocess.run, command, check=True, capture_output=True)
+
+    def issue():
+        subprocess.run(command, check=True, capture_output=True)
+        return ssl.create_default_context(cafile=certificate)
+
+    async def ask(trust):
+        async with httpx.AsyncClient(base_url=url_of(listener, "https"), verify=trust) as client:
+            return streamed_text(chat_chunks(await client.post("/v1/chat/completions", json=BODY)))
+
+    first, server = issue(), HttpServer(certificate=certificate, key=key)
     with pytest.raises(UsageError, match="--tls-key"):
         HttpServer(certificate=certificate).check_certificate()
-    trust = ssl.create_default_context(cafile=certificate)
-    async with (
-        serving(api, certificate=certificate, key=key) as listener,
-        httpx.AsyncClient(base_url=url_of(listener, "https"), verify=trust) as client,
-    ):
-        response = await client.post("/v1/chat/completions", json=BODY)
-    assert streamed_text(chat_chunks(response)) == "Hello"
+    with listen("127.0.0.1", 0) as listener:
+        async with server.serving(api.app, listener):
+            assert await ask(first) == "Hello"
+            second = issue()
+            server.check_certificate()
+            key.write_text("")
+            with pytest.raises(UsageError, match="--tls-key"):
+                server.check_certificate()
+            assert await ask(second) == "Hello"
+            with pytest.raises(httpx.ConnectError):
+                await ask(first)

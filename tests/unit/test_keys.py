@@ -4,10 +4,14 @@ import random
 import pytest
 
 from llmserve.errors import UsageError
-from llmserve.inference.admission import KeyLimits
+from llmserve.inference.keys import KeyLimits, digest_of
 from llmserve.logs import log
 from llmserve.runtime.keys import read_keys
 from llmserve.runtime.settings import Settings
+
+
+def digests(*texts):
+    return ["", *(digest_of(text.encode()) for text in texts)]
 
 
 def keys(tmp_path, content, **settings):
@@ -20,8 +24,8 @@ def keys(tmp_path, content, **settings):
 def test_a_file_of_keys(tmp_path, encoding, byte_order_mark):
     text = byte_order_mark + "# Équipe\r\n\r\n secret#1 \r\nsecret2\tconcurrency=8  # Search\r\n"
     found = keys(tmp_path, text.encode(encoding), api_key="flag", admin_key="a", key_concurrency=2)
-    assert found.api == ["flag", "secret#1", "secret2"]
-    assert found.key_limits == [KeyLimits(concurrency=n) for n in (2, 2, 2, 8, None)]
+    assert [key.digest for key in found] == digests("flag", "secret#1", "secret2", "a")
+    assert [key.limits for key in found] == [KeyLimits(concurrency=n) for n in (2, 2, 2, 8, None)]
     assert "secret" not in repr(found)
 
 
@@ -35,6 +39,12 @@ def test_a_file_of_keys(tmp_path, encoding, byte_order_mark):
         (b"secret\nsecret", "earlier line"),
         (b"secret\xff", "ASCII"),
         (b"secret-admin", "admin key"),
+        (b"secret name=secret", "name must not be a key"),
+        (b"secret name=a name=b", "name is set twice"),
+        *[
+            (b"secret " + option, "after the key, expected")
+            for option in (b"models=", b"models=a,", b"models=a@2", b'name=a"', b"priority=high")
+        ],
     ],
 )
 def test_a_mistake_is_reported_without_the_key(tmp_path, content, advice):
@@ -78,13 +88,15 @@ def test_real_keys_of_any_length_and_alphabet_work(tmp_path):
     real += ["$2b$12$R9h/cIPz0gi.", "p@ss=w0rd!", "$ecret", "[x9$k}", "//4Af+9z", "-Zx_9", "monkey"]
     for encode in (base64.b64encode, base64.urlsafe_b64encode, base64.b32encode, base64.b16encode):
         real += [encode(generator.randbytes(size)).decode() for size in [*range(8, 33)] * 20]
-    assert keys(tmp_path, "\n".join(real).encode()).api == real
+    assert [key.digest for key in keys(tmp_path, "\n".join(real).encode())] == digests(*real)
 
 
 def test_a_plain_word_works_but_may_be_a_heading(tmp_path, monkeypatch):
     warnings = []
     monkeypatch.setattr(log, "warning", lambda text, *values: warnings.append(text % values))
-    assert keys(tmp_path, b"sk-4f1c\nSearch").api == ["sk-4f1c", "Search"]
+    assert [key.digest for key in keys(tmp_path, b"sk-4f1c\nSearch")] == digests(
+        "sk-4f1c", "Search"
+    )
     [warning] = warnings
     assert "line 2 is a plain word" in warning
     assert "Search" not in warning

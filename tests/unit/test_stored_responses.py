@@ -10,7 +10,7 @@ import pytest
 from openai.types.responses import ResponseItemList
 
 from llmserve.api.parsing import BodyOptions
-from llmserve.inference.admission import Admission, KeyLimits
+from llmserve.inference.keys import KeyLimits
 from llmserve.protocol.delta import failed
 from tests.formats.corpus import card_for, qwen3, template
 from tests.replies import error_reply, response_events, response_reply, strictly
@@ -241,7 +241,7 @@ async def test_stored_items_count_towards_the_limits_of_a_request():
 
 
 async def test_reading_a_response_counts_towards_a_keys_limits():
-    api = Api(admission=Admission([KeyLimits(requests_per_minute=2)]))
+    api = Api(limits=KeyLimits(requests_per_minute=2))
     path = f"/v1/responses/{response_reply(await api.respond()).id}"
     assert [(await api.get(path)).status_code for _ in "12"] == [200, 429]
     assert api.admission.open_slots == 0

@@ -19,7 +19,6 @@ from llmserve.api.kserve.errors import PREFIX, error_body
 from llmserve.api.kserve.messages import JSON_LENGTH, read
 from llmserve.inference.retry import call_with_retries
 from llmserve.protocol.errors import Unavailable
-from llmserve.routing.registry import ModelRegistry
 from llmserve.routing.route import Route
 from llmserve.routing.tensor_model import TensorModel
 
@@ -41,24 +40,28 @@ def _add_routes(app: FastAPI, state: AppState, access: AccessPolicy) -> None:
         return JSONResponse({"name": "llmserve", "version": __version__, "extensions": _EXTENSIONS})
 
     @app.get("/v2/models/stats")
-    async def all_statistics() -> Response:
-        state.registry.require_loaded()
-        return await _statistics(*state.registry.table.kserve.values())
+    async def all_statistics(request: Request) -> Response:
+        registry = state.registry_for(request.scope)
+        registry.require_loaded()
+        return await _statistics(*registry.table.kserve.values())
 
     infer = Endpoint(state, "infer", _infer, error_body)
     for path in _MODEL_PATHS:
         infer.add_to(app, f"{path}/infer")
         extra = [Depends(_declare_version)] if "{version}" in path else []
-        routes = _model_routes(state.registry, access.is_admin)
+        routes = _model_routes(state, access.is_admin)
         app.include_router(routes, prefix=path, dependencies=extra)
 
 
-def _model_routes(registry: ModelRegistry, is_admin: Callable[[Request], bool]) -> APIRouter:
+def _model_routes(state: AppState, is_admin: Callable[[Request], bool]) -> APIRouter:
     routes = APIRouter()
+
+    def route_of(name: str, request: Request) -> Route[TensorModel]:
+        return state.registry_for(request.scope).kserve_route(name)
 
     @routes.get("")
     async def metadata(name: str, request: Request) -> Response:
-        route, version = registry.kserve_route(name), _version(request)
+        route, version = route_of(name, request), _version(request)
         model = route.pinned(version).live_model.any_backend
         tensors = {
             key: [{"name": t.name, "datatype": t.datatype, "shape": t.shape} for t in side.values()]
@@ -70,13 +73,13 @@ def _model_routes(registry: ModelRegistry, is_admin: Callable[[Request], bool]) 
 
     @routes.get("/ready")
     async def ready(name: str, request: Request) -> Response:
-        if not await registry.kserve_route(name).pinned(_version(request)).is_ready():
+        if not await route_of(name, request).pinned(_version(request)).is_ready():
             raise Unavailable("The model is not ready.")
         return JSONResponse({"name": name, "ready": True})
 
     @routes.get("/config")
     async def config(name: str, request: Request) -> Response:
-        model = registry.kserve_route(name).pinned(_version(request)).live_model
+        model = route_of(name, request).pinned(_version(request)).live_model
         found = await model.any_backend.config()
         if not is_admin(request):  # A model's parameters hold paths, and sometimes secrets.
             del found["parameters"]
@@ -84,7 +87,7 @@ def _model_routes(registry: ModelRegistry, is_admin: Callable[[Request], bool]) 
 
     @routes.get("/stats")
     async def statistics(name: str, request: Request) -> Response:
-        route, version = registry.kserve_route(name), _version(request)
+        route, version = route_of(name, request), _version(request)
         return await _statistics(route.pinned(version) if version else route)
 
     return routes
@@ -107,7 +110,7 @@ def _version(request: Request) -> str | None:
 async def _infer(handler: RequestHandler, raw: bytes) -> None:
     scope, body_options = handler.scope, handler.state.body_options
     name, version = scope["path_params"]["name"], scope["path_params"].get("version")
-    route = handler.state.registry.kserve_route(name)
+    route = handler.state.registry_for(scope).kserve_route(name)
     handler.meter.identify(route.family)
     if (encoding := header(scope, b"content-encoding").lower()) not in (b"", b"identity"):
         raw = await asyncio.to_thread(inflate, raw, encoding, body_options.max_body_bytes)

@@ -1,15 +1,16 @@
 """Serves /tokenizer_info, as vLLM defines it."""
 
-from fastapi import FastAPI, Response
+from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 
+from llmserve.api.handler import AppState
 from llmserve.protocol.errors import InvalidRequest
-from llmserve.routing.registry import ModelRegistry
 
 
-def add_tokenizer_info(app: FastAPI, registry: ModelRegistry) -> None:
+def add_tokenizer_info(app: FastAPI, state: AppState) -> None:
     @app.get("/tokenizer_info")
-    async def tokenizer_info(model: str | None = None) -> Response:
+    async def tokenizer_info(request: Request, model: str | None = None) -> Response:
+        registry = state.registry_for(request.scope)
         registry.require_loaded()
         if not (name := model or registry.only_model()):
             raise InvalidRequest("Name one of this server's models with ?model=.", param="model")

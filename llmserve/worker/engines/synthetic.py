@@ -1,10 +1,10 @@
 """Implements the engine for load tests, which has a real tokenizer but no weights."""
 
 import asyncio
+import bisect
 import itertools
 from collections.abc import Iterator
-from functools import partial
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import msgspec
 from transformers import PreTrainedTokenizerFast
@@ -31,6 +31,12 @@ class Options(CheckpointOptions):
     max_num_seqs: Positive | None = None
 
 
+class _Waiting(NamedTuple):
+    priority: int
+    deltas: Iterator[Delta]
+    emit: Emit
+
+
 async def load(spec: ModelSpec) -> Engine:
     if spec.adapters:
         raise LoadError("the synthetic engine cannot honour multi_lora.json: remove it")
@@ -51,10 +57,12 @@ class SyntheticEngine:
             vocab_size=len(tokenizer),
             # A replayed text is not constrained, but the frontend verifies it like any other.
             features=_FEATURES | {"grammar", "tools"} if options.text else _FEATURES,
+            extensions=frozenset({"priority", "cache_salt"}),  # It has no cache to share.
         )
         self._options = options
         self._script = tokenizer.encode(options.text or _FILLER, add_special_tokens=False)
         self._live: dict[Iterator[Delta], Emit] = {}
+        self._waiting: list[_Waiting] = []
         self._has_work = asyncio.Event()
         self._stepper = asyncio.create_task(self._run())
 
@@ -64,9 +72,15 @@ class SyntheticEngine:
 
     def start(self, task: Generate, emit: Emit) -> Cancel:
         deltas = self._deltas(task)
-        self._live[deltas] = emit
+
+        def cancel() -> None:
+            if not self._live.pop(deltas, None) and self._waiting:
+                self._waiting = [each for each in self._waiting if each.deltas is not deltas]
+
+        waiting = _Waiting(task.priority, deltas, emit)
+        bisect.insort(self._waiting, waiting, key=lambda each: each.priority)
         self._has_work.set()
-        return partial(self._live.pop, deltas, None)
+        return cancel
 
     def close(self) -> None:
         self._stepper.cancel()
@@ -85,7 +99,7 @@ class SyntheticEngine:
         while True:
             await self._has_work.wait()
             due = loop.time()
-            while self._live:
+            while self._live or self._waiting:
                 if interval:
                     # Counting from the last deadline keeps the steps' own time from adding up.
                     due = max(due + interval, loop.time())
@@ -94,7 +108,12 @@ class SyntheticEngine:
             self._has_work.clear()
 
     def _step(self) -> None:
-        for deltas, emit in list(itertools.islice(self._live.items(), self._options.max_num_seqs)):
+        # As in vLLM, priority orders the waiting sequences, and takes no running one's place.
+        limit = self._options.max_num_seqs
+        room = limit - len(self._live) if limit else len(self._waiting)
+        self._live |= {each.deltas: each.emit for each in self._waiting[:room]}
+        del self._waiting[:room]
+        for deltas, emit in list(self._live.items()):
             delta = next(deltas)
             if delta.is_last:
                 del self._live[deltas]

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from fastapi import FastAPI, Request, Response
 from pydantic import Field
 
-from llmserve.api.auth import key_digest, key_number
+from llmserve.api.auth import key_digest, key_of
 from llmserve.api.encoding import encode_json
 from llmserve.api.handler import AppState
 from llmserve.api.openai.responses.storage import (
@@ -67,7 +67,7 @@ def _admitted(request: Request, state: AppState) -> Iterator[StoredResponses]:
         raise Unsupported("include", "this server does not implement it")
     if not state.store:
         raise NotStored("This server does not store responses.")
-    slot = AdmissionSlot(state.admission, key_number(request.scope))
+    slot = AdmissionSlot(state.admission, key_of(request.scope))
     try:
         slot.charge_key_limits()
         max_bytes = readable_bytes(state.body_options)
