@@ -60,7 +60,8 @@ class ValkeyStore:
         for frontend in gone:
             transaction.hdel(_REPORTS, frontend)
         for frontend, report in reports.items():
-            transaction.hset(_REPORTS, frontend, report).expire(_REPORTS, _REPORTS_SECONDS)
+            transaction.hset(_REPORTS, frontend, report)
+            transaction.expire(_REPORTS, _REPORTS_SECONDS)
         transaction.hgetall(_REPORTS)
         with _as_store_error():
             *_, found = await transaction.execute()
