@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from llmserve.inference.keys import ApiKey
 from llmserve.logs import log
+from llmserve.protocol.card import NO_PREFIX_CACHE
 from llmserve.protocol.delta import Cancel, Emit
 from llmserve.protocol.errors import InvalidRequest
 from llmserve.protocol.tasks import Generate, Task
@@ -39,7 +40,7 @@ class _KeyedModel(TextModel):
         return replace(task, priority=max(task.priority or self._priority, self._priority))
 
     def _salted(self, task: Task) -> Task:
-        if not (salt := self._key.cache_salt):
+        if not (salt := self._key.cache_salt) or NO_PREFIX_CACHE in self.card.extensions:
             return task
         if isinstance(task, Generate) and "cache_salt" in self.card.extensions:
             return replace(task, cache_salt=f"{salt}:{task.cache_salt or ''}")
@@ -48,6 +49,7 @@ class _KeyedModel(TextModel):
         message = (
             f"This server keeps keys from sharing a prefix cache (--prefix-cache-scope), but the"
             f" {self.card.engine} engine cannot do that for this request to {self.name!r}."
+            " Its operator can set 'enable_prefix_caching' to false."
         )
         raise InvalidRequest(message, param="model")
 

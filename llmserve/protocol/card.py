@@ -36,6 +36,8 @@ SAMPLING_FEATURES = ALL_FEATURES.intersection(Sampling.__struct_fields__)
 # frontend of release 0.1 cannot read a card that has a feature unknown to it.
 TOKEN_FILTERS = frozenset({"stop_token_ids", "allowed_token_ids", "bad_words"})
 EXTENSIONS = TOKEN_FILTERS | {"priority", "cache_salt"}
+# An engine lists this among its extensions if it keeps no prefix cache, and so needs no salt.
+NO_PREFIX_CACHE = "no_prefix_cache"
 
 _NEUTRAL = Sampling()
 

@@ -17,7 +17,7 @@ from vllm.v1.engine.exceptions import EngineDeadError
 
 from llmserve.logs import log
 from llmserve.metrics.counters import drop_locks
-from llmserve.protocol.card import ALL_FEATURES, EXTENSIONS
+from llmserve.protocol.card import ALL_FEATURES, EXTENSIONS, NO_PREFIX_CACHE
 from llmserve.protocol.delta import (
     GRAMMAR_FAILED,
     Cancel,
@@ -112,6 +112,9 @@ class VllmEngine:
             on_gpu=not current_platform.is_cpu(),
             extensions=EXTENSIONS if has_priority else EXTENSIONS - {"priority"},
         )
+        if not llm.vllm_config.cache_config.enable_prefix_caching:
+            extensions = self.card.extensions | {NO_PREFIX_CACHE}
+            self.card = msgspec.structs.replace(self.card, extensions=extensions)
         if _speculation_refuses_min_p(llm.vllm_config.speculative_config):
             reason = "this release of vLLM cannot apply them with speculative decoding"
             self.card = withdraw(self.card, ("min_p", "logit_bias"), reason)

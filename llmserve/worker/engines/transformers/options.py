@@ -5,7 +5,7 @@ from typing import Any, Literal
 import transformers  # Its classes import torch, which `llmserve doctor` must not load.
 from msgspec import field
 
-from llmserve.protocol.card import ALL_FEATURES, TOKEN_FILTERS, ModelCard
+from llmserve.protocol.card import ALL_FEATURES, NO_PREFIX_CACHE, TOKEN_FILTERS, ModelCard
 from llmserve.worker.checkpoint import CheckpointOptions, Positive, make_card
 from llmserve.worker.spec import LoadError
 
@@ -37,6 +37,7 @@ class Options(CheckpointOptions):
         length = self.context_length(usual_length or limit)
         if limit and length > limit:
             raise LoadError(f"max_model_len is {length}, but the model has only {limit} positions")
+        uncached = {NO_PREFIX_CACHE} if self.enable_prefix_caching is False else set()
         return make_card(
             self,
             engine="transformers",
@@ -48,6 +49,6 @@ class Options(CheckpointOptions):
             context_length=length,
             vocab_size=config.vocab_size,
             features=ALL_FEATURES,
-            extensions=TOKEN_FILTERS,
+            extensions=TOKEN_FILTERS | uncached,
             **fields,
         )
