@@ -40,6 +40,8 @@ class ModelSpec:
     instance: Instance = field(default_factory=Instance)
     reasoning_parser: str | None = None
     """This key is for the frontend. Given it, vLLM would ignore a grammar during reasoning."""
+    enable_lora: bool = False
+    """`model.json` asks for LoRA, so that adapters can be loaded later even if it has none now."""
 
     @classmethod
     def read(cls, name: str, folder: Path) -> Self:
@@ -59,13 +61,18 @@ class ModelSpec:
 
         listing = folder / "multi_lora.json"
         # The stock backend takes "true" as well. Here the file alone is enough.
-        enabled = str(arguments.pop("enable_lora", listing.exists())).lower() == "true"
-        adapters = _read_object(listing) if enabled else {}
+        lora = str(arguments.pop("enable_lora", "unset")).lower()
+        adapters = _read_object(listing) if lora in ("true", "unset") and listing.exists() else {}
         if not all(isinstance(path, str) for path in adapters.values()):
             raise LoadError("multi_lora.json must map each adapter's name to its folder")
         adapters = {name: located(path) for name, path in adapters.items()}
         parser = arguments.pop("reasoning_parser", None)
-        return cls(arguments, adapters, reasoning_parser=str(parser) if parser else None)
+        return cls(
+            arguments,
+            adapters,
+            reasoning_parser=str(parser) if parser else None,
+            enable_lora=lora == "true",
+        )
 
     def refuse_unknown(self, engine: str, known: Collection[str]) -> None:
         for key in self.arguments:

@@ -8,7 +8,7 @@ from prometheus_client import REGISTRY, Gauge
 from llmserve.metrics.counters import Buckets, Count, Counter, Histogram
 from llmserve.protocol.delta import Cancel, Delta, Emit
 from llmserve.protocol.tasks import Task
-from llmserve.worker.engines.base import Engine
+from llmserve.worker.engines.base import Engine, adapter_store_of
 
 # These are vLLM's own bounds, so that histograms from different engines can be summed.
 _FIRST_TOKEN = (
@@ -30,6 +30,7 @@ class Measured:
 
     def __init__(self, engine: Engine, cache_usage: Callable[[], float] | None = None) -> None:
         self.card = engine.card
+        self.adapter_store = adapter_store_of(engine)
         self._engine = engine
         labels = {"model_name": self.card.names[0], "engine": "0"}
         sizes = (digit * 10**power for power in range(10) for digit in (1, 2, 5))

@@ -1,7 +1,6 @@
 """Runs a model on vLLM's `AsyncLLM`, in the releases that llmserve's `vllm` extra allows."""
 
 import itertools
-from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -33,6 +32,7 @@ from llmserve.protocol.tasks import Embed, Generate
 from llmserve.worker.checkpoint import make_card
 from llmserve.worker.engines.base import Engine
 from llmserve.worker.engines.conversions import from_ranked, salt_digest
+from llmserve.worker.engines.vllm_adapters import VllmAdapters
 from llmserve.worker.engines.vllm_config import (
     MAX_LOGPROBS,
     USAGE_CONTEXT,
@@ -82,10 +82,11 @@ async def load(spec: ModelSpec) -> Engine:
 
 class VllmEngine:
     def __init__(
-        self, llm: AsyncLLM, names: list[str], adapters: Mapping[str, LoRARequest], *, embeds: bool
+        self, llm: AsyncLLM, names: list[str], adapters: dict[str, LoRARequest], *, embeds: bool
     ) -> None:
         self._llm = llm
         self._adapters = adapters
+        self.adapter_store = VllmAdapters.of(llm, adapters)
         self._requests = Requests(llm)
         self._images = ImageInput(llm)
         config = llm.model_config
@@ -94,6 +95,7 @@ class VllmEngine:
             generation_config = {"eos_token_id": generation_config.get("eos_token_id")}
         # Under any other policy, vLLM ignores a request's priority.
         has_priority = llm.vllm_config.scheduler_config.policy == "priority"
+        has_lora = llm.vllm_config.lora_config is not None
         self.card = make_card(
             files_of(config, names),
             engine="vllm",
@@ -103,7 +105,7 @@ class VllmEngine:
             context_length=config.max_model_len,
             vocab_size=config.get_vocab_size(),
             # With LoRA on, scoring a prompt beside any other request crashes vLLM (seen in 0.32).
-            features=ALL_FEATURES - {"prompt_logprobs"} if adapters else ALL_FEATURES,
+            features=ALL_FEATURES - {"prompt_logprobs"} if has_lora else ALL_FEATURES,
             adapters=tuple(adapters),
             takes_images=bool(self._images.placeholders),
             image_placeholders=self._images.placeholders,
