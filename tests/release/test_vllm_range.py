@@ -33,11 +33,12 @@ IMPORTS = {
 MEMBERS = {
     ("vllm.v1.engine.async_llm", "AsyncLLM"): {
         *("from_vllm_config", "add_request", "get_tokenizer", "errored", "shutdown"),
-        *("abort", "add_lora", "get_supported_tasks"),
+        *("abort", "add_lora", "remove_lora", "get_supported_tasks"),
     },
     ("vllm.config.model", "ModelConfig"): {
         *("try_get_generation_config", "generation_config", "override_generation_config"),
         *("max_model_len", "get_vocab_size", "embedding_size"),
+        *("get_hidden_size", "get_total_num_hidden_layers"),
     },
     ("vllm.engine.arg_utils", "EngineArgs"): {
         "served_model_name",

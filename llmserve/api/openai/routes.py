@@ -19,6 +19,7 @@ from llmserve.api.openai.retrieve import RetrieveBody, retrieve
 from llmserve.api.openai.tokenize import TokenizeBody, tokenize
 from llmserve.api.openai.tokenizer_info import add_tokenizer_info
 
+_MODEL_PATHS = ("/v1/models", "/v1/load_lora_adapter", "/v1/unload_lora_adapter")
 ROUTES = (
     InferenceRoute("/v1/chat/completions", "chat", ChatBody, generate),
     InferenceRoute("/v1/completions", "completions", CompletionBody, complete),
@@ -41,5 +42,5 @@ OPENAI = HttpProtocol(
     error_body=error_body,
     routes=ROUTES,
     add_other_routes=_add_other_routes,
-    api_group=lambda path: "model-repository" if path.startswith("/v1/models") else "inference",
+    api_group=lambda path: "model-repository" if path.startswith(_MODEL_PATHS) else "inference",
 )
