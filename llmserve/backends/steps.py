@@ -13,6 +13,7 @@ import msgspec
 from llmserve.backends.frames import FrameSorter
 from llmserve.logs import log
 from llmserve.protocol import messages
+from llmserve.protocol.adapters import AdapterReport
 from llmserve.protocol.card import ModelCard
 from llmserve.protocol.delta import Cancel, Delta, Emit, failed
 from llmserve.protocol.errors import ENGINE_SILENT, ENGINE_STOPPED
@@ -84,6 +85,16 @@ class StepBackend:
                 await infer(triton, model, _tensors(messages.Ping()))
                 return True
         return False
+
+    @staticmethod
+    async def adapter_reports(triton: Triton, model: ModelVersion) -> list[AdapterReport]:
+        """Returns a report for each of the version's instances, or none if it does not answer."""
+        with contextlib.suppress(TritonError, TimeoutError):
+            async with asyncio.timeout(_PING_SECONDS):
+                outputs = await infer(triton, model, _tensors(messages.ReportAdapters()))
+                content = outputs[RESPONSE_TENSOR].content
+                return msgspec.msgpack.decode(content, type=list[AdapterReport])
+        return []
 
     @classmethod
     async def connect(cls, triton: Triton, model: ModelVersion) -> Self:

@@ -38,7 +38,7 @@ class AdminClient:
         self._url = str(self._http.base_url).rstrip("/")
 
     def models(self) -> list[_Model]:
-        return list(self._call("GET", "/models")["data"])
+        return list(self._call("GET", "/admin/models")["data"])
 
     def control(
         self, action: str, name: str, body: dict[str, Any], on_progress: Callable[[str], None]
@@ -56,18 +56,23 @@ class AdminClient:
 
         threading.Thread(target=watch, daemon=True).start()
         try:
-            reply = self._call("POST", f"/models/{quote(name, safe='')}/{action}", body)
+            reply = self._call("POST", f"/admin/models/{quote(name, safe='')}/{action}", body)
         finally:
             done.set()
         for replica in reply.get("unreachable", ()):
             on_progress(f"warning: {replica} was not reached, and will follow once it is back")
 
-    def _call(self, method: str, path: str, body: dict[str, Any] | None = None) -> Any:
+    def control_adapter(self, action: str, body: dict[str, Any]) -> None:
+        self._call("POST", f"/v1/{action}_lora_adapter", body, is_json=False)
+
+    def _call(
+        self, method: str, path: str, body: dict[str, Any] | None = None, *, is_json: bool = True
+    ) -> Any:
         try:
-            response = self._http.request(method, f"/admin{path}", json=body)
+            response = self._http.request(method, path, json=body)
             if response.is_error:
                 raise UsageError(response.json()["error"]["message"])
-            return response.json()
+            return response.json() if is_json else response.text
         except httpx.HTTPError as error:
             raise UsageError(f"cannot reach {self._url} ({error}): check --url") from error
         except (ValueError, KeyError, TypeError) as error:
@@ -84,6 +89,9 @@ def table(models: list[_Model]) -> str:
             counts = (f"{state} on {states.count(state)}" for state in sorted(set(states)))
             state = ", ".join(counts) if len(states) > 1 else "".join(states) or "not loaded"
             rows.append((model["id"], str(version), traffic, state))
+            for name, replicas in entry.get("adapters", {}).items():
+                where = f" on {len(replicas)}" if len(states) > 1 else ""
+                rows.append((f"  {name}", str(version), "-", f"adapter, ready{where}"))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 

@@ -16,6 +16,8 @@ models = typer.Typer(
 
 _Name = Annotated[str, Argument(metavar="NAME")]
 _Version = Annotated[Number, option("N", "Act on this version only.")]
+_Base = Annotated[Text, option("NAME", "Act on this model, if several take adapters.")]
+_BaseVersion = Annotated[Number, option("N", "Act on this version. [default: the live one]")]
 _Url = Annotated[str, Option("--url", metavar="URL", envvar="LLMSERVE_URL", help="Call this URL.")]
 _Key = Annotated[
     Text,
@@ -81,6 +83,46 @@ def promote(
 def rollback(name: _Name, url: _Url = _URL, key: _Key = None, ca: _Ca = None) -> None:
     """Cancel a promotion that is under way, or else go back to the previous version."""
     _control("rollback", name, url, key, ca)
+
+
+@models.command()
+def load_adapter(
+    name: _Name,
+    source: Annotated[str, Argument(metavar="SOURCE")],
+    model: _Base = None,
+    version: _BaseVersion = None,
+    replace: Annotated[bool, Option("--replace", help="Replace an adapter of this name.")] = False,
+    url: _Url = _URL,
+    key: _Key = None,
+    ca: _Ca = None,
+) -> None:
+    """Serve a LoRA adapter, from a folder on the replicas or a Hugging Face id, as NAME."""
+    path = str(Path(source).absolute()) if source and Path(source).is_dir() else source
+    body = {"model": model, "version": version, "lora_path": path, "load_inplace": replace}
+    _control_adapter("load", name, url, key, ca, **body)
+
+
+@models.command()
+def unload_adapter(
+    name: _Name,
+    model: _Base = None,
+    version: _BaseVersion = None,
+    url: _Url = _URL,
+    key: _Key = None,
+    ca: _Ca = None,
+) -> None:
+    """Stop serving a LoRA adapter. Its running requests carry on."""
+    _control_adapter("unload", name, url, key, ca, model=model, version=version)
+
+
+def _control_adapter(
+    action: str, name: str, url: str, key: Text, ca: Path | None, **body: Any
+) -> None:
+    from llmserve.cli.admin_client import AdminClient, table
+
+    client = AdminClient(url, key, ca)
+    client.control_adapter(action, {"lora_name": name} | body)
+    typer.echo(table(client.models()))
 
 
 def _control(action: str, name: str, url: str, key: Text, ca: Path | None, **body: Any) -> None:

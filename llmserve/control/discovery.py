@@ -10,9 +10,11 @@ from llmserve.backends.base import Backend, BaseBackend
 from llmserve.backends.loaded import LoadedModel, PipelineParts
 from llmserve.backends.parts import find_parts
 from llmserve.backends.recognition import generates_text, hides_text_model
+from llmserve.backends.steps import StepBackend
 from llmserve.backends.tensors import TensorBackend
 from llmserve.control.loader import ModelLoader, PoolMembership, Replica
 from llmserve.logs import log
+from llmserve.protocol.adapters import RUNTIME_ADAPTERS, AdapterReport
 from llmserve.protocol.errors import ENGINE_STOPPED
 from llmserve.repository.layout import family_of
 from llmserve.routing.table import ReplicaState, VersionState
@@ -41,6 +43,7 @@ class _Version:
     error: Exception | None = None
     probe: asyncio.Task[None] | None = None
     retry_at: float | None = 0
+    adapter_poll: asyncio.Task[Any] | None = None
 
     @property
     def memberships(self) -> list[PoolMembership[Any, Any]]:
@@ -111,6 +114,19 @@ class ReplicaWatcher:
             await asyncio.wait(probes, timeout=wait_seconds)
         self.is_reachable = True
 
+    async def read_adapters(self, model: ModelVersion) -> list[AdapterReport]:
+        """Returns the reports of a version's instances, and notes the adapters that all serve."""
+        text = version.text if (version := self._versions.get(model)) else None
+        if not (text and RUNTIME_ADAPTERS in text.backend.card.extensions):
+            return []
+        if reports := await StepBackend.adapter_reports(self.replica.triton, model):
+            served = set.intersection(*(set(report.serving) for report in reports))
+            adapters = tuple(name for name in reports[0].serving if name in served)
+            if adapters != text.member.adapters:
+                text.member.adapters = adapters
+                await self._on_change()
+        return reports
+
     def fail(self, model: ModelVersion) -> None:
         """Fails a version's requests after its stub has died, as Triton will never end them."""
         for membership in self._versions[model].memberships if model in self._versions else ():
@@ -169,6 +185,8 @@ class ReplicaWatcher:
                 has_names = self._loader.profiles.configured(model.name).names
                 is_step = model.name in steps and not has_names
                 self._probe_if_due(version, _TextConfig(loaded, parts[model.name], is_step))
+                if not version.adapter_poll or version.adapter_poll.done():
+                    version.adapter_poll = asyncio.create_task(self.read_adapters(model))
             else:
                 self._stop_serving_text(version)
         for backend in [backend for backend in self._draining if backend.is_idle]:
@@ -214,6 +232,7 @@ class ReplicaWatcher:
             model = membership.model
             ready = "%s, version %d: ready, with a context of %d tokens"
             log.info(ready, model.name, model.version, model.card.context_length)
+            await self.read_adapters(config.loaded.model)
         await self._on_change()
         version.probe = None
 

@@ -28,7 +28,7 @@ class Fleet:
         self.replicas: dict[str, ReplicaWatcher] = {}
         self.is_starting = False
         self._loader = loader
-        self._lora_separator = lora_separator
+        self.lora_separator = lora_separator
         self._pollers: dict[str, asyncio.Task[None]] = {}
         self._is_polling = self._is_closed = False
         self._publishing = asyncio.Lock()
@@ -122,7 +122,7 @@ class Fleet:
         # Which model gets a contested name must not depend on which of them loaded sooner.
         previous = RoutingTable() if is_first or self.is_starting else self.registry.table
         states = [watcher.state for watcher in watchers]
-        table = build_routes(states, self.stored, previous, time.time(), self._lora_separator)
+        table = build_routes(states, self.stored, previous, time.time(), self.lora_separator)
         self.registry.table = table
         if self.is_starting:
             return

@@ -62,7 +62,7 @@ class ModelControl:
     async def unload(self, name: str, version: int | None = None) -> None:
         """Unloads a model or a version, and calls off its load if that is still under way."""
         if (model := self.fleet.registry.table.listed.get(name)) and model.adapter:
-            message = f"{name!r} is an adapter, which unloads with its model."
+            message = f"{name!r} is an adapter, so use `llmserve models unload-adapter`."
             raise InvalidRequest(message, param="model")
         family = await self.find(name)
         if self._is_being_promoted(family):
@@ -211,6 +211,11 @@ class ModelControl:
                 if family_of(row.name) == family and row.state and row.reason != "unloaded":
                     state = row.state.lower().replace("unavailable", "failed")
                     states.setdefault(int(row.version), {})[watcher.replica.name] = state
+        adapters: dict[int, dict[str, list[str]]] = {}
+        for version, models in route.versions.items() if route else ():
+            for member in (member for model in models for member in model.pool.members):
+                for name in member.adapters or ():
+                    adapters.setdefault(version, {}).setdefault(name, []).append(member.replica)
         under_way = rollout if rollout and rollout.is_under_way else None
         return {
             "id": route.live_model.name if route else family,
@@ -218,7 +223,11 @@ class ModelControl:
             "previous": rollout and rollout.previous,
             "candidate": under_way and under_way.candidate,
             "share": under_way.share if under_way else 0,
-            "versions": [{"version": v, "replicas": states[v]} for v in sorted(states)],
+            "versions": [
+                {"version": v, "replicas": states[v]}
+                | ({"adapters": adapters[v]} if v in adapters else {})
+                for v in sorted(states)
+            ],
         }
 
 

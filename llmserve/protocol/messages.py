@@ -18,6 +18,10 @@ class Ping(Struct, tag=True):
     """The engine answers with an empty map."""
 
 
+class ReportAdapters(Struct, tag=True):
+    """If its card has `RUNTIME_ADAPTERS`, the engine answers with each instance's report."""
+
+
 class Start(Struct, tag="Generate", rename={"task": "request"}):
     """Starts a task, whose deltas come back in frames."""
 
@@ -47,7 +51,7 @@ class Abort(Struct, tag=True):
     ids: list[int]
 
 
-EngineMessage = Describe | Ping | Start | StartBatch | Abort
+EngineMessage = Describe | Ping | ReportAdapters | Start | StartBatch | Abort
 
 
 def encode_task(task: Task) -> Raw:

@@ -64,7 +64,7 @@ class Balancer:
         return cancel
 
     def _choose(self, task: Task) -> Member[Backend]:
-        members = self._pool.candidates()
+        members = self._pool.candidates(task.adapter)
         if len(self._pool.members) == 1 or self._options.routing == "round-robin":
             return members[next(self._turns) % len(members)]
         limit = min(m.active_requests for m in members) * _OVERLOAD_FACTOR + _OVERLOAD_MARGIN

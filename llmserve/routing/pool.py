@@ -25,6 +25,8 @@ class Member(Generic[BackendT]):
     silent_seconds: float = 0
     consecutive_failures: int = 0
     prefixes: RecentPrefixes = field(default_factory=RecentPrefixes)
+    adapters: tuple[str, ...] | None = None
+    """All of the replica's instances serve these. None means those of the model's card."""
     readmission: asyncio.Task[None] | None = None
     """This task runs for as long as the member is ejected."""
     backoff: Backoff = field(default_factory=Backoff)
@@ -43,11 +45,14 @@ class ReplicaPool(Generic[BackendT]):
     def is_available(self) -> bool:
         return any(not member.readmission for member in self.members)
 
-    def candidates(self) -> list[Member[BackendT]]:
+    def candidates(self, adapter: str | None = None) -> list[Member[BackendT]]:
         """Returns the healthy members. If there are none it returns all, as one may be back."""
-        if not self.members:
+        members = self.members
+        if adapter:
+            members = [m for m in members if m.adapters is None or adapter in m.adapters]
+        if not members:
             raise Unavailable("The model has just been unloaded.", param="model")
-        return [member for member in self.members if not member.readmission] or self.members
+        return [member for member in members if not member.readmission] or members
 
     def count_request(self, member: Member[BackendT]) -> None:
         """Counts a request as active. The caller lowers `active_requests` when it ends."""

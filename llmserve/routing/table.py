@@ -1,7 +1,7 @@
 """Builds the routing table from what the replicas and the repository hold. It does no I/O."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -89,6 +89,7 @@ def build_routes(
     for replica in replicas:
         for model, state in replica.versions.items():
             families[family_of(model.name)].append(state)
+    reserved = _reserved_names(families, lora_separator)
     for family in sorted(families, key=lambda family: (family not in previous.text, family)):
         states = families[family]
         try:
@@ -98,7 +99,8 @@ def build_routes(
         try:
             if texts := [state for state in states if state.takes_text]:
                 route = _text_route(family, texts, repository, now)
-                _add_names(table, route, lora_separator, all(state.is_step for state in texts))
+                is_hidden = all(state.is_step for state in texts)
+                _add_names(table, route, lora_separator, reserved, is_hidden)
         except CannotServe as error:
             reasons[family] = str(error)
 
@@ -148,11 +150,16 @@ def _route(
 
 
 def _add_names(
-    table: RoutingTable, route: Route[TextModel], separator: str | None, is_hidden: bool
+    table: RoutingTable,
+    route: Route[TextModel],
+    separator: str | None,
+    reserved: set[str],
+    is_hidden: bool,
 ) -> None:
+    taken = reserved | table.listed.keys()
     family = route.family
     table.public_names[family] = route.live_model.card.names
-    names = [] if is_hidden else [name for name, _ in _named(route, route.live, separator)]
+    names = [] if is_hidden else [name for name, _ in _named(route, route.live, separator, taken)]
     if clash := next((n for n in names if n in table.listed or names.count(n) > 1), None):
         table.errors[family] = f"another model is already served as '{clash}'"
         table.public_names[family] = []
@@ -160,7 +167,7 @@ def _add_names(
 
     versions: dict[str, dict[int, Sequence[TextModel]]] = defaultdict(dict)
     for version, models in route.versions.items():
-        for name, named in [(family, models), *_named(route, version, separator)]:
+        for name, named in [(family, models), *_named(route, version, separator, taken)]:
             versions[name][version] = named
     routes: dict[str, Route[TextModel]] = {}
     for name, found in versions.items():
@@ -174,14 +181,32 @@ def _add_names(
 
 
 def _named(
-    route: Route[TextModel], version: int, separator: str | None
+    route: Route[TextModel], version: int, separator: str | None, taken: Container[str]
 ) -> Iterator[tuple[str, Sequence[TextModel]]]:
     """Yields a version's public names and its adapters' names, each with its models."""
     models = route.versions[version]
     yield from ((name, models) for name in models[0].card.names)
-    for adapter in models[0].card.adapters:
-        name = f"{models[0].name}{separator}{adapter}" if separator else adapter
-        yield name, [m.with_adapter(adapter) for m in models if adapter in m.card.adapters]
+    served = [(model, dict.fromkeys(model.adapters)) for model in models]
+    for adapter in dict.fromkeys(adapter for _, adapters in served for adapter in adapters):
+        name = adapter_name(models[0], adapter, separator)
+        # An adapter that was loaded at run time gives way, so that it never takes a model down.
+        if name not in taken or any(adapter in model.card.adapters for model in models):
+            yield name, [m.with_adapter(adapter) for m, adapters in served if adapter in adapters]
+
+
+def adapter_name(model: TextModel, adapter: str, separator: str | None) -> str:
+    """Returns the name by which clients call one of a model's adapters."""
+    return f"{model.name}{separator}{adapter}" if separator else adapter
+
+
+def _reserved_names(families: Mapping[str, list[VersionState]], separator: str | None) -> set[str]:
+    """Returns the names of the loaded models, and of the adapters that they were packaged with."""
+    names = set(families)
+    for model in (state.text for states in families.values() for state in states if state.text):
+        names.update(model.card.names)
+        packaged = set(model.card.adapters).intersection(model.adapters)
+        names.update(adapter_name(model, adapter, separator) for adapter in packaged)
+    return names
 
 
 def _errors(

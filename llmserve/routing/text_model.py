@@ -79,6 +79,13 @@ class TextModel:
         return self.templates.for_tools.choice if self.templates else None
 
     @property
+    def adapters(self) -> list[str]:
+        """Lists the adapters that any replica serves now."""
+        served = [member.adapters for member in self.pool.members] or [None]
+        lists = (self.card.adapters if names is None else names for names in served)
+        return list(dict.fromkeys(name for names in lists for name in names))
+
+    @property
     def capabilities(self) -> list[str]:
         """Lists what differs between backends, for clients to look up in /v1/models."""
         features = frozenset() if self.card.embedding_size else self.card.features

@@ -40,7 +40,7 @@ _NOT_NEEDED = {
     **dict.fromkeys(
         (
             *("disable_log_requests", "disable_uvicorn_access_log", "enable_auto_tool_choice"),
-            *("enable_log_requests", "enable_lora", "enable_prompt_tokens_details"),
+            *("enable_log_requests", "enable_prompt_tokens_details"),
             *("enable_request_id_headers", "enable_tokenizer_info_endpoint"),
         ),
         "switch",

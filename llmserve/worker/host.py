@@ -4,6 +4,7 @@ import asyncio
 import os
 import socket
 import zlib
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import assert_never
@@ -14,19 +15,22 @@ from prometheus_client import REGISTRY
 from llmserve.logs import log
 from llmserve.memory import freeze_objects, release_free_memory
 from llmserve.metrics.exporter import LabelledRegistry, serve_metrics
+from llmserve.protocol.adapters import AdapterReport
 from llmserve.protocol.messages import (
     HEARTBEAT_SECONDS,
     Abort,
     Describe,
     EngineMessage,
     Ping,
+    ReportAdapters,
     Start,
     StartBatch,
 )
 from llmserve.protocol.tasks import Task
 from llmserve.worker import wire
 from llmserve.worker.aborts import AbortForwarder
-from llmserve.worker.engines.base import Engine
+from llmserve.worker.adapters.follower import AdapterFollower
+from llmserve.worker.engines.base import Engine, adapter_store_of
 from llmserve.worker.engines.selection import load_engine
 from llmserve.worker.engines.stall import StallDetector
 from llmserve.worker.placement import Instance
@@ -40,10 +44,12 @@ _calls: msgspec.msgpack.Decoder[EngineMessage] = msgspec.msgpack.Decoder(EngineM
 
 async def run(launch: wire.Launch, relay: socket.socket) -> None:
     try:
-        engine = StallDetector(await _load(launch), launch.stall_seconds)
+        loaded = await _load(launch)
     except LoadError as error:
         relay.sendall(wire.pack(wire.Kind.NOT_LOADED, payload=str(error).encode()))
         return
+    follower = await _follow_adapters(loaded, launch)
+    engine = StallDetector(follower or loaded, launch.stall_seconds)
     freeze_objects()
     release_free_memory()
     # The sockets are named after the stub, so they replace those of an engine that crashed.
@@ -54,7 +60,7 @@ async def run(launch: wire.Launch, relay: socket.socket) -> None:
         # The interpreter's own metrics would be mistaken for the frontend's.
         registry = LabelledRegistry(REGISTRY, labels, exclude=("process_", "python_"))
         _server = await serve_metrics(metrics, registry.expose)  # uvloop keeps no reference to it.
-        await Host(engine, aborts).serve(relay)
+        await Host(engine, aborts, follower.reports if follower else list).serve(relay)
         if engine.healthy:  # A broken engine's socket stays, so that scrapes show it as down.
             metrics.unlink(missing_ok=True)
     finally:
@@ -81,10 +87,25 @@ async def _load(launch: wire.Launch) -> Engine:
         raise LoadError(f"{type(error).__name__}: {reason}") from error
 
 
+async def _follow_adapters(engine: Engine, launch: wire.Launch) -> AdapterFollower | None:
+    if not (store := adapter_store_of(engine)):
+        return None
+    scratch = Path(launch.sockets_dir, f"{os.getppid()}.adapters")
+    follower = AdapterFollower(engine, store, Path(launch.repository, launch.version), scratch)
+    await follower.follow()
+    return follower
+
+
 class Host(asyncio.Protocol):
     _transport: asyncio.Transport
 
-    def __init__(self, engine: StallDetector, aborts_address: Path) -> None:
+    def __init__(
+        self,
+        engine: StallDetector,
+        aborts_address: Path,
+        adapter_reports: Callable[[], list[AdapterReport]],
+    ) -> None:
+        self._adapter_reports = adapter_reports
         self._engine = engine
         self._description = msgspec.msgpack.encode(engine.card, order="deterministic")
         self._checksum = zlib.crc32(self._description)
@@ -143,6 +164,8 @@ class Host(asyncio.Protocol):
                 self._send(Kind.LAST_REPLY, handle, self._description)
             case Ping():
                 self._send(Kind.LAST_REPLY, handle, msgspec.msgpack.encode({}))
+            case ReportAdapters():
+                self._send(Kind.LAST_REPLY, handle, msgspec.msgpack.encode(self._adapter_reports()))
             case _:
                 assert_never(call)
 

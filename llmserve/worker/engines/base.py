@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, Coroutine
+from pathlib import Path
 from typing import Any, Protocol
 
 from llmserve.logs import log
@@ -49,3 +50,17 @@ class Engine(Protocol):
         """Starts a task of the card's `task_type`. Errors are emitted as failures, never raised."""
 
     def close(self) -> None: ...
+
+
+class AdapterStore(Protocol):
+    """An engine that can change its LoRA adapters as it runs has one, as `adapter_store`."""
+
+    async def add(self, id_: str, folder: Path) -> None:
+        """Lets tasks give `id_` as their adapter. If it raises an error, nothing has changed."""
+
+    async def remove(self, id_: str) -> None:
+        """Frees an adapter that no task is using."""
+
+
+def adapter_store_of(engine: Engine) -> AdapterStore | None:
+    return getattr(engine, "adapter_store", None)

@@ -17,6 +17,7 @@ from llmserve.worker.spec import ModelSpec, with_guidance
 MAX_LOGPROBS = 160
 # Only in this context does vLLM size its batch for the GPU. Headless ranks on other nodes use it.
 USAGE_CONTEXT = UsageContext.OPENAI_API_SERVER
+_SPARE_ADAPTERS_ON_CPU = 4
 
 
 def engine_arguments(spec: ModelSpec) -> AsyncEngineArgs:
@@ -25,12 +26,14 @@ def engine_arguments(spec: ModelSpec) -> AsyncEngineArgs:
     spec.refuse_unknown("vllm", list(types))
     arguments = AsyncEngineArgs(
         **with_guidance({"max_logprobs": MAX_LOGPROBS} | spec.with_types(types)),
-        enable_lora=bool(spec.adapters),
+        enable_lora=spec.enable_lora or bool(spec.adapters),
     )
-    if spec.adapters and current_platform.is_cpu():
+    if arguments.enable_lora and current_platform.is_cpu():
         # In a mixed batch, its CPU kernels apply the last slot's adapter to requests that have
         # none (seen in 0.32). So that slot must stay empty.
-        arguments.max_loras = max(arguments.max_loras, len(spec.adapters) + 1)
+        is_sized = not spec.arguments.keys().isdisjoint(("max_loras", "max_cpu_loras"))
+        room = len(spec.adapters) + (0 if is_sized else _SPARE_ADAPTERS_ON_CPU)
+        arguments.max_loras = max(arguments.max_loras, room + 1)
     return arguments
 
 

@@ -1,10 +1,11 @@
 """Applies LoRA adapters in PEFT's format per token, so that one batch can mix them."""
 
+import asyncio
 import json
 import math
 import threading
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -35,30 +36,46 @@ class Adapters:
 
     def __init__(self, model: torch.nn.Module, sources: Mapping[str, str]) -> None:
         self._thread = threading.local()
-        by_layer: dict[torch.nn.Module, dict[str, _Update]] = defaultdict(dict)
+        self._model = model
+        self._updates: dict[str, dict[torch.nn.Module, _Update]] = {}
         for name, source in sources.items():
             try:
-                for layer, update in _read(model, source):
-                    by_layer[layer][name] = update
+                self._updates[name] = dict(_read(model, source))
             except (OSError, ValueError, LookupError, AttributeError) as error:
                 raise LoadError(f"cannot use the adapter '{name}': {error}") from error
-        for layer, updates in by_layer.items():
-            layer.register_forward_hook(self._hook(updates))
+
+    def hook_layers(self) -> None:
+        """Hooks every linear layer, since a hook cannot be added safely once the model runs."""
+        for layer in self._model.modules():
+            if isinstance(layer, torch.nn.Linear):
+                layer.register_forward_hook(self._hook(layer))
+
+    async def add(self, id_: str, folder: Path) -> None:
+        # A thread that stayed would keep an idle OpenMP team, which slows the generating one.
+        thread = ThreadPoolExecutor(1)
+        reading = thread.submit(lambda: dict(_read(self._model, str(folder))))
+        thread.shutdown(wait=False)
+        if not (updates := await asyncio.wrap_future(reading)):
+            raise LoadError("it has no weights")
+        self._updates[id_] = updates
+
+    async def remove(self, id_: str) -> None:
+        del self._updates[id_]
 
     def select(self, runs: Iterable[tuple[str | None, int]]) -> None:
         """Sets, for this thread's next forward passes, which adapter each run of tokens gets."""
         spans, start = [], 0
         for adapter, length in runs:
-            if adapter:
-                spans.append((adapter, slice(start, start + length)))
+            if adapter and (updates := self._updates.get(adapter)):  # A cancelled task's may go.
+                spans.append((updates, slice(start, start + length)))
             start += length
         self._thread.spans = spans
 
-    def _hook(self, updates: dict[str, _Update]) -> Callable[..., None]:
+    def _hook(self, layer: torch.nn.Module) -> Callable[..., None]:
         # This is a closure rather than a method, so that copies of the model share it.
         def add(_: torch.nn.Module, inputs: tuple[torch.Tensor, ...], output: torch.Tensor) -> None:
-            for adapter, span in getattr(self._thread, "spans", ()):
-                if update := updates.get(adapter):
+            for updates, span in getattr(self._thread, "spans", ()):
+                if update := updates.get(layer):
                     output[:, span] += inputs[0][:, span] @ update.down.T @ update.up.T
 
         return add
@@ -84,4 +101,6 @@ def _read(model: Any, source: str) -> Iterator[tuple[torch.nn.Module, _Update]]:
         up = weights[key.removesuffix(_DOWN) + _UP]
         if (up.shape[0], down.shape[1]) != layer.weight.shape:
             raise ValueError(f"'{path}' has the wrong shape: it was trained for another model")
+        if (down.shape, up.shape) != ((rank, down.shape[1]), (up.shape[0], rank)):
+            raise ValueError(f"'{path}' does not have the rank that adapter_config.json gives")
         yield layer, _Update(down.to(model.dtype), (up * scale).to(model.dtype))

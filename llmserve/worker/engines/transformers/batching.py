@@ -50,13 +50,16 @@ class _Sequence:
 
 
 class BatchingEngine:
-    def __init__(self, options: Options, adapters: Mapping[str, str]) -> None:
+    def __init__(
+        self, options: Options, adapters: Mapping[str, str], *, enable_lora: bool = False
+    ) -> None:
+        has_lora = enable_lora or bool(adapters)
         # Cached blocks are found by their tokens alone, whichever adapter computed them.
-        if adapters and options.enable_prefix_caching:
+        if has_lora and options.enable_prefix_caching:
             raise LoadError(
                 "the transformers engine cannot honour 'enable_prefix_caching' with adapters"
             )
-        shares_prefixes = not adapters and options.enable_prefix_caching is not False
+        shares_prefixes = not has_lora and options.enable_prefix_caching is not False
         # Loading would leave this thread an idle OpenMP team. With more threads than cores,
         # libgomp makes the generating team sleep between operations, which costs it a third.
         threads = torch.get_num_threads()
@@ -65,6 +68,9 @@ class BatchingEngine:
         vocabulary_size = model.config.get_text_config().vocab_size
         self.card = options.card_for(model, adapters=tuple(adapters), max_logprobs=vocabulary_size)
         self._adapters = Adapters(model, adapters)
+        self.adapter_store = self._adapters if has_lora else None
+        if has_lora:
+            self._adapters.hook_layers()
         self._vocabulary = Vocabulary(self.card)
         self._keys = map(str, itertools.count())
         self._live: dict[str, _Sequence] = {}

@@ -21,5 +21,5 @@ async def load(spec: ModelSpec) -> Engine:
         return Measured(EmbeddingEngine(options))
     if takes_images:
         return Measured(VisionEngine(options))
-    engine = BatchingEngine(options, spec.adapters)
+    engine = BatchingEngine(options, spec.adapters, enable_lora=spec.enable_lora)
     return Measured(engine, engine.cache_usage)

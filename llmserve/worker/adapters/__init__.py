@@ -1,0 +1,1 @@
+"""Loads and unloads LoRA adapters while an engine runs."""
