@@ -97,6 +97,7 @@ class LocalTriton:
             installation.backends_dir,
             launch.engines_dir,
             stub_only=[*installation.environment, _MULTIPROCESS],
+            repository=repository,
             log_level=settings.log_level,
             stall_seconds=settings.engine_timeout,
             load_seconds=settings.load_timeout,

@@ -33,6 +33,8 @@ class Launch(NamedTuple):
     sockets_dir: str
     log_level: str
     stall_seconds: float
+    whole_repository: str | None = None
+    """`repository` is the model's folder, in a view of this that may hide the other files."""
 
 
 class Kind(IntEnum):
