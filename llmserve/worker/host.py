@@ -91,7 +91,9 @@ async def _follow_adapters(engine: Engine, launch: wire.Launch) -> AdapterFollow
     if not (store := adapter_store_of(engine)):
         return None
     scratch = Path(launch.sockets_dir, f"{os.getppid()}.adapters")
-    follower = AdapterFollower(engine, store, Path(launch.repository, launch.version), scratch)
+    repository = launch.whole_repository or Path(launch.repository).parent
+    version_folder = Path(repository, launch.model, launch.version)
+    follower = AdapterFollower(engine, store, version_folder, scratch)
     await follower.follow()
     return follower
 
