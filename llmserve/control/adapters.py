@@ -122,7 +122,8 @@ class AdapterControl:
         registry = self._fleet.registry
         routes = list(registry.table.text.values())
         if model is not None:
-            registry.get(model)  # This raises an error that suits the name.
+            if registry.get(model).adapter:
+                raise InvalidRequest(f"{model!r} is itself an adapter.", param="model")
             routes = [registry.table.by_name[model]]
         if not (able := [route for route in routes if _takes_adapters(route, version)]):
             for route in routes:

@@ -94,7 +94,7 @@ class EngineLink:
             sockets_dir=host["sockets_dir"],
             log_level=host["log_level"],
             stall_seconds=host["stall_seconds"],
-            whole_repository=host.get("repository"),
+            whole_repository=host["repository"],
         )
         # Undo what was changed for the stub's sake. The engine's Python need not have llmserve.
         restored = {**os.environ, **host["environment"]}

@@ -242,6 +242,7 @@ async def test_names_and_fields_that_are_refused(deployment):
         ("poet", {}, InvalidRequest, "one of: m, n"),
         ("poet", {"model": "x"}, ModelNotFound, "does not exist"),
         ("poet", {"model": "m", "version": 2}, ModelNotFound, "not loaded"),
+        ("poet", {"model": "m-packaged"}, InvalidRequest, "itself an adapter"),
         ("m", {"model": "m"}, InvalidRequest, "belongs to"),
         ("n", {"model": "m", "load_inplace": True}, InvalidRequest, "belongs to"),
         ("n-packaged", {"model": "m"}, InvalidRequest, "belongs to"),

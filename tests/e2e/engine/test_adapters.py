@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.e2e.engine.conftest import VLLM_ENVIRONMENT
-from tests.e2e.harness import KEY, MODEL, Server, llmserve
+from tests.e2e.harness import KEY, MODEL, Server, free_port, llmserve
 from tests.replies import completion_reply, error_reply
 
 PROMPT = list(range(1000, 1140))  # It is long enough to be a cached prefix.
@@ -37,7 +37,10 @@ def server(package, tuned, repository):
     package(repository / "m", MODEL, max_model_len=256)
     tuned.save_pretrained(repository / "m/1/adapter")
     (repository / "m/1/multi_lora.json").write_text('{"tuned": "adapter"}')
-    with Server("--model-repository", repository, env=VLLM_ENVIRONMENT) as server:
+    # With ports of its own, Triton sees only the models' folders, as under `llmserve triton`.
+    ports = (f"--kserve-{kind}-port={free_port()}" for kind in ("grpc", "http"))
+    arguments = "--model-repository", repository, "--enable-kserve-frontends", *ports
+    with Server(*arguments, env=VLLM_ENVIRONMENT) as server:
         yield server
 
 
@@ -94,7 +97,8 @@ def test_adapters_come_and_go_while_the_model_runs(
     request = {"prompt": PROMPT, "logprobs": 0, "temperature": 0}
 
     def served(name):
-        reply = server.openai.completions.create(model=name, max_tokens=1, **request)
+        body = request | {"model": name, "max_tokens": 1}
+        reply = completion_reply(server.http.post("/v1/completions", json=body))
         return reply.choices[0].logprobs.token_logprobs[0]
 
     def expected(model):
@@ -113,11 +117,10 @@ def test_adapters_come_and_go_while_the_model_runs(
     assert served("new") == expected(other) != served("tuned") == first
     assert served("m") == expected(reference.model)
 
-    endless = {"max_tokens": 24, "stream": True, "extra_body": {"ignore_eos": True}}
-    with server.openai.completions.create(model="new", **request, **endless) as running:
-        next(running)
+    with server.stream(model="new", max_tokens=24, ignore_eos=True) as running:
+        next(lines := running.iter_lines())
         assert "  new " not in llmserve("models", "unload-adapter", "new", *options)
-        assert list(running)[-1].choices[0].finish_reason == "length"
+        assert any('"length"' in line for line in lines)
     assert names(server) == ["m", "tuned"]
     assert not list(repository.glob("*.adapters.json"))
     assert server.output.count("loading on the") == server.output.count("version 1: ready") == 1
