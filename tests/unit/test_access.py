@@ -46,7 +46,7 @@ async def test_only_health_is_public(api):
 async def test_who_may_manage_models(access, headers, is_allowed):
     api = Api(**access)
     routes = [r for r in every_route(api.app) if r[1].startswith("/admin") or "load" in r[1]]
-    assert len(routes) == 7
+    assert len(routes) == 9
     for method, path in routes:
         response = await api.request(method, path, headers=headers)
         assert (response.status_code != 403) is is_allowed
