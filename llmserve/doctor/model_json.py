@@ -132,6 +132,9 @@ def _for_the_stock_backend(folder: Path, arguments: Mapping[str, Any]) -> Iterat
     source = str(arguments.get("model", "/"))
     if not Path(source).is_absolute() and (folder / source).is_dir():
         yield Finding(f"the stock backend cannot find '{source}': use its absolute path")
+    has_lora = str(arguments.get("enable_lora")).lower() == "true"
+    if has_lora and not (folder / "multi_lora.json").exists():
+        yield Finding("with 'enable_lora', the stock backend needs a multi_lora.json")
     if arguments.get("reasoning_parser"):
         yield warning("with 'reasoning_parser', vLLM puts off enforcing constraints: remove it")
 
