@@ -31,6 +31,7 @@ class Entry(Struct):
     max_model_len: int
     formats: Formats | None
     """This is None if the model has no chat template."""
+    capabilities: tuple[str, ...] = ()
 
 
 class _Embedding(Struct):
@@ -46,6 +47,19 @@ class Embeddings(Struct):
         return [item.embedding for item in self.data]
 
 
+class _Classification(Struct):
+    probs: list[float]
+
+
+class Classifications(Struct):
+    data: list[_Classification]
+    usage: Usage
+
+    @property
+    def logits(self) -> list[list[float]]:
+        return [item.probs for item in self.data]
+
+
 @dataclass(frozen=True)
 class Model:
     server: Server
@@ -53,6 +67,7 @@ class Model:
     context_length: int
     formats: Formats | None
     embeds: bool = False
+    classifies: bool = False
 
     @property
     def reasoning(self) -> Markers | None:
@@ -95,8 +110,14 @@ class Model:
         body = {"model": self.name, "input": texts} | fields
         return self.server.post("/v1/embeddings", body, Embeddings)
 
+    def classify(self, texts: list[str]) -> Classifications:
+        body = {"model": self.name, "input": texts, "use_activation": False}
+        return self.server.post("/classify", body, Classifications)
+
     def run_prompt(self, prompt: str) -> int:
         """Runs a prompt through the engine as cheaply as possible, and returns its token count."""
+        if self.classifies:
+            return self.classify([prompt]).usage.prompt_tokens
         reply = self.embed([prompt]) if self.embeds else self.generate(prompt, max_tokens=1)
         return reply.usage.prompt_tokens
 

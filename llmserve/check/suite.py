@@ -14,6 +14,7 @@ from llmserve.check.model import Entry, Model
 from llmserve.check.outcomes import Failed, NotApplicable, Outcome, Result
 from llmserve.check.replies import decode
 from llmserve.check.sampling import check_seeds, check_stop_strings, check_streaming
+from llmserve.check.scoring import check_scores
 from llmserve.check.server import ErrorReply, Server, Unreachable
 from llmserve.check.structure import check_schema, check_thinking, check_tool_loop
 from llmserve.errors import UsageError
@@ -30,6 +31,7 @@ _FOR_GENERATION: dict[str, _Check] = {
     "cancelling": check_cancelling,
 }
 _FOR_EMBEDDING: dict[str, _Check] = {"embeddings": check_embeddings}
+_FOR_SCORING: dict[str, _Check] = {"scores": check_scores}
 
 
 class _Listing(Struct):
@@ -48,13 +50,15 @@ def find_models(server: Server, names: Sequence[str]) -> list[Model]:
         except Failed as error:
             others = ", ".join(listed) or "none"
             raise UsageError(f"the server has no model '{name}'; it has {others}") from error
-        models.append(Model(server, name, entry.max_model_len, entry.formats))
+        scores = "classify" in entry.capabilities
+        models.append(Model(server, name, entry.max_model_len, entry.formats, classifies=scores))
     return models
 
 
 def run_checks(model: Model, prompt_tokens: int) -> Iterator[Result]:
     model = replace(model, embeds=_embeds(model))
-    checks: dict[str, _Check] = (_FOR_EMBEDDING if model.embeds else _FOR_GENERATION) | {
+    own = _FOR_SCORING if model.classifies else _FOR_EMBEDDING if model.embeds else _FOR_GENERATION
+    checks: dict[str, _Check] = own | {
         "long prompt": partial(check_long_prompt, max_tokens=prompt_tokens),
         "metrics": check_metrics,
     }
@@ -86,7 +90,7 @@ def _list(server: Server) -> list[Entry]:
 
 def _embeds(model: Model) -> bool:
     """/v1/models does not tell an embedding model from one that only lacks a chat template."""
-    if model.formats:
+    if model.formats or model.classifies:
         return False
     try:
         model.complete("Hello.", max_tokens=1)

@@ -195,6 +195,12 @@ def reseeded(task: Generate, offset: int) -> Generate:
 
 
 def require_generation(model: TextModel) -> None:
+    if classifier := model.card.classifier:
+        verb, path = (
+            ("reranks", "/v1/rerank") if classifier.reranks else ("classifies", "/classify")
+        )
+        message = f"The model {model.name!r} only {verb} text, at {path}."
+        raise InvalidRequest(message, param="model")
     if model.card.embedding_size:
         message = f"The model {model.name!r} only embeds text. Use /v1/embeddings."
         raise InvalidRequest(message, param="model")

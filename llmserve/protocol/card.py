@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from llmserve.protocol.errors import Unsupported
-from llmserve.protocol.tasks import Embed, Generate, Sampling, Task
+from llmserve.protocol.tasks import Embed, Generate, Sampling, Score, Task
 
 Feature = Literal[
     "temperature",
@@ -69,6 +69,21 @@ class TokenizerCard(Struct, frozen=True):
         return zlib.decompress(self.compressed_json).decode()
 
 
+class Classifier(Struct, frozen=True):
+    """Describes a sequence classifier's output. With one label, the model is a reranker too."""
+
+    labels: tuple[str, ...]
+    activation: Literal["softmax", "sigmoid", "identity"]
+
+    @property
+    def reranks(self) -> bool:
+        return len(self.labels) == 1
+
+    @property
+    def capabilities(self) -> list[str]:
+        return ["rerank", "classify"] if self.reranks else ["classify"]
+
+
 class ModelCard(
     Struct, frozen=True, rename={"max_logprobs": "most_scores", "max_beam_width": "own_beam_width"}
 ):
@@ -83,7 +98,7 @@ class ModelCard(
     adapters: tuple[str, ...] = ()
     takes_images: bool = False
     embedding_size: int | None = None
-    """This is set if the model embeds text instead of continuing it."""
+    """This is set if the model does not generate. A classifier gives its number of labels."""
     text_input: TextInput | None = None
     """This is set if the backend takes no token ids."""
     on_gpu: bool = False
@@ -99,10 +114,14 @@ class ModelCard(
     """`model.json` names this format for the model's reasoning, which the frontend parses."""
     takes_batches: bool = False
     """It is false if the model has several instances, over which Triton spreads single tasks."""
+    classifier: Classifier | None = None
+    """A frontend of release 0.1 skips this, and refuses to chat because of `embedding_size`."""
 
     @property
     def task_type(self) -> type[Task]:
         """Returns the kind of task that llmserve's engine for this model takes."""
+        if self.classifier:
+            return Score
         return Embed if self.embedding_size else Generate
 
 

@@ -36,7 +36,7 @@ class Failure(Struct, frozen=True):
 
 
 class Prefill(Struct, omit_defaults=True, rename={"logprobs": "scores"}):
-    """Holds what the engine computed from the prompt: its length, logprobs or embedding."""
+    """Holds what the engine computed from the prompt: its length, and what was asked for."""
 
     tokens: int
     logprobs: list[Logprobs] | None = None
@@ -45,6 +45,8 @@ class Prefill(Struct, omit_defaults=True, rename={"logprobs": "scores"}):
     """The values are little-endian float32."""
     cached_tokens: int | None = None
     """This many tokens came from the prefix cache. It is None if the engine does not say."""
+    logits: bytes | None = None
+    """There is one little-endian float32 for each label, before any sigmoid or softmax."""
 
 
 class TextChunk(Struct, array_like=True, gc=False):

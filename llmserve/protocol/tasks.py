@@ -121,6 +121,14 @@ class Embed(_Task, frozen=True):
     prompt: list[int]
 
 
+class Score(_Task, frozen=True):
+    """Asks for a classifier's logits, for one text or for a query and a document."""
+
+    prompt: list[int]
+    segment_ids: bytes
+    """Each token has one byte. In BERT's pairs, it is 0 in the query and 1 in the document."""
+
+
 class BeamSearch(_Task, frozen=True):
     """Asks for a whole beam search, from a backend that has one of its own."""
 
@@ -131,4 +139,4 @@ class BeamSearch(_Task, frozen=True):
     sampling: Sampling
 
 
-Task = Generate | Embed | BeamSearch
+Task = Generate | Embed | Score | BeamSearch

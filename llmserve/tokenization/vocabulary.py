@@ -15,6 +15,7 @@ from llmserve.protocol.card import ModelCard, TextInput
 from llmserve.protocol.errors import ContextExceeded, InvalidRequest
 from llmserve.tokenization.accelerated import AcceleratedEncoder
 from llmserve.tokenization.added_tokens import AddedTokens
+from llmserve.tokenization.segments import SegmentTemplate
 from llmserve.tokenization.turn_cache import TurnCache
 
 # `escape` puts this inside a control token's text, so that the tokenizer does not match the token.
@@ -135,6 +136,14 @@ class Vocabulary:
         """Adds what the tokenizer puts around a text, but never a second BOS."""
         before, after = self._affixes
         return (tokens if tokens[:1] == before == [self.bos] else before + tokens) + after
+
+    @cached_property
+    def single_template(self) -> SegmentTemplate:
+        return SegmentTemplate(self._tokenizer.encode("a A 1"))
+
+    @cached_property
+    def pair_template(self) -> SegmentTemplate:
+        return SegmentTemplate(self._tokenizer.encode("a A 1", "b B 2"))
 
     def encode_batch(self, texts: list[str]) -> list[list[int]]:
         """Encodes texts as a model would write them, with no BOS."""

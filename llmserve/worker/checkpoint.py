@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import msgspec
 from transformers.utils.hub import cached_file
 
-from llmserve.protocol.card import ModelCard, TokenizerCard
+from llmserve.protocol.card import Classifier, ModelCard, TokenizerCard
 from llmserve.protocol.tasks import SAMPLING_RANGES, Sampling
 from llmserve.worker.fast_tokenizer import TOKENIZER_ADVICE, as_fast
 from llmserve.worker.spec import LoadError
@@ -91,6 +91,18 @@ def make_card(
         ),
         **fields,
     )
+
+
+def classifier_fields(config: Any) -> dict[str, Any]:
+    """Returns a classifier's fields for `make_card`, given its config as transformers loads it."""
+    labels = tuple(str(config.id2label[index]) for index in range(config.num_labels))
+    if config.problem_type == "regression":
+        classifier = Classifier(labels, "identity")
+    elif config.problem_type == "multi_label_classification" or len(labels) == 1:
+        classifier = Classifier(labels, "sigmoid")
+    else:
+        classifier = Classifier(labels, "softmax")
+    return {"classifier": classifier, "embedding_size": len(labels)}
 
 
 def sampling_defaults(generation_config: Mapping[str, Any]) -> Sampling:

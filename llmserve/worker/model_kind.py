@@ -10,12 +10,16 @@ _KINDS = {
     "ForAudioClassification": "an audio classifier",
     "ForImageClassification": "an image classifier",
     "ForObjectDetection": "an object detector",
-    "ForSequenceClassification": "a text classifier or reranker",
     "ForTokenClassification": "a token classifier",
     "ForQuestionAnswering": "an extractive question-answering model",
 }
 # With these, vLLM makes another kind of model out of a checkpoint.
 _CONVERTING_KEYS = ("runner", "convert", "hf_overrides")
+
+
+def is_classifier(config: Mapping[str, Any]) -> bool:
+    """Returns whether this config.json is that of a text classifier or a reranker."""
+    return _architecture(config).endswith("ForSequenceClassification")
 
 
 def unservable_reason(
@@ -24,16 +28,25 @@ def unservable_reason(
     """Returns one sentence if the engine cannot serve the model. `config` is its config.json."""
     if engine == "synthetic" or not arguments.keys().isdisjoint(_CONVERTING_KEYS):
         return None
-    if not (kind := _kind(engine, config, has_modules_json)):
-        return None
-    return (
-        f"{arguments['model']} is {kind}, but llmserve's engines serve only decoder-only language"
-        f" models and embedding models: {_AS_TENSORS}"
-    )
+    if kind := _kind(engine, config, has_modules_json):
+        return (
+            f"{arguments['model']} is {kind}, but llmserve's engines serve only decoder-only"
+            f" language models, embedding models, rerankers and text classifiers: {_AS_TENSORS}"
+        )
+    if engine == "tensorrt-llm" and is_classifier(config):
+        return (
+            f"{arguments['model']} is a text classifier or reranker, which the tensorrt-llm engine"
+            " does not serve: use the vllm or transformers engine"
+        )
+    return None
+
+
+def _architecture(config: Mapping[str, Any]) -> str:
+    return str(next(iter(config.get("architectures") or ()), ""))
 
 
 def _kind(engine: str, config: Mapping[str, Any], is_sentence_model: bool) -> str | None:
-    name = str(next(iter(config.get("architectures") or ()), ""))
+    name = _architecture(config)
     if config.get("is_encoder_decoder") and not name.endswith(tuple(_KINDS)):
         return f"an encoder-decoder model ({name})"
     if is_sentence_model:

@@ -18,13 +18,18 @@ def test_package_doctor_and_serve_say_the_same(tmp_path):
     assert Server("--model-repository", tmp_path).failure().endswith(sentence)
 
 
+def test_tensorrt_llm_refuses_a_reranker():
+    error = kind_error("tensorrt-llm", {"model": "cross-encoder/ms-marco-MiniLM-L6-v2"})
+    assert error.endswith("use the vllm or transformers engine")
+
+
 @pytest.mark.parametrize(
     ("source", "kind"),
     [
         ("google-t5/t5-small", "an encoder-decoder model"),
         ("facebook/wav2vec2-base-960h", "a speech recognition model"),
         ("facebook/detr-resnet-50", "an object detector"),
-        ("cross-encoder/ms-marco-MiniLM-L6-v2", "a text classifier or reranker"),
+        ("cross-encoder/ms-marco-MiniLM-L6-v2", None),
         ("google-bert/bert-base-uncased", "a masked language model"),
         ("sentence-transformers/all-mpnet-base-v2", None),
         ("HuggingFaceTB/SmolVLM-256M-Instruct", None),

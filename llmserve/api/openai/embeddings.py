@@ -14,12 +14,11 @@ from llmserve.api.encoding import encode_json
 from llmserve.api.handler import RequestHandler
 from llmserve.api.openai.fields import IGNORED_FIELDS, Prompts, Truncation, as_batch
 from llmserve.api.parsing import Integer, ModelBody
-from llmserve.inference.embedding import batch_width, embed, prepare_embedding
+from llmserve.inference.batch import MAX_INPUTS, batch_width
+from llmserve.inference.embedding import embed, prepare_embedding
 from llmserve.protocol.errors import InvalidRequest
 from llmserve.protocol.tasks import Embed
 from llmserve.routing.text_model import TextModel
-
-_MAX_INPUTS = 2048
 
 
 class EmbeddingBody(ModelBody):
@@ -39,8 +38,8 @@ class EmbeddingBody(ModelBody):
 
     def prepare(self, model: TextModel) -> list[Embed]:
         inputs = as_batch(self.input)
-        if len(inputs) > _MAX_INPUTS:
-            message = f"'input' has {len(inputs)} items, above the limit of {_MAX_INPUTS}."
+        if len(inputs) > MAX_INPUTS:
+            message = f"'input' has {len(inputs)} items, above the limit of {MAX_INPUTS}."
             raise InvalidRequest(message, param="input")
         return prepare_embedding(
             model,

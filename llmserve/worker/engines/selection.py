@@ -25,7 +25,7 @@ async def load_engine(parameters: Mapping[str, str], spec: ModelSpec) -> Engine:
     entry = ENGINES[name]
     if entry.requires and not _installed(entry.requires):
         raise LoadError(f"the {name} engine needs {entry.requires}: {entry.how_to_install}")
-    config, modules = (_read_json(spec, file) for file in ("config.json", "modules.json"))
+    config, modules = (read_json(spec, file) for file in ("config.json", "modules.json"))
     if reason_against := unservable_reason(name, spec.arguments, config, bool(modules)):
         raise LoadError(reason_against)
     log.info("%s: loading on the %s engine (%s)", spec.arguments["model"], name, reason)
@@ -53,7 +53,7 @@ def choose(
     return "transformers", f"there is no GPU, and vLLM cannot run: {error}"
 
 
-def _read_json(spec: ModelSpec, name: str) -> Any:
+def read_json(spec: ModelSpec, name: str) -> Any:
     """Returns {} for a file that cannot be read, as the engine may know other ways to the model."""
     model, revision = spec.arguments["model"], spec.arguments.get("revision")
     files = CheckpointOptions(model=model, revision=revision, served_model_name=[])

@@ -29,10 +29,11 @@ from llmserve.protocol.delta import (
     refused,
 )
 from llmserve.protocol.errors import ENGINE_STOPPED, InvalidRequest
-from llmserve.protocol.tasks import Embed, Generate
+from llmserve.protocol.tasks import Embed, Generate, Score
 from llmserve.worker.checkpoint import make_card
 from llmserve.worker.engines.base import Engine
 from llmserve.worker.engines.conversions import from_ranked, salt_digest
+from llmserve.worker.engines.selection import read_json
 from llmserve.worker.engines.vllm_config import (
     MAX_LOGPROBS,
     USAGE_CONTEXT,
@@ -41,6 +42,12 @@ from llmserve.worker.engines.vllm_config import (
 )
 from llmserve.worker.engines.vllm_images import ImageInput
 from llmserve.worker.engines.vllm_requests import Requests, Translation
+from llmserve.worker.engines.vllm_scoring import (
+    adapt_to_classifier,
+    expose_logits,
+    score_arguments,
+    score_delta,
+)
 from llmserve.worker.engines.vllm_tokenizer import files_of, tokenizer_for_grammars
 from llmserve.worker.engines.withdrawal import withdraw
 from llmserve.worker.images import fitted
@@ -58,7 +65,9 @@ async def load(spec: ModelSpec) -> Engine:
     if not finds_device():
         raise LoadError("vLLM finds no device that it was built for: try --engine transformers")
     drop_locks()  # vLLM updates dozens of metrics at each step, all from this event loop.
+    adapt_to_classifier(arguments, read_json(spec, "config.json"))
     config = configure(spec, arguments)
+    classifier = expose_logits(arguments, config.model_config)
     with tokenizer_for_grammars(config.model_config):
         llm = AsyncLLM.from_vllm_config(
             config,
@@ -69,20 +78,26 @@ async def load(spec: ModelSpec) -> Engine:
         )
     enable_envs_cache()  # Or vLLM would read the environment for every token.
     tasks = await llm.get_supported_tasks()
-    if "generate" not in tasks and "embed" not in tasks:
-        raise LoadError("this model neither generates nor embeds text")
+    if "generate" in tasks:
+        fields = {}
+    elif "embed" in tasks:
+        fields = {"embedding_size": config.model_config.embedding_size}
+    elif "classify" in tasks and classifier:
+        fields = classifier
+    else:
+        raise LoadError("this model neither generates nor embeds text, and is no text classifier")
     adapters = {
         name: LoRARequest(name, number, path)
         for number, (name, path) in enumerate(spec.adapters.items(), 1)
     }
     for adapter in adapters.values():
         await llm.add_lora(adapter)  # A bad one must fail now, not under a request.
-    return VllmEngine(llm, arguments.served_model_name, adapters, embeds="generate" not in tasks)
+    return VllmEngine(llm, arguments.served_model_name, adapters, **fields)
 
 
 class VllmEngine:
     def __init__(
-        self, llm: AsyncLLM, names: list[str], adapters: Mapping[str, LoRARequest], *, embeds: bool
+        self, llm: AsyncLLM, names: list[str], adapters: Mapping[str, LoRARequest], **fields: Any
     ) -> None:
         self._llm = llm
         self._adapters = adapters
@@ -107,10 +122,10 @@ class VllmEngine:
             adapters=tuple(adapters),
             takes_images=bool(self._images.placeholders),
             image_placeholders=self._images.placeholders,
-            embedding_size=config.embedding_size if embeds else None,
             max_logprobs=config.max_logprobs if config.max_logprobs >= 0 else MAX_LOGPROBS,
             on_gpu=not current_platform.is_cpu(),
             extensions=EXTENSIONS if has_priority else EXTENSIONS - {"priority"},
+            **fields,
         )
         if _speculation_refuses_min_p(llm.vllm_config.speculative_config):
             reason = "this release of vLLM cannot apply them with speculative decoding"
@@ -121,7 +136,7 @@ class VllmEngine:
     def healthy(self) -> bool:
         return not self._llm.errored
 
-    def start(self, task: Generate | Embed, emit: Emit) -> Cancel:
+    def start(self, task: Generate | Embed | Score, emit: Emit) -> Cancel:
         has_logprobs = isinstance(task, Generate) and task.logprobs is not None
         prepare, to_delta = partial(self._arguments, task), partial(_delta, task)
         return self._requests.start(Translation(prepare, to_delta, _failure, has_logprobs), emit)
@@ -129,13 +144,15 @@ class VllmEngine:
     def close(self) -> None:
         self._llm.shutdown()
 
-    async def _arguments(self, task: Generate | Embed) -> dict[str, Any]:
+    async def _arguments(self, task: Generate | Embed | Score) -> dict[str, Any]:
         origin = task.origin
         common = {
             "request_id": f"{origin.request_id}/{next(self._keys)}",
             "lora_request": self._adapters[task.adapter] if task.adapter else None,
             "trace_headers": {"traceparent": origin.traceparent} if origin.traceparent else None,
         }
+        if isinstance(task, Score):
+            return common | score_arguments(task, self._llm.get_tokenizer())
         if isinstance(task, Embed):
             return common | {
                 "prompt": tokens_input(task.prompt),
@@ -203,7 +220,9 @@ def _failure(error: Exception) -> Delta:
     return failed("failed", "The engine failed to generate.")
 
 
-def _delta(task: Generate | Embed, output: Any, is_first: bool) -> Delta:
+def _delta(task: Generate | Embed | Score, output: Any, is_first: bool) -> Delta:
+    if isinstance(task, Score):
+        return score_delta(task, output)
     if isinstance(task, Embed):
         vector = output.outputs.data.float().cpu().numpy().astype("<f4").tobytes()
         return Delta([], "stop", prefill=Prefill(len(task.prompt), embedding=vector))

@@ -1,18 +1,15 @@
 """Embeds text with models in sentence-transformers' layout."""
 
-import asyncio
-import itertools
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 from transformers import AutoModel
 
-from llmserve.logs import log
-from llmserve.protocol.delta import Cancel, Delta, Emit, Prefill, failed
+from llmserve.protocol.delta import Prefill
 from llmserve.protocol.tasks import Embed
 from llmserve.worker.engines.transformers.options import Options
+from llmserve.worker.engines.transformers.pooling import PoolingEngine, attention_mask, padded
 from llmserve.worker.spec import LoadError
 
 # Each function pools one text's token vectors. A mode has a newer and an older name.
@@ -24,75 +21,29 @@ _POOLING: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
 }
 
 
-class EmbeddingEngine:
+class EmbeddingEngine(PoolingEngine[Embed]):
     def __init__(self, options: Options) -> None:
         self._pool, self._normalised = _read_modules(options)
         settings = options.read_json("sentence_bert_config.json")
         if settings.get("do_lower_case"):
             raise LoadError("the transformers engine cannot honour this model's 'do_lower_case'")
-        self._options = options
         self._model = options.load_model(AutoModel)
         size = self._model.config.get_text_config().hidden_size
         length = settings.get("max_seq_length")
         self.card = options.card_for(self._model, length, embedding_size=size)
-        self._keys = itertools.count()
-        self._live: dict[int, tuple[list[int], Emit]] = {}
-        self._has_work = asyncio.Event()
-        self._worker = asyncio.create_task(self._run())
-
-    @property
-    def healthy(self) -> bool:
-        return not self._worker.done()
-
-    def start(self, task: Embed, emit: Emit) -> Cancel:
-        key = next(self._keys)
-        self._live[key] = task.prompt, emit
-        self._has_work.set()
-        return partial(self._live.pop, key, None)
-
-    def close(self) -> None:
-        self._worker.cancel()
-
-    async def _run(self) -> None:
-        while await self._has_work.wait():
-            if not (batch := self._next_batch()):
-                self._has_work.clear()
-                continue
-            try:
-                deltas = await asyncio.to_thread(self._embed, list(batch.values()))
-            except Exception:
-                log.exception("A batch failed")
-                deltas = [failed("failed", "The engine failed to embed.")] * len(batch)
-            for key, delta in zip(batch, deltas, strict=True):
-                if waiting := self._live.pop(key, None):
-                    waiting[1](delta)
-
-    def _next_batch(self) -> dict[int, list[int]]:
-        batch: dict[int, list[int]] = {}
-        longest = 0
-        for key, (prompt, _) in itertools.islice(self._live.items(), self._options.max_num_seqs):
-            longest = max(longest, len(prompt))
-            if batch and longest * (len(batch) + 1) > self._options.max_num_batched_tokens:
-                break
-            batch[key] = prompt
-        return batch
+        super().__init__(options.max_num_seqs, options.max_num_batched_tokens)
 
     @torch.inference_mode()
-    def _embed(self, prompts: list[list[int]]) -> list[Delta]:
-        rows = [torch.tensor(prompt) for prompt in prompts]
-        pad = torch.nn.utils.rnn.pad_sequence
-        hidden = self._model(
-            input_ids=pad(rows, batch_first=True),
-            attention_mask=pad([torch.ones_like(row) for row in rows], batch_first=True),
-        ).last_hidden_state
-        deltas = []
-        for prompt, vectors in zip(prompts, hidden, strict=True):
+    def _forward(self, tasks: list[Embed]) -> list[Prefill]:
+        prompts = [task.prompt for task in tasks]
+        output = self._model(input_ids=padded(prompts), attention_mask=attention_mask(prompts))
+        results = []
+        for prompt, vectors in zip(prompts, output.last_hidden_state, strict=True):
             vector = self._pool(vectors[: len(prompt)].float())
             if self._normalised:
                 vector = torch.nn.functional.normalize(vector, dim=0)
-            embedding = vector.numpy().astype("<f4").tobytes()
-            deltas.append(Delta([], "stop", prefill=Prefill(len(prompt), embedding=embedding)))
-        return deltas
+            results.append(Prefill(len(prompt), embedding=vector.numpy().astype("<f4").tobytes()))
+        return results
 
 
 def _read_modules(options: Options) -> tuple[Callable[[torch.Tensor], torch.Tensor], bool]:

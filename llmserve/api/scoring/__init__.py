@@ -1,0 +1,1 @@
+"""Serves rerankers and classifiers, at the routes of Cohere, Jina and vLLM."""
