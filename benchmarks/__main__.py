@@ -13,6 +13,7 @@ from benchmarks import (
     operations,
     prompts,
     requests,
+    reranking,
     retrieval,
     scaling,
     streaming,
@@ -43,6 +44,7 @@ _BENCHMARKS = {
     "batching": tensors.batching,
     "pipelines": tensors.pipelines,
     "transformers": engines.transformers,
+    "rerank": reranking.rerank,
     "vllm": engines.vllm,
     "prefixes": operations.prefixes,
 }

@@ -17,10 +17,11 @@ from llmserve.api.openai.routes import OPENAI
 from llmserve.api.openapi import document_routes
 from llmserve.api.page import page
 from llmserve.api.request_log import LogOptions, RequestLogMiddleware
+from llmserve.api.scoring.routes import SCORING
 from llmserve.control.model_control import ModelControl
 
 # A path belongs to the first protocol whose prefix it has. OpenAI's prefix is empty, so it is last.
-PROTOCOLS = (KSERVE, ANTHROPIC, OPENAI)
+PROTOCOLS = (SCORING, KSERVE, ANTHROPIC, OPENAI)
 
 
 def create_app(

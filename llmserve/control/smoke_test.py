@@ -9,6 +9,7 @@ from llmserve.doctor.gpus import kv_cache_fraction, memory_fraction
 from llmserve.inference.chat import Chat, prepare_chat
 from llmserve.inference.embedding import prepare_embedding
 from llmserve.inference.job import GenerationOptions, prepare_completion
+from llmserve.inference.scoring import prepare_texts
 from llmserve.protocol.delta import last_delta
 from llmserve.protocol.errors import Unavailable
 from llmserve.protocol.tasks import Task
@@ -47,6 +48,8 @@ async def smoke_test(model: TextModel, backend: Backend) -> None:
 
 
 def _task_for(model: TextModel) -> Task:
+    if model.card.classifier:
+        return prepare_texts(model, {"input": "Hello"})[0]
     if model.card.embedding_size:
         return prepare_embedding(model, ["Hello"], None)[0]
     options = GenerationOptions(max_tokens=_TOKENS)

@@ -81,6 +81,8 @@ class TextModel:
     @property
     def capabilities(self) -> list[str]:
         """Lists what differs between backends, for clients to look up in /v1/models."""
+        if self.card.classifier:
+            return self.card.classifier.capabilities
         features = frozenset() if self.card.embedding_size else self.card.features
         can_search = self.card.max_logprobs or self.card.max_beam_width
         with_grammars = ["strict", "bounded_whitespace", "reasoning_before_grammar"]

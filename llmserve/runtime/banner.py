@@ -27,12 +27,19 @@ def banner(url: str, table: RoutingTable, *, needs_key: bool) -> str:
 
 def _example(name: str, model: TextModel) -> tuple[str, str]:
     body: dict[str, Any]
-    if model.card.embedding_size:
-        route, body = "embeddings", {"input": "Hello"}
+    if model.card.classifier and model.card.classifier.reranks:
+        route, body = (
+            "v1/rerank",
+            {"query": "Tides", "documents": ["Bread", "The moon and the sea"]},
+        )
+    elif model.card.classifier:
+        route, body = "classify", {"input": "Hello"}
+    elif model.card.embedding_size:
+        route, body = "v1/embeddings", {"input": "Hello"}
     elif model.templates:
         messages = [{"role": "user", "content": "Hello"}]
-        route, body = "chat/completions", {"messages": messages, "max_tokens": 64}
+        route, body = "v1/chat/completions", {"messages": messages, "max_tokens": 64}
     else:
-        route, body = "completions", {"prompt": "Once upon a time"}
+        route, body = "v1/completions", {"prompt": "Once upon a time"}
     data = shlex.quote(json.dumps({"model": name, **body}))
-    return f"v1/{route}", f" -H 'Content-Type: application/json' -d {data}"
+    return route, f" -H 'Content-Type: application/json' -d {data}"

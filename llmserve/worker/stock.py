@@ -192,7 +192,7 @@ def _parse(payload: bytes) -> tuple[_Inputs, _Parameters]:
 
 def _build_task(text: str, given: _Parameters, card: ModelCard, vocabulary: Vocabulary) -> Generate:
     if card.embedding_size:
-        raise ValueError("this model only embeds text")
+        raise ValueError(f"this model only {'scores' if card.classifier else 'embeds'} text")
     for name, (low, high) in SAMPLING_RANGES.items():
         if not low <= getattr(given, name) <= high:
             raise ValueError(f"`{name}` must be from {low} to {high}")

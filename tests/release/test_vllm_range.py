@@ -37,13 +37,14 @@ MEMBERS = {
     },
     ("vllm.config.model", "ModelConfig"): {
         *("try_get_generation_config", "generation_config", "override_generation_config"),
-        *("max_model_len", "get_vocab_size", "embedding_size"),
+        *("max_model_len", "get_vocab_size", "embedding_size", "hf_config"),
     },
     ("vllm.engine.arg_utils", "EngineArgs"): {
         "served_model_name",
         "structured_outputs_config",
         "enable_lora",
         "max_loras",
+        "model_class_overrides",
         "create_model_config",
         *("create_engine_config", "aggregate_engine_logging", "disable_log_stats"),
         *("nnodes", "node_rank", "master_addr", "master_port"),
@@ -55,6 +56,7 @@ MEMBERS = {
     ("vllm.multimodal.processing.context", "BaseProcessingInfo"): {"allowed_mm_limits"},
     ("vllm.model_executor.models.interfaces", "SupportsMultiModal"): {"get_placeholder_str"},
     ("vllm.config.scheduler", "SchedulerConfig"): {"policy"},
+    ("vllm.pooling_params", "PoolingParams"): {"extra_kwargs"},
     ("vllm.usage.usage_lib", "UsageContext"): {"OPENAI_API_SERVER"},
     ("vllm.outputs", "CompletionOutput"): {"token_ids", "logprobs", "finish_reason"},
     ("vllm.platforms.interface", "Platform"): {"is_unspecified", "is_cpu", "is_rocm"},
