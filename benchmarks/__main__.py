@@ -14,6 +14,7 @@ from benchmarks import (
     priority,
     prompts,
     requests,
+    reranking,
     retrieval,
     scaling,
     streaming,
@@ -45,6 +46,7 @@ _BENCHMARKS = {
     "batching": tensors.batching,
     "pipelines": tensors.pipelines,
     "transformers": engines.transformers,
+    "rerank": reranking.rerank,
     "vllm": engines.vllm,
     "prefixes": operations.prefixes,
 }
