@@ -12,7 +12,7 @@ from fastapi import FastAPI
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
-from llmserve.api.admin import PromoteBody, VersionBody
+from llmserve.api.admin import LoadAdapterBody, PromoteBody, UnloadAdapterBody, VersionBody
 from llmserve.api.kserve.messages import InferBody
 
 _Json = dict[str, Any]
@@ -24,6 +24,8 @@ _OTHER_BODIES: dict[str, type[BaseModel]] = {
     "/admin/models/{name}/promote": PromoteBody,
     "/v1/models/{name}/load": VersionBody,
     "/v1/models/{name}/unload": VersionBody,
+    "/v1/load_lora_adapter": LoadAdapterBody,
+    "/v1/unload_lora_adapter": UnloadAdapterBody,
     "/v2/models/{name}/infer": InferBody,
     "/v2/models/{name}/versions/{version}/infer": InferBody,
 }
