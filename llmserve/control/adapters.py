@@ -69,6 +69,8 @@ class AdapterControl:
                 advice = "To replace it, set 'load_inplace', or pass --replace."
                 message = f"The adapter {name!r} has already been loaded. {advice}"
                 raise InvalidRequest(message, param="lora_name")
+            if not self._fleet.lora_separator:
+                _check_other_models(name, base)
 
         def propose(listed: AdapterList) -> None:
             check_is_new(listed)
@@ -205,6 +207,15 @@ class AdapterControl:
 def _takes_adapters(route: Route[TextModel], version: int | None) -> bool:
     models = route.versions.get(route.live if version is None else version, ())
     return bool(models) and all(RUNTIME_ADAPTERS in model.card.extensions for model in models)
+
+
+def _check_other_models(name: str, base: _Base) -> None:
+    """Runs under the repository's lock, and so sees models and versions that are not served now."""
+    for file in base.file.parent.glob("*.adapters.json"):
+        is_own = family_of(file.name.rsplit(".", 3)[0]) == family_of(base.stored.name)
+        if not is_own and stored_adapters(file).adapters.get(name):
+            message = f"The name {name!r} belongs to another model's adapter, in {file.name}."
+            raise InvalidRequest(message, param="lora_name")
 
 
 def _only(bases: list[_Base]) -> _Base:

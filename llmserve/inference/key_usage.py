@@ -12,9 +12,9 @@ _MINUTE = 60
 
 # These are a key's columns. In the workers' rows, the first counts its running requests, and in
 # the common row those on other frontends. The rest are in the common row, in pairs for requests
-# and tokens: when each quota will be full again (the generic cell rate algorithm), and how much
-# this frontend has charged in all.
-_RUNNING, _FULL_AT, _CHARGED, KEY_COLUMNS = 0, 1, 3, 5
+# and tokens: when each quota will be full again (the generic cell rate algorithm), how much
+# this frontend has charged in all, and the limit that the first was computed with.
+_RUNNING, _FULL_AT, _CHARGED, _RATE, KEY_COLUMNS = 0, 1, 3, 5, 7
 
 
 class Quota(NamedTuple):
@@ -48,6 +48,11 @@ class KeyUsage:
         self._rates = key.limits.requests_per_minute, key.limits.tokens_per_minute
         self.running_column = first_column + _RUNNING
         self._full_at, self._charged = first_column + _FULL_AT, first_column + _CHARGED
+        self._rate = first_column + _RATE
+        for unit, rate in enumerate(self._rates):
+            if counters.common[self._rate + unit] != (rate or 0):
+                with counters:
+                    self._change_rate(unit, rate or 0)
 
     def quotas(self) -> list[Quota]:
         quotas = zip(("requests", "tokens"), self._rates, self._seconds_to_refill(), strict=True)
@@ -90,7 +95,14 @@ class KeyUsage:
         common, now = self._counters.common, time.monotonic()
         return max(0, common[self._full_at] - now), max(0, common[self._full_at + 1] - now)
 
+    def _change_rate(self, unit: int, rate: int) -> None:
+        """Keeps the amount that the key has used, which refills at the new rate from now on."""
+        common = self._counters.common
+        used = self._seconds_to_refill()[unit] * common[self._rate + unit]
+        common[self._full_at + unit] = time.monotonic() + used / rate if used and rate else 0
+        common[self._rate + unit] = rate
+
     def _spend(self, unit: int, amount: float) -> None:
-        if amount and (per_minute := self._rates[unit]):
+        if amount and (per_minute := self._counters.common[self._rate + unit]):
             common, column = self._counters.common, self._full_at + unit
             common[column] = max(common[column], time.monotonic()) + amount * _MINUTE / per_minute

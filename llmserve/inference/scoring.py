@@ -81,7 +81,8 @@ def prepare_pairs(
         if room:
             first, second = truncate_pair(first, second, room)
         elif limits.document:
-            second = second[: max(1, context - template.special_tokens - len(first))]
+            # A query that leaves less than this is refused, as every score would mean nothing.
+            second = second[: max(context // 4, context - template.special_tokens - len(first))]
         tokens, segment_ids = template.fill(first, second)
         tasks.append(_task(model, tokens, segment_ids, param, f"'{param}' and its query"))
         if (total := total + len(tokens)) > MAX_PAIR_TOKENS:

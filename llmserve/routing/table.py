@@ -89,7 +89,10 @@ def build_routes(
     for replica in replicas:
         for model, state in replica.versions.items():
             families[family_of(model.name)].append(state)
-    reserved = _reserved_names(families, lora_separator)
+    # A model that is down keeps its names, so that its clients never get an adapter instead.
+    reserved = _reserved_names(families, lora_separator).union(
+        reasons, table.public_names, *table.public_names.values()
+    )
     for family in sorted(families, key=lambda family: (family not in previous.text, family)):
         states = families[family]
         try:

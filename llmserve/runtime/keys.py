@@ -130,5 +130,5 @@ def _check_key(key: str, where: str) -> None:
         raise UsageError(f"{where}: expected a key, but this is a placeholder: fill it in")
     if re.fullmatch(r"(?!sk-)([A-Z]?[a-z]{1,15}|[A-Z]{1,15})([_-][A-Za-z]{2,11}){0,3}", key):
         log.warning("%s is a plain word, and works as a key: start a heading with #", where)
-    if key.startswith(("name=", "models=", "priority=")):  # Release 0.1 took these as keys.
-        log.warning("%s starts with an option, which works as a key: put it after its key", where)
+    if key.startswith(("name=", "models=", "priority=")):
+        raise UsageError(f"{where}: expected a key, but this is an option: put it after its key")

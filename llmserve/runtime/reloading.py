@@ -48,21 +48,28 @@ class WatchedFiles:
         before, self._seen = self._seen, await asyncio.to_thread(self._read)
         if not is_asked and (self._seen != before or self._seen == self._tried):
             return
-        self._tried = self._seen
+        earlier, self._tried = self._tried, self._seen
         try:
-            load({path: self._content(path, is_asked=is_asked) for path in self._paths})
+            load(
+                {
+                    path: self._content(path, earlier[path], is_asked=is_asked)
+                    for path in self._paths
+                }
+            )
         except UsageError as error:
             log.error("Cannot reload %s, so nothing has changed: %s", self._what, error)
         else:
             self._loaded = self._seen
             log.info("Reloaded %s", self._what)
 
-    def _content(self, path: Path, *, is_asked: bool) -> bytes:
-        old, new = self._loaded[path], self._seen[path]
+    def _content(self, path: Path, old: _File | str, *, is_asked: bool) -> bytes:
+        new = self._seen[path]
         if isinstance(new, str):
             raise UsageError(f"cannot read {path}: {new}")
         # A line that is cut short could be a key that is easy to guess, or one without its limits.
-        is_in_place = isinstance(old, _File) and old.inode == new.inode and _ends_a_line(old)
+        is_in_place = (
+            isinstance(old, _File) and old.inode == new.inode and new != self._loaded[path]
+        )
         if is_in_place and new.content and not _ends_a_line(new) and not is_asked:
             raise UsageError(f"{path} seems half written: end its last line, or send SIGHUP")
         return new.content

@@ -16,7 +16,13 @@ from llmserve.control import adapters, discovery, loader
 from llmserve.control.fleet import Fleet
 from llmserve.control.loader import ModelLoader, Replica
 from llmserve.control.model_control import ModelControl
-from llmserve.protocol.errors import Conflict, InvalidRequest, ModelNotFound, Unsupported
+from llmserve.protocol.errors import (
+    Conflict,
+    InvalidRequest,
+    ModelNotFound,
+    Unavailable,
+    Unsupported,
+)
 from llmserve.protocol.tasks import Generate, Sampling
 from llmserve.repository.profiles import Profiles
 from llmserve.routing.balancer import BalancerOptions
@@ -291,3 +297,32 @@ def test_lora_can_be_enabled_without_an_adapter(tmp_path):
     (tmp_path / "model.json").write_text('{"model": "x", "enable_lora": true}')
     spec = ModelSpec.read("m", tmp_path)
     assert (spec.enable_lora, spec.adapters) == (True, {})
+
+
+async def test_an_adapter_keeps_its_name_while_its_model_is_down(deployment):
+    replica = await deployment.add_replica("a", "b")
+    await deployment.load("poet", model="a")
+    del replica.triton.instances["a"]
+    await deployment.fleet.refresh()
+    with pytest.raises(InvalidRequest, match="another model's adapter"):
+        await deployment.load("poet", model="b")
+
+
+async def test_a_model_that_is_down_is_not_replaced_by_an_adapter_of_its_name(deployment):
+    await deployment.add_replica("a")
+    await deployment.load("poet")
+    replica = await deployment.add_replica("poet")
+    replica.triton.instances.clear()
+    await deployment.fleet.refresh()
+    with pytest.raises(Unavailable):
+        deployment.fleet.registry.get("poet")
+
+
+async def test_an_unreadable_list_does_not_bring_replaced_weights_back(deployment):
+    await deployment.add_replica("a")
+    await deployment.load("a-packaged", "new", load_inplace=True)
+    (deployment.folder / "a.1.adapters.json").write_text("{")
+    await deployment.add_replica("a")
+    for _ in range(4):
+        deployment.run("a-packaged")
+    assert [weights for engine in deployment.engines for weights in engine.ran] == ["new"] * 4

@@ -246,3 +246,8 @@ def test_llmserve_check_finds_wrong_scores(logits, words):
 def test_a_classifier_does_not_take_an_older_frontend_s_embedding_task():
     with pytest.raises(msgspec.ValidationError):
         msgspec.msgpack.decode(encode_task(Embed([1])), type=Score)
+
+
+async def test_a_query_that_leaves_its_documents_no_room_is_refused():
+    body = {"query": "q" * 60, "documents": ["good", "bad"], "max_tokens_per_doc": 4096}
+    assert (await Scorer().post("/rerank", json=body)).status_code == 400

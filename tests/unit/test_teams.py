@@ -284,3 +284,32 @@ async def test_an_engine_that_cannot_salt_is_sent_nothing(teams):
     for reply in await api.chat(stream=True), await api.complete(beam_width=2, max_tokens=2):
         assert "--prefix-cache-scope" in error_reply(reply, 400).message
     assert api.backend.requests == []
+
+
+@pytest.mark.parametrize(
+    ("content", "guess"), [("sk-1\n  models=toy\n", "models=toy"), ("sk-1 models=toy\nsk-", "sk-")]
+)
+async def test_a_wrapped_or_half_written_line_never_becomes_a_key(teams, content, guess):
+    api = teams("sk-1 models=toy")
+    api.file.write_text(content)
+    await api.settle()
+    assert (await api.accepts("sk-1"), await api.accepts(guess)) == (True, False)
+
+
+async def test_a_renamed_file_needs_no_last_newline_even_after_a_bad_one(teams):
+    api = teams("sk-1\n")
+    kept, draft = api.file.with_name("kept"), api.file.with_name("draft")
+    kept.hardlink_to(api.file)  # It brings the first inode back, as a file system may.
+    for file, content in ((draft, "sk-3 bad\n"), (kept, "sk-3")):
+        file.write_text(content)
+        file.replace(api.file)
+        await api.settle()
+    assert (await api.accepts("sk-1"), await api.accepts("sk-3")) == (False, True)
+
+
+async def test_raising_a_limit_frees_a_key_that_had_spent_the_old_one(teams):
+    api = teams("sk-1 tokens_per_minute=1\n")
+    assert [(await api.chat()).status_code for _ in range(2)] == [200, 429]
+    api.file.write_text("sk-1 tokens_per_minute=1000000\n")
+    await api.settle()
+    assert (await api.chat()).status_code == 200

@@ -54,7 +54,8 @@ class AdapterFollower:
         self._file = adapter_file(version_folder.parent, version_folder.name)
         self._shared = SharedReports(scratch.with_suffix(".report"), version_folder)
         self._packaged = {name: Adapter(name, name) for name in engine.card.adapters}
-        self._listed = AdapterList()
+        # Until the list has been read, any packaged adapter may have been replaced or unloaded.
+        self._listed = AdapterList(dict.fromkeys(self._packaged))
         self._loaded = {name: _Weights() for name in self._packaged}
         self._loading: dict[str, asyncio.Task[None]] = {}
         self._errors: dict[str, tuple[str, float]] = {}

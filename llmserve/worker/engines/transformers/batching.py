@@ -24,6 +24,7 @@ from transformers.generation.continuous_batching.continuous_api import OutputRou
 from transformers.generation.logits_process import LogitsProcessorList
 
 from llmserve.logs import log
+from llmserve.protocol.card import NO_PREFIX_CACHE
 from llmserve.protocol.delta import Cancel, Delta, Emit, Prefill, failed
 from llmserve.protocol.tasks import Generate
 from llmserve.tokenization.vocabulary import Vocabulary
@@ -67,6 +68,9 @@ class BatchingEngine:
         model = options.load_model(AutoModelForCausalLM)
         vocabulary_size = model.config.get_text_config().vocab_size
         self.card = options.card_for(model, adapters=tuple(adapters), max_logprobs=vocabulary_size)
+        if not shares_prefixes:
+            extensions = self.card.extensions | {NO_PREFIX_CACHE}
+            self.card = replace(self.card, extensions=extensions)
         self._adapters = Adapters(model, adapters)
         self.adapter_store = self._adapters if has_lora else None
         if has_lora:
