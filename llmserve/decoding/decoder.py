@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from llmserve.chat.formats.description import OutputSpec
 from llmserve.chat.formats.parser import ReplyParser
 from llmserve.constraints.verifier import Verifier
+from llmserve.decoding.budget import ThinkingBudget
 from llmserve.decoding.events import (
     MIN_LOGPROB,
     CallDelta,
@@ -30,23 +31,6 @@ from llmserve.protocol.tasks import Generate
 from llmserve.tokenization.detokenizer import Detokenizer
 from llmserve.tokenization.stops import StopFilter
 from llmserve.tokenization.vocabulary import Vocabulary
-
-_MAX_RESERVED_TOKENS = 4096
-
-
-@dataclass(frozen=True)
-class ThinkingBudget:
-    tokens: int
-    closing: list[int]
-    """These tokens end the model's reasoning."""
-    grammar: str | None
-    """This is the grammar of what may follow them."""
-    context_length: int
-
-    def within(self, max_tokens: int) -> int:
-        """Returns the budget, lowered if need be to keep some of `max_tokens` for the answer."""
-        reserved = len(self.closing) + min(_MAX_RESERVED_TOKENS, max_tokens // 4)
-        return max(0, min(self.tokens, max_tokens - reserved))
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ but the marker.
 
 from dataclasses import replace
 
-from llmserve.decoding.decoder import ThinkingBudget
+from llmserve.decoding.budget import ThinkingBudget
 from llmserve.inference.job import Job
 from llmserve.protocol.errors import Unsupported
 
