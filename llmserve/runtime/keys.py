@@ -97,6 +97,8 @@ def _read_file(
         key, *options = words
         where = f"{file}, line {number}"
         _check_key(key, where)
+        if key.startswith(("name=", "models=", "priority=")):
+            _check_option_as_key(where, may_be_released=not (file in contents or line[0].isspace()))
         if key in seen:
             raise UsageError(f"{where}: this key is on an earlier line too")
         seen.add(key)
@@ -130,5 +132,10 @@ def _check_key(key: str, where: str) -> None:
         raise UsageError(f"{where}: expected a key, but this is a placeholder: fill it in")
     if re.fullmatch(r"(?!sk-)([A-Z]?[a-z]{1,15}|[A-Z]{1,15})([_-][A-Za-z]{2,11}){0,3}", key):
         log.warning("%s is a plain word, and works as a key: start a heading with #", where)
-    if key.startswith(("name=", "models=", "priority=")):
+
+
+def _check_option_as_key(where: str, *, may_be_released: bool) -> None:
+    """Release 0.1 had no such options and took the line for a key, so its files must still open."""
+    if not may_be_released:
         raise UsageError(f"{where}: expected a key, but this is an option: put it after its key")
+    log.warning("%s starts with an option, which works as a key: put it after its key", where)

@@ -100,3 +100,12 @@ def test_a_plain_word_works_but_may_be_a_heading(tmp_path, monkeypatch):
     [warning] = warnings
     assert "line 2 is a plain word" in warning
     assert "Search" not in warning
+
+
+def test_a_released_key_that_looks_like_an_option_works_unless_it_is_a_wrapped_line(
+    tmp_path, caplog
+):
+    assert [key.digest for key in keys(tmp_path, b"name=x7Qp\n")] == digests("name=x7Qp")
+    assert "works as a key" in caplog.text
+    with pytest.raises(UsageError, match="this is an option"):
+        keys(tmp_path, b"sk-1\n  models=chat\n")

@@ -287,7 +287,7 @@ async def test_an_engine_that_cannot_salt_is_sent_nothing(teams):
 
 
 @pytest.mark.parametrize(
-    ("content", "guess"), [("sk-1\n  models=toy\n", "models=toy"), ("sk-1 models=toy\nsk-", "sk-")]
+    ("content", "guess"), [("sk-1\nmodels=toy\n", "models=toy"), ("sk-1 models=toy\nsk-", "sk-")]
 )
 async def test_a_wrapped_or_half_written_line_never_becomes_a_key(teams, content, guess):
     api = teams("sk-1 models=toy")
