@@ -56,11 +56,6 @@ def key_of(scope: Scope) -> ApiKey:
     return key
 
 
-def key_digest(scope: Scope) -> str:
-    """Returns a name for the request's key that every frontend agrees on, or "" for no key."""
-    return key_of(scope).digest
-
-
 class AuthMiddleware:
     def __init__(
         self,

@@ -6,21 +6,18 @@ from collections.abc import Awaitable, Callable, Container
 from fastapi import FastAPI
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
-from starlette.routing import Match, Route
 from starlette.types import Scope
 
 from llmserve.api.auth import key_of
+from llmserve.api.conditional_route import ConditionalRoute
 from llmserve.api.handler import AppState
 
 _FRONTENDS = re.compile(r"^(?:# \w+ )?llmserve_(?!key_|metrics_).*\n", re.MULTILINE)
 _MODEL_LABEL = re.compile(r'[{,]model="((?:[^"\\]|\\.)*)"')
 
 
-class _RestrictedRoute(Route):
-    """Matches only a request whose key has `models=`."""
-
-    def matches(self, scope: Scope) -> tuple[Match, Scope]:
-        return (Match.NONE, {}) if key_of(scope).models is None else super().matches(scope)
+def _is_restricted(scope: Scope) -> bool:
+    return key_of(scope).models is not None
 
 
 def add_restricted_metrics(
@@ -31,7 +28,7 @@ def add_restricted_metrics(
         names = {*registry.states(), *(model.name for model in registry.table.listed.values())}
         return PlainTextResponse(_only_models(await scrape(), names))
 
-    app.router.routes.insert(0, _RestrictedRoute("/metrics", metrics, include_in_schema=False))
+    app.router.routes.insert(0, ConditionalRoute("/metrics", metrics, _is_restricted))
 
 
 def _only_models(exposition: str, names: Container[str]) -> str:

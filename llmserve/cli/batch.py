@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
-from llmserve.cli.flags import Text, option
+from llmserve.cli.flags import ApiKey, Authority, option
 from llmserve.errors import UsageError
 
 if TYPE_CHECKING:
@@ -29,12 +29,8 @@ def batch(
         Path | None,
         option("FILE", "Write the results here, not to NAME.results.jsonl.", "--output", "-o"),
     ] = None,
-    api_key: Annotated[
-        Text, Option(metavar="KEY", envvar="LLMSERVE_API_KEY", help="Send this API key.")
-    ] = None,
-    ca: Annotated[
-        Path | None, Option(metavar="FILE", exists=True, help="Trust this CA certificate.")
-    ] = None,
+    api_key: ApiKey = None,
+    ca: Authority = None,
     concurrency: Annotated[
         int, Option(metavar="N", min=1, max=512, help="Send this many requests at once.")
     ] = 32,

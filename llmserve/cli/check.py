@@ -1,25 +1,20 @@
 """Defines the `llmserve check` command."""
 
 from collections import Counter
-from pathlib import Path
 from typing import Annotated
 
 import typer
 from typer import Option
 
-from llmserve.cli.flags import Text, Texts, option
+from llmserve.cli.flags import ApiKey, Authority, Texts, option
 
 
 def check(
     url: Annotated[
         str, Option("--url", metavar="URL", envvar="LLMSERVE_URL", help="Check the server here.")
     ] = "http://127.0.0.1:9000",
-    api_key: Annotated[
-        Text, Option(metavar="KEY", envvar="LLMSERVE_API_KEY", help="Send this API key.")
-    ] = None,
-    ca: Annotated[
-        Path | None, Option(metavar="FILE", exists=True, help="Trust this CA certificate.")
-    ] = None,
+    api_key: ApiKey = None,
+    ca: Authority = None,
     model: Annotated[
         Texts, option("NAME", "Check this model, not every listed one. This flag may be repeated.")
     ] = None,

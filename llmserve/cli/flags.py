@@ -1,6 +1,7 @@
 """Declares flags for the commands that have no settings file."""
 
-from typing import Any
+from pathlib import Path
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -12,3 +13,9 @@ def option(metavar: str, about: str, *names: str) -> Any:
 Text = str | None
 Texts = list[str] | None
 Number = int | None
+ApiKey = Annotated[
+    Text, Option(metavar="KEY", envvar="LLMSERVE_API_KEY", help="Send this API key.")
+]
+Authority = Annotated[
+    Path | None, Option(metavar="FILE", exists=True, help="Trust this CA certificate.")
+]

@@ -15,7 +15,7 @@ from llmserve.decoding.decoder import DecoderConfig
 from llmserve.inference.prompts import check_token_ids, encode_prompt
 from llmserve.inference.token_filters import TokenFilters
 from llmserve.protocol.card import check_task, grammar_conflict
-from llmserve.protocol.errors import ContextExceeded, InvalidRequest, Unsupported
+from llmserve.protocol.errors import ContextExceeded, InvalidRequest, Unsupported, too_long
 from llmserve.protocol.tasks import Generate, Guide
 from llmserve.routing.text_model import TextModel
 
@@ -257,21 +257,17 @@ def token_limit(
 ) -> int:
     context = model.card.context_length
     room = context - prompt_tokens
-    limit = f"This model's maximum context length is {context} tokens."
     if room < 1:
-        raise ContextExceeded(
-            f"{limit} However, your {param} came to {prompt_tokens} tokens, which leaves no room"
-            " for a reply.",
-            param=param,
-        )
+        detail = f"your {param} came to {prompt_tokens} tokens, which leaves no room for a reply"
+        raise ContextExceeded(too_long(context, detail), param=param)
     if options.max_tokens is None:
         return min(
             room, model.prompt_options.default_max_tokens or options.default_max_tokens or room
         )
     if options.max_tokens > room and not options.max_tokens_is_ceiling:
-        raise ContextExceeded(
-            f"{limit} However, you requested {prompt_tokens + options.max_tokens} tokens"
-            f" ({prompt_tokens} in the {param}, {options.max_tokens} in the completion).",
-            param=options.max_tokens_param,
+        detail = (
+            f"you requested {prompt_tokens + options.max_tokens} tokens"
+            f" ({prompt_tokens} in the {param}, {options.max_tokens} in the completion)"
         )
+        raise ContextExceeded(too_long(context, detail), param=options.max_tokens_param)
     return min(room, options.max_tokens)

@@ -1,20 +1,23 @@
 """Defines the errors that a client can receive. Their messages are safe to send.
 
 ServingError
-├── InvalidRequest          400
-│   ├── Unsupported         400
-│   ├── ContextExceeded     400
-│   ├── Unauthorized        401
-│   ├── Forbidden           403
-│   ├── ModelNotFound       404
-│   ├── PartitionNotFound   404
-│   ├── Conflict            409
-│   └── BodyTooLarge        413
-├── OutputRejected          422
-├── RateLimited             429
-├── GenerationFailed        500
-└── Unavailable             503
-    └── EngineLost          503
+├── InvalidRequest                400
+│   ├── Unsupported               400
+│   ├── ContextExceeded           400
+│   ├── PreviousResponseNotFound  400
+│   ├── Unauthorized              401
+│   ├── Forbidden                 403
+│   ├── ModelNotFound             404
+│   ├── PartitionNotFound         404
+│   ├── NotStored                 404
+│   ├── Conflict                  409
+│   └── BodyTooLarge              413
+├── OutputRejected                422
+├── RateLimited                   429
+├── GenerationFailed              500
+├── StoreUnavailable              503
+└── Unavailable                   503
+    └── EngineLost                503
 """
 
 from typing import Any, ClassVar
@@ -93,6 +96,15 @@ class PartitionNotFound(InvalidRequest):
     code = "partition_not_found"
 
 
+class NotStored(InvalidRequest):
+    status = 404
+    code = "not_found"
+
+
+class PreviousResponseNotFound(InvalidRequest):
+    code = "previous_response_not_found"
+
+
 class BodyTooLarge(InvalidRequest):
     status = 413
     code = "request_too_large"
@@ -119,6 +131,13 @@ class RateLimited(ServingError):
 
 class GenerationFailed(ServingError):
     code = "generation_failed"
+
+
+class StoreUnavailable(ServingError):
+    """It is not an `Unavailable`, because trying another replica would not help."""
+
+    status = 503
+    code = "store_unavailable"
 
 
 class Unavailable(ServingError):

@@ -1,15 +1,11 @@
 """Runs the real Claude Code against the real application, with scripted replies."""
 
 import asyncio
-import contextlib
 import json
-import socket
 from itertools import pairwise
 from pathlib import Path
 
-import uvicorn
-
-from llmserve.api.connection import Connection
+from tests.agents.serving import listening
 from tests.formats.corpus import card_for
 from tests.formats.families import source_of
 from tests.replies import total
@@ -24,19 +20,6 @@ def call(name, **arguments):
     """Writes a call as Qwen3-Coder does."""
     lines = (f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in arguments.items())
     return f"<tool_call>\n<function={name}>\n{''.join(lines)}</function>\n</tool_call>"
-
-
-@contextlib.asynccontextmanager
-async def listening(api):
-    config = uvicorn.Config(api.app, http=Connection, lifespan="off", log_level="warning")
-    server = uvicorn.Server(config)
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        serving = asyncio.create_task(server.serve([listener]))
-        try:
-            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
-        finally:
-            server.should_exit = True
-            await serving
 
 
 async def claude(url, folder, prompt):
@@ -80,7 +63,7 @@ async def test_claude_code_edits_a_file_and_each_prompt_extends_the_last(tmp_pat
         call("TaskStop", task_id="none"),
         "It is fixed.",
     ]
-    async with listening(api) as url:
+    async with listening(api.app) as url:
         outcome = await claude(url, tmp_path, "Fix the colour in note.txt.")
 
     assert note.read_text() == "The sky is blue.\n"
@@ -104,7 +87,7 @@ async def test_claude_code_compacts_a_conversation_that_outgrows_the_context(tmp
         note.write_text(f"{'word ' * 60}\n" * 100)
     reads = [call("Read", file_path=note) for note in notes]
     api.backend.replies = [*reads, "<summary>Three notes were read.</summary>", "Done."]
-    async with listening(api) as url:
+    async with listening(api.app) as url:
         outcome = await claude(url, tmp_path, "Read the notes.")
 
     assert outcome["result"] == "Done."

@@ -6,12 +6,10 @@ import os
 import re
 import shutil
 import signal
-import socket
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
-import uvicorn
-
+from tests.agents.serving import listening
 from tests.formats.families import FAMILIES, source_of
 from tests.formats.reference import Model, Turn
 from tests.formats.test_custom_tools import assert_enforced, written
@@ -48,14 +46,8 @@ async def serving(app, bodies):
         bodies.append(body := bytearray())
         await app(scope, record, send)
 
-    server = uvicorn.Server(uvicorn.Config(recorded, lifespan="off", log_config=None, ws="none"))
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        running = asyncio.create_task(server.serve([listener]))
-        try:
-            yield f"127.0.0.1:{listener.getsockname()[1]}"
-        finally:
-            server.should_exit = True
-            await running
+    async with listening(recorded) as url:
+        yield url.removeprefix("http://")
 
 
 def set_up(home, address):

@@ -6,19 +6,17 @@ from typing import Any
 from fastapi import FastAPI
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
-from starlette.routing import Match, Route
 from starlette.types import Scope
 
+from llmserve.api.conditional_route import ConditionalRoute
 from llmserve.api.handler import AppState
 from llmserve.api.headers import header
 from llmserve.routing.registry import ModelRegistry
 
 
-class _AnthropicRoute(Route):
-    """Matches only a request with the header that all of Anthropic's clients send."""
-
-    def matches(self, scope: Scope) -> tuple[Match, Scope]:
-        return super().matches(scope) if header(scope, b"anthropic-version") else (Match.NONE, {})
+def _is_anthropic(scope: Scope) -> bool:
+    """All of Anthropic's clients send this header."""
+    return bool(header(scope, b"anthropic-version"))
 
 
 def add_model_routes(app: FastAPI, state: AppState) -> None:
@@ -34,8 +32,8 @@ def add_model_routes(app: FastAPI, state: AppState) -> None:
         registry = state.registry_for(request.scope)
         return JSONResponse(_describe(registry, request.path_params["name"]))
 
-    app.router.routes.append(_AnthropicRoute("/v1/models", list_models))
-    app.router.routes.append(_AnthropicRoute("/v1/models/{name:path}", get_model))
+    app.router.routes.append(ConditionalRoute("/v1/models", list_models, _is_anthropic))
+    app.router.routes.append(ConditionalRoute("/v1/models/{name:path}", get_model, _is_anthropic))
 
 
 def _describe(registry: ModelRegistry, name: str) -> dict[str, Any]:

@@ -5,7 +5,6 @@ from typing import Annotated
 
 from pydantic import Field
 
-from llmserve.api.auth import key_digest
 from llmserve.api.encoding import encode_json
 from llmserve.api.handler import RequestHandler
 from llmserve.api.inference import generate, run_prepare
@@ -15,19 +14,20 @@ from llmserve.api.openai.responses.items import InputItem
 from llmserve.api.openai.responses.request import ResponsesBody
 from llmserve.api.openai.responses.storage import (
     Json,
-    NotStored,
     StoredResponses,
     Turn,
     readable_bytes,
 )
 from llmserve.api.parsing import RequestObject, decode_json, off_loop_if_large, parse
-from llmserve.protocol.errors import BodyTooLarge, InvalidRequest, Unsupported
+from llmserve.protocol.errors import (
+    BodyTooLarge,
+    InvalidRequest,
+    NotStored,
+    PreviousResponseNotFound,
+    Unsupported,
+)
 from llmserve.routing.text_model import TextModel
 from llmserve.state.base import Store, StoreError
-
-
-class PreviousResponseNotFound(InvalidRequest):
-    code = "previous_response_not_found"
 
 
 class _Items(RequestObject):
@@ -56,7 +56,7 @@ class _Exchange:
         self._options = handler.state.body_options
         self._stored = StoredResponses(
             store,
-            key_digest(handler.scope),
+            handler.key.digest,
             self._options.max_body_bytes - handler.input_bytes,
             lambda size: handler.slot.hold_body(handler.input_bytes + size),
         )

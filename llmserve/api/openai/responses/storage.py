@@ -21,7 +21,7 @@ import msgspec
 from llmserve.api.body import check_structure
 from llmserve.api.encoding import encode_json
 from llmserve.api.parsing import BodyOptions, off_loop_if_large
-from llmserve.protocol.errors import BodyTooLarge, InvalidRequest, ServingError
+from llmserve.protocol.errors import BodyTooLarge, NotStored, ServingError, StoreUnavailable
 from llmserve.state.base import Store, StoreError
 
 Json = dict[str, Any]
@@ -31,18 +31,6 @@ VERSION = 1
 _TURNS_PER_READ = 64
 _MAX_ID_LENGTH = 100
 _INPUT_ITEM_ID = re.compile(r"item_([0-9a-f]{24})_([0-9]{1,5})")
-
-
-class NotStored(InvalidRequest):
-    status = 404
-    code = "not_found"
-
-
-class StoreUnavailable(ServingError):
-    """It is not an `Unavailable`, because trying another replica would not help."""
-
-    status = 503
-    code = "store_unavailable"
 
 
 class Turn(NamedTuple):

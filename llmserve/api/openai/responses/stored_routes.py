@@ -7,19 +7,18 @@ from typing import Annotated, Literal
 from fastapi import FastAPI, Request, Response
 from pydantic import Field
 
-from llmserve.api.auth import key_digest, key_of
+from llmserve.api.auth import key_of
 from llmserve.api.encoding import encode_json
 from llmserve.api.handler import AppState
 from llmserve.api.openai.responses.storage import (
     Json,
-    NotStored,
     StoredResponses,
     Turn,
     readable_bytes,
 )
 from llmserve.api.parsing import RequestObject, off_loop_if_large, parse
 from llmserve.inference.admission import AdmissionSlot
-from llmserve.protocol.errors import InvalidRequest, Unsupported
+from llmserve.protocol.errors import InvalidRequest, NotStored, Unsupported
 
 _PATH = "/v1/responses/{response_id}"
 # Images always come with their URLs, and no reasoning is encrypted.
@@ -71,7 +70,7 @@ def _admitted(request: Request, state: AppState) -> Iterator[StoredResponses]:
     try:
         slot.charge_key_limits()
         max_bytes = readable_bytes(state.body_options)
-        yield StoredResponses(state.store, key_digest(request.scope), max_bytes, slot.hold_body)
+        yield StoredResponses(state.store, key_of(request.scope).digest, max_bytes, slot.hold_body)
     finally:
         slot.close(0)
 
